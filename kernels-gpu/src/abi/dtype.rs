@@ -1,0 +1,48 @@
+//! Element types.
+
+use core::fmt;
+
+/// The type of a tensor's elements.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// The upper half of an `f32`.
+    BF16,
+    /// IEEE half precision.
+    F16,
+    /// A signed 32-bit integer.
+    I32,
+    /// A signed 64-bit integer.
+    I64,
+    /// A byte. As a flag, anything but 0 is true, so a `bool` tensor can be passed as this.
+    U8,
+}
+
+impl DType {
+    /// The size of one element.
+    #[inline(always)]
+    pub const fn size_bytes(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::BF16 | Self::F16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::I64 => 8,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F32 => "f32",
+            Self::BF16 => "bf16",
+            Self::F16 => "f16",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::U8 => "u8",
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! The types that cross from the host to a kernel. Each op's own parameters are in its module.
+
+mod dtype;
+mod status;
+mod tensor_map;
+
+pub use dtype::DType;
+pub use status::{Fault, Status};
+pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
+
+/// An array in global memory whose element type is known only at run time.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Array<const RANK: usize> {
+    /// Address of the first element, or 0 for an optional argument that was not given.
+    pub address: u64,
+    /// Distance between neighbours along each axis, outermost first.
+    pub stride_bytes: [u64; RANK],
+    /// The element type.
+    pub dtype: DType,
+}
+
+impl<const RANK: usize> Array<RANK> {
+    /// An optional argument that was not given. It reads as zeros.
+    pub const ABSENT: Self = Self { address: 0, stride_bytes: [0; RANK], dtype: DType::F32 };
+
+    /// Whether the argument was given.
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        self.address != 0
+    }
+
+    /// The address of one element.
+    #[inline(always)]
+    pub fn at(&self, index: [u32; RANK]) -> u64 {
+        let mut address = self.address;
+        for axis in 0..RANK {
+            address += u64::from(index[axis]) * self.stride_bytes[axis];
+        }
+        address
+    }
+}
+
+/// One layer of a state cache: dense states, a fixed distance apart.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    /// Indexed by slot, then by element of the slot's state.
+    pub states: Array<2>,
+    /// How many slots there are.
+    pub slots: u32,
+    /// A slot whose index means padding, or -1.
+    pub null_slot: i32,
+}
+
+/// What a slot index read on the device turns out to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// A slot of the pool.
+    Slot(u32),
+    /// Negative, or the null slot.
+    Padding,
+    /// Past the pool's end.
+    OutOfRange,
+}
+
+impl Pool {
+    /// Classifies a slot index.
+    #[inline(always)]
+    pub fn lookup(&self, index: i64) -> Lookup {
+        if index < 0 || index == i64::from(self.null_slot) {
+            Lookup::Padding
+        } else if index < i64::from(self.slots) {
+            Lookup::Slot(index as u32)
+        } else {
+            Lookup::OutOfRange
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Instructions that a warp runs together.
+
+use core::array;
+
+use super::shared;
+use crate::emulator::machine::{self, Machine, Meeting, require};
+
+/// Waits for the warp. The last lane to arrive runs `complete`. Gives the round's parity.
+pub fn meet(
+    instruction: &'static str,
+    operands: [u32; 4],
+    complete: impl FnOnce(&mut Machine),
+) -> usize {
+    let (parity, wait) = machine::with(|machine| {
+        let (index, lane) = (machine.current / 32, machine.current % 32);
+        let warp = &mut machine.warps[index];
+        require!(
+            warp.instruction.is_empty() || warp.instruction == instruction,
+            "the warp has diverged: some lanes run {} and some {instruction}",
+            warp.instruction
+        );
+        warp.instruction = instruction;
+        let parity = warp.attendance.round as usize % 2;
+        warp.operands[parity][lane] = operands;
+        let wait = machine.arrive(Meeting::Warp(index), 32);
+        if wait.is_none() {
+            machine.warps[index].instruction = "";
+            complete(machine);
+        }
+        (parity, wait)
+    });
+    if let Some(wait) = wait {
+        machine::suspend(wait);
+    }
+    parity
+}
+
+/// Gives `pick` every lane's operands, and this lane's index.
+fn exchange<R>(
+    instruction: &'static str,
+    operands: [u32; 4],
+    pick: impl FnOnce(&[[u32; 4]; 32], usize) -> R,
+) -> R {
+    let parity = meet(instruction, operands, |_| ());
+    machine::with(|m| pick(&m.warps[m.current / 32].operands[parity], m.current % 32))
+}
+
+pub fn converge(instruction: &'static str) {
+    meet(instruction, [0; 4], |_| ());
+}
+
+pub fn gather(instruction: &'static str, value: u32) -> [u32; 32] {
+    exchange(instruction, [value, 0, 0, 0], |all, _| all.map(|operands| operands[0]))
+}
+
+/// The hardware's choice is fixed but unspecified, so this one is not lane 0.
+pub fn elect() -> u32 {
+    exchange("elect", [0; 4], |_, lane| u32::from(lane == 5))
+}
+
+fn half_of(word: u32, index: usize) -> u32 {
+    word >> (16 * (index % 2)) & 0xffff
+}
+
+pub fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
+    exchange("ldmatrix", shared::load(row_address), |rows, lane| {
+        let (column, first_row) = (lane / 4, 2 * (lane % 4));
+        array::from_fn(|matrix| {
+            let at = |row: usize| half_of(rows[8 * matrix + row][column / 2], column);
+            at(first_row) | at(first_row + 1) << 16
+        })
+    })
+}
+
+pub fn store_matrices(row_address: u32, matrices: [u32; 4], transposed: bool) {
+    let row: [u16; 8] = exchange("stmatrix", matrices, |all, lane| {
+        array::from_fn(|i| {
+            let (row, column) = if transposed { (i, lane % 8) } else { (lane % 8, i) };
+            half_of(all[4 * row + column / 2][lane / 8], column) as u16
+        })
+    });
+    shared::store(row_address, row);
+}

@@ -1,0 +1,102 @@
+//! Arithmetic and conversions. The build never fuses on its own: a fused multiply-add is [`fma`].
+//!
+//! A pair of 16-bit floats travels in a `u32`, the first in the low half.
+
+/// `a * b + c`, rounded once.
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    instruction!(
+        ptx: pure!("fma.rn.f32 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
+        model: a.mul_add(b, c),
+    )
+}
+
+/// Approximately `2^x`, with subnormal results flushed to zero.
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    instruction!(
+        ptx: pure!("ex2.approx.ftz.f32 {}, {};", in(reg32) x),
+        model: float::flush(x.exp2()),
+    )
+}
+
+/// Approximately `log2(x)`. Near 1 the error is absolute, about `2^-22`.
+#[inline(always)]
+pub fn log2(x: f32) -> f32 {
+    instruction!(
+        ptx: pure!("lg2.approx.ftz.f32 {}, {};", in(reg32) x),
+        model: float::flush(x).log2(),
+    )
+}
+
+/// Approximately `1 / x`, with subnormals flushed to zero.
+#[inline(always)]
+pub fn reciprocal(x: f32) -> f32 {
+    instruction!(
+        ptx: pure!("rcp.approx.ftz.f32 {}, {};", in(reg32) x),
+        model: float::flush(float::flush(x).recip()),
+    )
+}
+
+/// The larger value, or NaN if either is, unlike [`f32::max`].
+#[inline(always)]
+pub fn max_nan(a: f32, b: f32) -> f32 {
+    instruction!(
+        ptx: pure!("max.NaN.f32 {}, {}, {};", in(reg32) a, in(reg32) b),
+        model: if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) },
+    )
+}
+
+/// The smaller value, or NaN if either is, unlike [`f32::min`].
+#[inline(always)]
+pub fn min_nan(a: f32, b: f32) -> f32 {
+    instruction!(
+        ptx: pure!("min.NaN.f32 {}, {}, {};", in(reg32) a, in(reg32) b),
+        model: if a.is_nan() || b.is_nan() { f32::NAN } else { a.min(b) },
+    )
+}
+
+/// Rounds two values to the nearest bf16.
+#[inline(always)]
+pub fn pack_bf16([first, second]: [f32; 2]) -> u32 {
+    instruction!(
+        ptx: pure!("cvt.rn.bf16x2.f32 {}, {}, {};", in(reg32) second, in(reg32) first),
+        model: bytemuck::cast([first, second].map(half::bf16::from_f32)),
+    )
+}
+
+/// Widens a pair of bf16.
+#[inline(always)]
+pub fn unpack_bf16(pair: u32) -> [f32; 2] {
+    [f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000)]
+}
+
+/// Rounds two values to the nearest f16.
+#[inline(always)]
+pub fn pack_f16([first, second]: [f32; 2]) -> u32 {
+    instruction!(
+        ptx: pure!("cvt.rn.f16x2.f32 {}, {}, {};", in(reg32) second, in(reg32) first),
+        model: bytemuck::cast([first, second].map(half::f16::from_f32)),
+    )
+}
+
+/// Widens a pair of f16.
+#[inline(always)]
+pub fn unpack_f16(pair: u32) -> [f32; 2] {
+    instruction!(
+        ptx: [
+            pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.f32.f16 {0}, a; }}", in(reg32) pair),
+            pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.f32.f16 {0}, b; }}", in(reg32) pair),
+        ],
+        model: bytemuck::cast::<u32, [half::f16; 2]>(pair).map(f32::from),
+    )
+}
+
+/// `a * b + c` on pairs of bf16, rounded once.
+#[inline(always)]
+pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
+    instruction!(
+        ptx: pure!("fma.rn.bf16x2 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
+        model: float::fma_bf16x2(a, b, c),
+    )
+}

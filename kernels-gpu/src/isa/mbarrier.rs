@@ -1,0 +1,67 @@
+//! Barriers in shared memory that count arrivals and bytes. Hopper only.
+//!
+//! A phase ends when both pending counts are zero.
+
+/// Sets up a barrier whose every phase takes `arrivals` arrivals.
+#[inline(always)]
+pub fn init(barrier: u32, arrivals: u32) {
+    instruction!(
+        ptx: effect!("mbarrier.init.shared::cta.b64 [{}], {};", in(reg32) barrier, in(reg32) arrivals),
+        model: mbarrier::init(barrier, arrivals),
+    )
+}
+
+/// Publishes this thread's [`init`]s to the cluster and to TMA, as of the next barrier.
+#[inline(always)]
+pub fn fence_init() {
+    instruction!(ptx: effect!("fence.mbarrier_init.release.cluster;"), model: ())
+}
+
+/// Arrives, releasing this thread's earlier writes to those who wait.
+#[inline(always)]
+pub fn arrive(barrier: u32) {
+    instruction!(
+        ptx: effect!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(reg32) barrier),
+        model: mbarrier::arrive(barrier, place().rank, 0),
+    )
+}
+
+/// Arrives at the barrier of the cluster's block `rank`.
+#[inline(always)]
+pub fn arrive_at(barrier: u32, rank: u32) {
+    instruction!(
+        ptx: effect!(
+            "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {}, {};
+                mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
+            in(reg32) barrier, in(reg32) rank
+        ),
+        model: mbarrier::arrive(barrier, rank, 0),
+    )
+}
+
+/// Arrives, and makes the phase wait for `bytes` more from TMA.
+#[inline(always)]
+pub fn arrive_expecting(barrier: u32, bytes: u32) {
+    instruction!(
+        ptx: effect!(
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};",
+            in(reg32) barrier, in(reg32) bytes
+        ),
+        model: mbarrier::arrive(barrier, place().rank, bytes),
+    )
+}
+
+/// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
+#[inline(always)]
+#[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
+pub fn wait(barrier: u32, parity: u32) {
+    instruction!(
+        ptx: effect!(
+            "{{ .reg .pred ended;
+                retry: mbarrier.try_wait.parity.shared::cta.b64 ended, [{}], {};
+                @!ended bra retry; }}",
+            in(reg32) barrier, in(reg32) parity
+        ),
+        model: mbarrier::wait(barrier, parity),
+    )
+}

@@ -1,0 +1,159 @@
+//! Loads and stores. A value of 2, 4, 8 or 16 bytes moves in one access, aligned to its size.
+
+use bytemuck::Pod;
+
+#[cfg(target_arch = "nvptx64")]
+core::arch::global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
+
+/// Reinterprets a value as another of its size. The arms of `load!` and `store!` that a type does
+/// not take must compile too, which rules out `transmute`.
+#[cfg(target_arch = "nvptx64")]
+#[inline(always)]
+fn cast<A: Pod, B: Pod>(value: A) -> B {
+    assert!(size_of::<A>() == size_of::<B>());
+    // SAFETY: the sizes are equal, and any bits are a valid `Pod`.
+    unsafe { core::mem::transmute_copy(&value) }
+}
+
+#[cfg(target_arch = "nvptx64")]
+macro_rules! load {
+    ($space:literal, $class:ident, $address:expr) => {
+        match size_of::<T>() {
+            2 => cast::<u16, T>(
+                value!(reg16, concat!("ld.", $space, ".b16 {}, [{}];"), in($class) $address)
+            ),
+            4 => cast::<u32, T>(
+                value!(reg32, concat!("ld.", $space, ".b32 {}, [{}];"), in($class) $address)
+            ),
+            8 => {
+                let (a, b): (u32, u32);
+                effect!(
+                    concat!("ld.", $space, ".v2.b32 {{{}, {}}}, [{}];"),
+                    out(reg32) a, out(reg32) b, in($class) $address
+                );
+                cast([a, b])
+            }
+            _ => {
+                let (a, b, c, d): (u32, u32, u32, u32);
+                effect!(
+                    concat!("ld.", $space, ".v4.b32 {{{}, {}, {}, {}}}, [{}];"),
+                    out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in($class) $address
+                );
+                cast([a, b, c, d])
+            }
+        }
+    };
+}
+
+#[cfg(target_arch = "nvptx64")]
+macro_rules! store {
+    ($space:literal, $class:ident, $address:expr, $value:expr) => {
+        match size_of::<T>() {
+            2 => effect!(
+                concat!("st.", $space, ".b16 [{}], {};"),
+                in($class) $address, in(reg16) cast::<T, u16>($value)
+            ),
+            4 => effect!(
+                concat!("st.", $space, ".b32 [{}], {};"),
+                in($class) $address, in(reg32) cast::<T, u32>($value)
+            ),
+            8 => {
+                let [a, b]: [u32; 2] = cast($value);
+                effect!(
+                    concat!("st.", $space, ".v2.b32 [{}], {{{}, {}}};"),
+                    in($class) $address, in(reg32) a, in(reg32) b
+                )
+            }
+            _ => {
+                let [a, b, c, d]: [u32; 4] = cast($value);
+                effect!(
+                    concat!("st.", $space, ".v4.b32 [{}], {{{}, {}, {}, {}}};"),
+                    in($class) $address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+                )
+            }
+        }
+    };
+}
+
+const fn assert_one_access<T>() {
+    assert!(matches!(size_of::<T>(), 2 | 4 | 8 | 16));
+}
+
+/// The address of the block's shared memory, a multiple of 1024.
+#[inline(always)]
+pub fn shared_base() -> u32 {
+    instruction!(ptx: pure!("mov.u32 {}, dynamic_shared;"), model: shared::BASE)
+}
+
+/// Reads shared memory.
+#[inline(always)]
+pub fn load_shared<T: Pod>(address: u32) -> T {
+    const { assert_one_access::<T>() };
+    instruction!(ptx: load!("shared", reg32, address), model: shared::load(address))
+}
+
+/// Writes shared memory.
+#[inline(always)]
+pub fn store_shared<T: Pod>(address: u32, value: T) {
+    const { assert_one_access::<T>() };
+    instruction!(ptx: store!("shared", reg32, address, value), model: shared::store(address, value))
+}
+
+/// Reads global memory.
+///
+/// # Safety
+/// The address must be readable and aligned to the size of `T`.
+#[inline(always)]
+pub unsafe fn load<T: Pod>(address: u64) -> T {
+    const { assert_one_access::<T>() };
+    instruction!(ptx: load!("global", reg64, address), model: global::load(address))
+}
+
+/// Writes global memory.
+///
+/// # Safety
+/// The address must be writable and aligned to the size of `T`.
+#[inline(always)]
+pub unsafe fn store<T: Pod>(address: u64, value: T) {
+    const { assert_one_access::<T>() };
+    instruction!(ptx: store!("global", reg64, address, value), model: global::store(address, value))
+}
+
+/// Reads 1, 2 or 4 `bytes` of global memory and extends them with zeros; any other count reads
+/// nothing and gives 0. It does not branch, so several of these are in flight together.
+///
+/// # Safety
+/// If anything is read, the address must be readable and aligned to `bytes`.
+#[inline(always)]
+pub unsafe fn load_narrow(address: u64, bytes: u32) -> u32 {
+    instruction!(
+        ptx: value!(
+            reg32,
+            "{{ .reg .pred p1, p2, p4; .reg .b32 bits; mov.b32 bits, 0;
+                setp.eq.u32 p1, {2}, 1; setp.eq.u32 p2, {2}, 2; setp.eq.u32 p4, {2}, 4;
+                @p1 ld.global.u8 bits, [{1}];
+                @p2 ld.global.u16 bits, [{1}];
+                @p4 ld.global.u32 bits, [{1}];
+                mov.b32 {0}, bits; }}",
+            in(reg64) address, in(reg32) bytes
+        ),
+        model: match bytes {
+            1 => global::load::<u8>(address).into(),
+            2 => global::load::<u16>(address).into(),
+            4 => global::load(address),
+            _ => 0,
+        },
+    )
+}
+
+/// Raises a `u64` in global memory to at least `value`, atomically.
+///
+/// # Safety
+/// The address must be writable and aligned to 8.
+#[inline(always)]
+pub unsafe fn atomic_max(address: u64, value: u64) {
+    instruction!(
+        ptx: effect!("red.global.max.u64 [{}], {};", in(reg64) address, in(reg64) value),
+        model: global::store(address, value.max(global::load(address))),
+    )
+}

@@ -1,0 +1,44 @@
+//! Barriers among threads, and ordering among kernels.
+
+/// Waits for every thread of the block, and orders their memory accesses.
+#[inline(always)]
+pub fn block() {
+    instruction!(ptx: effect!("bar.sync 0;"), model: barrier::block())
+}
+
+/// As [`block`], among the `threads` threads (whole warps) that name barrier `id`, 1 to 15.
+#[inline(always)]
+pub fn named(id: u32, threads: u32) {
+    instruction!(
+        ptx: effect!("bar.sync {}, {};", in(reg32) id, in(reg32) threads),
+        model: barrier::named(id, threads),
+    )
+}
+
+/// Waits for every thread of the cluster. It orders no memory access by itself. Hopper only.
+#[inline(always)]
+pub fn cluster() {
+    instruction!(
+        ptx: effect!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;"),
+        model: barrier::cluster(),
+    )
+}
+
+/// Makes this thread's earlier writes to shared memory visible to TMA and `wgmma`. Hopper only.
+#[inline(always)]
+pub fn fence_async_proxy() {
+    instruction!(ptx: effect!("fence.proxy.async.shared::cta;"), model: shared::fence_async_proxy())
+}
+
+/// Waits until the kernels before this one have finished and their writes are visible. A kernel
+/// that is launched early must do this before it touches global memory. Hopper only.
+#[inline(always)]
+pub fn wait_for_prior_kernels() {
+    instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())
+}
+
+/// Lets the next kernel start, up to its own [`wait_for_prior_kernels`]. Hopper only.
+#[inline(always)]
+pub fn launch_dependents() {
+    instruction!(ptx: effect!("griddepcontrol.launch_dependents;"), model: ())
+}

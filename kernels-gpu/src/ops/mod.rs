@@ -1,0 +1,5 @@
+//! The kernels, one module an op.
+
+pub mod probe;
+pub mod slots;
+pub mod ssd;

@@ -1,0 +1,259 @@
+//! Small kernels that each show what one instruction does. The tests run them on the GPU and on
+//! the emulator against the same expectations, which keeps the emulator honest.
+
+use core::array;
+
+use crate::abi::TensorMap;
+use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::{math, mbarrier, memory, sync, tma, warp};
+use crate::tile::fragment::{self, Fragment, Seat};
+use crate::tile::pipeline::{Barrier, Turn};
+use crate::tile::{Smem, Tile, product, ragged, scalar, shared_layout};
+
+/// Threads in a block.
+pub const THREADS: u32 = WARPGROUP;
+
+/// What to try.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "each is named for the function that it tries")]
+pub enum Probe {
+    Fma,
+    Exp2,
+    Log2,
+    Reciprocal,
+    MaxNan,
+    MinNan,
+    PackBf16,
+    PackF16,
+    UnpackF16,
+    FmaBf16x2,
+    Softplus,
+    Shuffle,
+    WarpMax,
+    Elect,
+    LoadNarrow,
+    TmaLoad,
+    TmaMulticast,
+    TmaStore,
+    LoadTransposed,
+    StoreFragment,
+    StoreTransposed,
+    SharedByShared,
+    RegistersByShared,
+    RegistersByTransposed,
+}
+
+/// Every probe's parameter.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// The ragged map of `input`, for [`tiles`].
+    pub input_map: TensorMap,
+    /// The ragged map of `output`, for [`tiles`].
+    pub output_map: TensorMap,
+    /// For [`lanes`], four words a thread. For [`tiles`], 16-bit values of `[tokens, 1, 128]`.
+    pub input: u64,
+    /// For [`lanes`], a word a thread. For [`tiles`], `[64, 128]` words a block.
+    pub output: u64,
+    /// What to try.
+    pub probe: Probe,
+    /// The first token that [`tiles`] loads.
+    pub start: u32,
+    /// How many tokens [`tiles`] loads.
+    pub len: u32,
+}
+
+shared_layout! {
+    /// The block's shared memory.
+    pub struct Shared {
+        /// The input's two slabs.
+        slabs: [Tile<64>; 2],
+        /// The slabs are there.
+        loaded: [Barrier; 1],
+        /// Every block of the cluster is ready for them.
+        ready: [Barrier; 1],
+        /// A word passed between threads.
+        word: u32,
+    }
+}
+
+/// Two branches on one condition, with a barrier between them. A compiler that does not know that
+/// barriers are convergent merges the branches and copies the barrier into each side; the build
+/// checks that one is left. The last thread writes the first input word.
+///
+/// # Safety
+/// `input` and `output` must each hold a word.
+#[inline(always)]
+pub unsafe fn barrier_between_branches(params: &Params) {
+    let word = Smem::<Shared>::whole().word();
+    let is_first = thread::index() == 0;
+    if is_first {
+        // SAFETY: the caller's promise.
+        word.store(unsafe { memory::load(params.input) });
+    }
+    sync::block();
+    if is_first {
+        // Only the branch matters here.
+        sync::launch_dependents();
+    }
+    if thread::index() == THREADS - 1 {
+        // SAFETY: the caller's promise.
+        unsafe { memory::store(params.output, word.load()) };
+    }
+}
+
+/// Applies one instruction to each thread's words.
+///
+/// # Safety
+/// The parameter must be as its fields say.
+#[inline(always)]
+pub unsafe fn lanes(params: &Params) {
+    let index = u64::from(thread::block() * THREADS + thread::index());
+    let input = params.input + 16 * index;
+    // SAFETY: the caller's promise.
+    let words: [u32; 4] = unsafe { memory::load(input) };
+    let [a, b, c, _] = words.map(f32::from_bits);
+    let result = match params.probe {
+        Probe::Fma => math::fma(a, b, c).to_bits(),
+        Probe::Exp2 => math::exp2(a).to_bits(),
+        Probe::Log2 => math::log2(a).to_bits(),
+        Probe::Reciprocal => math::reciprocal(a).to_bits(),
+        Probe::MaxNan => math::max_nan(a, b).to_bits(),
+        Probe::MinNan => math::min_nan(a, b).to_bits(),
+        Probe::PackBf16 => math::pack_bf16([a, b]),
+        Probe::PackF16 => math::pack_f16([a, b]),
+        Probe::UnpackF16 => math::unpack_f16(words[0])[usize::from(words[1] != 0)].to_bits(),
+        Probe::FmaBf16x2 => math::fma_bf16x2(words[0], words[1], words[2]),
+        Probe::Softplus => scalar::softplus(a).to_bits(),
+        Probe::Shuffle => warp::shuffle(words[0], words[1]),
+        Probe::WarpMax => warp::max(words[0]),
+        Probe::Elect => warp::elect().into(),
+        // SAFETY: at most the thread's first word is read.
+        _ => unsafe { memory::load_narrow(input, words[1]) },
+    };
+    // SAFETY: the caller's promise.
+    unsafe { memory::store(params.output + 4 * index, result) };
+}
+
+/// Loads a chunk of 128 columns, `L` and then `R`, applies one instruction and writes the result.
+///
+/// # Safety
+/// The parameter must be as its fields say.
+#[inline(always)]
+pub unsafe fn tiles(params: &Params) {
+    let shared = Smem::<Shared>::whole();
+    let seat = Seat::in_warp(warp::uniform(thread::index() / WARP));
+    // SAFETY: the caller's promise.
+    unsafe { load_slabs(params, shared) };
+    let (slabs, left, right) = (shared.slabs(), shared.slabs().at(0), shared.slabs().at(1));
+    let transposed: [Fragment; 4] = array::from_fn(|step| left.load_transposed(seat, step as u32));
+
+    let output = params.output + u64::from(thread::block()) * 64 * 128 * 4;
+    let write = |values: &[f32]| {
+        for pair in 0..values.len() / 2 {
+            let offset = 4 * (seat.row(pair) * 128 + seat.column(pair));
+            let values = [values[2 * pair], values[2 * pair + 1]];
+            // SAFETY: the pair is inside the block's output.
+            unsafe { memory::store(output + u64::from(offset), values) };
+        }
+    };
+    let (mut narrow, mut wide) = ([1.0; 32], [1.0; 64]);
+    match params.probe {
+        // Lᵀ.
+        Probe::LoadTransposed => {
+            for pair in 0..16 {
+                let values = math::unpack_bf16(transposed[pair / 4][pair % 4]);
+                fragment::set_pair(&mut narrow, pair, values);
+            }
+            write(&narrow);
+        }
+        // L Rᵀ.
+        Probe::SharedByShared => write(
+            product::start(&mut narrow, |d| {
+                for step in 0..4 {
+                    d.shared_by_shared(left.k_major(step), right.k_major(step), step > 0);
+                }
+            })
+            .wait::<0>(),
+        ),
+        // Lᵀ Rᵀ + 1.
+        Probe::RegistersByShared => write(
+            product::start_from_registers(&mut narrow, transposed, |d, a, step| {
+                d.registers_by_shared::<0>(a, right.k_major(step), true);
+            })
+            .wait::<0>(),
+        ),
+        // Lᵀ [L R] + 1.
+        Probe::RegistersByTransposed => write(
+            product::start_from_registers(&mut wide, transposed, |d, a, step| {
+                d.registers_by_shared::<1>(a, slabs.n_major(step), true);
+            })
+            .wait::<0>(),
+        ),
+        // L, to the same tokens of the output.
+        Probe::TmaStore if thread::index() == 0 => {
+            let at = ragged::coordinates(params.start, params.len, 0, 0);
+            // SAFETY: the caller's promise.
+            unsafe { tma::store(&params.output_map, at, left.address()) };
+            tma::commit_stores();
+            tma::wait_stores_read::<0>();
+        }
+        Probe::TmaStore => {}
+        // Shared memory as it lies, after R is replaced by Lᵀ, by L or not at all.
+        probe => {
+            for step in 0..4 {
+                match probe {
+                    Probe::StoreFragment => {
+                        right.store_fragment(seat, step, transposed[step as usize])
+                    }
+                    Probe::StoreTransposed => {
+                        right.store_transposed(seat, step, transposed[step as usize])
+                    }
+                    _ => {}
+                }
+            }
+            sync::named(1, THREADS);
+            for piece in 0..8 {
+                let offset = 16 * (piece * THREADS + thread::index());
+                let bits: [u32; 4] = slabs.offset(offset).load();
+                // SAFETY: two tiles are smaller than the block's output.
+                unsafe { memory::store(output + u64::from(offset), bits) };
+            }
+        }
+    }
+    sync::cluster();
+}
+
+/// # Safety
+/// As for [`tiles`].
+#[inline(always)]
+unsafe fn load_slabs(params: &Params, shared: Smem<Shared>) {
+    let (loaded, ready) = (shared.loaded(), shared.ready());
+    if thread::index() == 0 {
+        loaded.init(1);
+        ready.init(thread::cluster_blocks() * THREADS / WARP);
+        mbarrier::fence_init();
+    }
+    sync::block();
+    sync::cluster();
+    ready.at(0).arrive_as_warp_in_cluster();
+    ready.wait(Turn::FIRST);
+    if thread::index() == 0 {
+        loaded.at(0).arrive_expecting(size_of::<[Tile<64>; 2]>());
+        for slab in 0..2 {
+            let (to, barrier) = (shared.slabs().at(slab).address(), loaded.at(0).address());
+            let at = ragged::coordinates(params.start, params.len, 0, slab);
+            // SAFETY: the caller's promise.
+            unsafe {
+                if !matches!(params.probe, Probe::TmaMulticast) {
+                    tma::load(to, &params.input_map, at, barrier);
+                } else if slab == thread::cluster_rank() {
+                    tma::load_multicast(to, &params.input_map, at, barrier, 0b11);
+                }
+            }
+        }
+    }
+    loaded.wait(Turn::FIRST);
+}

@@ -1,0 +1,197 @@
+//! Copies of whole states: between slots, and between slots and a dense batch.
+
+use bytemuck::Pod;
+
+use crate::abi::{Array, DType, Fault, Lookup, Pool, Status};
+use crate::isa::{memory, thread};
+use crate::tile::global::{pack, unpack};
+
+/// Threads in a block.
+pub const THREADS: u32 = 256;
+/// Bytes that one block of [`copy`] moves.
+pub const COPY_BLOCK_BYTES: u64 = THREADS as u64 * 16 * IN_FLIGHT as u64;
+/// Elements that one block of [`transfer`] moves.
+pub const TRANSFER_BLOCK_ELEMENTS: u32 = THREADS * 4 * IN_FLIGHT as u32;
+
+/// Loads that a thread starts before its first store.
+const IN_FLIGHT: usize = 4;
+
+/// The parameter of [`copy`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CopyParams {
+    /// `[layers]`: the address of each layer's slot 0.
+    pub layers: Array<1>,
+    /// Where the source is within a layer.
+    pub from_bytes: u64,
+    /// Where the destination is within a layer.
+    pub to_bytes: u64,
+    /// The size of a state.
+    pub state_bytes: u64,
+    /// Blocks that one state takes.
+    pub blocks_per_layer: u32,
+    /// Write zeros, and ignore the source.
+    pub zero: bool,
+    /// Every address and size is a multiple of 16.
+    pub aligned: bool,
+}
+
+/// Copies or zeroes one slot in every layer. The grid has `layers * blocks_per_layer` blocks.
+///
+/// # Safety
+/// Both slots must lie inside every layer.
+#[inline(always)]
+pub unsafe fn copy(params: &CopyParams) {
+    // SAFETY: the grid has no more layers than the table.
+    let layer =
+        unsafe { params.layers.integer([thread::block() / params.blocks_per_layer]) } as u64;
+    let start = u64::from(thread::block() % params.blocks_per_layer) * COPY_BLOCK_BYTES;
+    // SAFETY: the caller's promise; a state's elements are at least 2 bytes wide.
+    unsafe {
+        if params.aligned {
+            copy_pass::<[u32; 4]>(params, layer, start);
+        } else {
+            for pass in 0..8 {
+                copy_pass::<u16>(params, layer, start + pass * COPY_BLOCK_BYTES / 8);
+            }
+        }
+    }
+}
+
+/// Moves [`IN_FLIGHT`] units for each thread, from byte `start` of the state on.
+///
+/// # Safety
+/// As for [`copy`], with everything aligned to a `Unit`.
+#[inline(always)]
+unsafe fn copy_pass<Unit: Pod>(params: &CopyParams, layer: u64, start: u64) {
+    let offset = |i: usize| {
+        start + u64::from(i as u32 * THREADS + thread::index()) * size_of::<Unit>() as u64
+    };
+    let mut units = [Unit::zeroed(); IN_FLIGHT];
+    for i in 0..IN_FLIGHT {
+        if !params.zero && offset(i) < params.state_bytes {
+            // SAFETY: the offset is inside the source.
+            units[i] = unsafe { memory::load(layer + params.from_bytes + offset(i)) };
+        }
+    }
+    for i in 0..IN_FLIGHT {
+        if offset(i) < params.state_bytes {
+            // SAFETY: the offset is inside the destination.
+            unsafe { memory::store(layer + params.to_bytes + offset(i), units[i]) };
+        }
+    }
+}
+
+/// The parameter of [`transfer`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct TransferParams {
+    /// The slots.
+    pub pool: Pool,
+    /// `[batch, elements]`, each row dense.
+    pub dense: Array<2>,
+    /// `[batch]`: each row's slot.
+    pub indices: Array<1>,
+    /// `[batch]`, optional: the rows that a gather reads. Without it, all are read.
+    pub has_initial_states: Array<1>,
+    /// Where skipped rows are reported.
+    pub status: Status,
+    /// Elements in a state.
+    pub elements: u32,
+    /// Blocks that one state takes.
+    pub blocks_per_row: u32,
+    /// Write the pool (scatter), rather than read it (gather).
+    pub to_pool: bool,
+    /// Every state is a whole number of aligned runs of four elements.
+    pub aligned: bool,
+}
+
+/// Gathers or scatters states, converting them. The grid has `batch * blocks_per_row` blocks.
+///
+/// # Safety
+/// The parameter must be as its fields say.
+#[inline(always)]
+pub unsafe fn transfer(params: &TransferParams) {
+    let row = thread::block() / params.blocks_per_row;
+    let start = thread::block() % params.blocks_per_row * TRANSFER_BLOCK_ELEMENTS;
+    // SAFETY: the grid has no more rows than the batch.
+    let (index, flagged) =
+        unsafe { (params.indices.integer([row]), params.has_initial_states.flag([row])) };
+    let wanted = flagged || !params.has_initial_states.is_present();
+    let slot = match params.pool.lookup(index) {
+        Lookup::Slot(slot) if wanted => Some(slot),
+        Lookup::OutOfRange if wanted && thread::index() == 0 => {
+            // SAFETY: the caller's promise.
+            unsafe { params.status.report(Fault::SlotOutOfRange, row) };
+            None
+        }
+        _ => None,
+    };
+    let (pool, dense) = (params.pool.states, params.dense);
+    let ((from, from_row), (to, to_row)) = match (slot, params.to_pool) {
+        (Some(slot), true) => ((dense, row), (pool, slot)),
+        (None, true) => return,
+        (Some(slot), false) => ((pool, slot), (dense, row)),
+        (None, false) => ((Array::ABSENT, 0), (dense, row)),
+    };
+
+    let end = params.elements.min(start + TRANSFER_BLOCK_ELEMENTS);
+    if params.aligned {
+        let first = |i: usize| start + 4 * (i as u32 * THREADS + thread::index());
+        let mut runs = [[0; 4]; IN_FLIGHT];
+        for i in 0..IN_FLIGHT {
+            if first(i) < end && from.is_present() {
+                // SAFETY: the row was checked, and the run is inside it and aligned.
+                runs[i] = unsafe { load_run(&from, [from_row, first(i)]) };
+            }
+        }
+        for i in 0..IN_FLIGHT {
+            if first(i) < end {
+                // SAFETY: as for the load.
+                unsafe { store_run(&to, [to_row, first(i)], widen_run(from.dtype, runs[i])) };
+            }
+        }
+    } else {
+        for element in (start + thread::index()..end).step_by(THREADS as usize) {
+            // SAFETY: the rows were checked, and the element is inside them.
+            unsafe { to.set_float([to_row, element], from.float([from_row, element])) };
+        }
+    }
+}
+
+/// The bits of four floats. They are widened later, so that no load waits for another.
+///
+/// # Safety
+/// The run must be inside the array and aligned to its size.
+#[inline(always)]
+unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if array.dtype == DType::F32 {
+            memory::load(array.at(index))
+        } else {
+            let [low, high] = memory::load(array.at(index));
+            [low, high, 0, 0]
+        }
+    }
+}
+
+#[inline(always)]
+fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
+    let ([a, b], [c, d]) = (unpack(dtype, bits[0]), unpack(dtype, bits[1]));
+    if dtype == DType::F32 { bits.map(f32::from_bits) } else { [a, b, c, d] }
+}
+
+/// # Safety
+/// As for [`load_run`], in a writable array.
+#[inline(always)]
+unsafe fn store_run(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if array.dtype == DType::F32 {
+            memory::store(array.at(index), [a, b, c, d]);
+        } else {
+            memory::store(array.at(index), [pack(array.dtype, [a, b]), pack(array.dtype, [c, d])]);
+        }
+    }
+}

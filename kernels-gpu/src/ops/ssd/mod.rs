@@ -1,0 +1,97 @@
+//! Mamba2 prefill over packed sequences. For each sequence, head and token `t`:
+//!
+//! ```text
+//! δ = clamp(softplus(dt + dt_bias))
+//! S = exp(A δ) S + δ x Bᵀ                  (headdim x dstate)
+//! y = (S C + D x) silu(z)
+//! ```
+//!
+//! [`hopper`] is tuned for the common shape and [`general`] takes any. Both get their work from
+//! `schedule`, which reads and checks the batch's layout on the device.
+
+pub mod general;
+pub mod hopper;
+mod schedule;
+
+use crate::abi::{Array, Pool, Status};
+use crate::isa::math;
+use crate::tile::scalar;
+
+/// One call's arguments. A kernel may assume that every array has the shape given here.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    /// `[tokens, heads, headdim]`.
+    pub x: Array<3>,
+    /// `[tokens, heads, headdim]`, optional.
+    pub z: Array<3>,
+    /// `[tokens, heads, headdim]`, written.
+    pub out: Array<3>,
+    /// `[tokens, groups, dstate]`.
+    pub b: Array<3>,
+    /// `[tokens, groups, dstate]`.
+    pub c: Array<3>,
+    /// `[tokens, heads]`.
+    pub dt: Array<2>,
+    /// `[heads]`.
+    pub a: Array<1>,
+    /// `[heads]`, optional.
+    pub dt_bias: Array<1>,
+    /// `[heads, headdim]`, optional.
+    pub d: Array<2>,
+    /// `[batch + 1]`.
+    pub cu_seqlens: Array<1>,
+    /// `[batch]`: the slots that initial states come from.
+    pub sources: Array<1>,
+    /// `[batch]`: the slots that final states go to.
+    pub destinations: Array<1>,
+    /// `[batch]`, optional.
+    pub has_initial_states: Array<1>,
+    /// `[batch + 1]`, optional: each sequence's range of the next two.
+    pub cu_snapshots: Array<1>,
+    /// `[snapshots]`: after how many of its sequence's tokens each is taken.
+    pub snapshot_offsets: Array<1>,
+    /// `[snapshots]`.
+    pub snapshot_slots: Array<1>,
+    /// States of `[heads, headdim, dstate]`, read and written.
+    pub pool: Pool,
+    /// Where skipped rows are reported.
+    pub status: Status,
+    /// The extents named above.
+    pub sizes: Sizes,
+    /// Bounds on the step size.
+    pub dt_limit: [f32; 2],
+    /// Whether the step size goes through softplus.
+    pub softplus: bool,
+}
+
+/// The extents of a [`Problem`]'s arrays.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "these are the field's own words")]
+pub struct Sizes {
+    pub tokens: u32,
+    pub batch: u32,
+    pub snapshots: u32,
+    pub heads: u32,
+    pub heads_per_group: u32,
+    pub headdim: u32,
+    pub dstate: u32,
+}
+
+impl Sizes {
+    /// Rows that the kernels visit: the sequences, and then the tokens that follow the last one.
+    #[inline(always)]
+    pub fn rows(&self) -> u32 {
+        self.batch + 1
+    }
+}
+
+impl Problem {
+    /// δ, given `dt + dt_bias`.
+    #[inline(always)]
+    fn step_size(&self, biased: f32) -> f32 {
+        let step = if self.softplus { scalar::softplus(biased) } else { biased };
+        math::min_nan(math::max_nan(step, self.dt_limit[0]), self.dt_limit[1])
+    }
+}

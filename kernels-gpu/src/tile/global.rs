@@ -1,0 +1,100 @@
+//! Reading and writing an [`Array`], whatever its element type.
+
+use crate::abi::{Array, DType};
+use crate::isa::{math, memory};
+
+/// A float that may still be on its way from memory. Nothing waits for it before [`Self::get`].
+#[derive(Clone, Copy)]
+pub struct Fetched {
+    bits: u32,
+    dtype: DType,
+}
+
+impl Fetched {
+    /// The value.
+    #[inline(always)]
+    pub fn get(self) -> f32 {
+        let narrow = unpack(self.dtype, self.bits)[0];
+        if self.dtype == DType::F32 { f32::from_bits(self.bits) } else { narrow }
+    }
+}
+
+/// Widens a pair of bf16 or f16.
+#[inline(always)]
+pub fn unpack(dtype: DType, pair: u32) -> [f32; 2] {
+    if dtype == DType::F16 { math::unpack_f16(pair) } else { math::unpack_bf16(pair) }
+}
+
+/// Rounds a pair to bf16 or f16.
+#[inline(always)]
+pub fn pack(dtype: DType, values: [f32; 2]) -> u32 {
+    if dtype == DType::F16 { math::pack_f16(values) } else { math::pack_bf16(values) }
+}
+
+impl<const RANK: usize> Array<RANK> {
+    /// Starts reading a float, which is 0 if it is not `wanted` or the array is absent.
+    ///
+    /// # Safety
+    /// If anything is read, the index must be inside the array.
+    #[inline(always)]
+    pub unsafe fn fetch_if(&self, wanted: bool, index: [u32; RANK]) -> Fetched {
+        let size = if self.dtype == DType::F32 { 4 } else { 2 };
+        let bytes = if wanted & self.is_present() { size } else { 0 };
+        // SAFETY: the caller's promise.
+        Fetched { bits: unsafe { memory::load_narrow(self.at(index), bytes) }, dtype: self.dtype }
+    }
+
+    /// Reads a float, which is 0 if the array is absent.
+    ///
+    /// # Safety
+    /// The index must be inside the array, if that is present.
+    #[inline(always)]
+    pub unsafe fn float(&self, index: [u32; RANK]) -> f32 {
+        // SAFETY: the caller's promise.
+        unsafe { self.fetch_if(true, index) }.get()
+    }
+
+    /// Rounds a float to the element type and writes it.
+    ///
+    /// # Safety
+    /// The array must be writable and the index inside it.
+    #[inline(always)]
+    pub unsafe fn set_float(&self, index: [u32; RANK], value: f32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.dtype == DType::F32 {
+                memory::store(self.at(index), value);
+            } else {
+                memory::store(self.at(index), pack(self.dtype, [value, 0.0]) as u16);
+            }
+        }
+    }
+
+    /// Reads an i32 or i64, which is 0 if the array is absent.
+    ///
+    /// # Safety
+    /// As for [`Self::float`].
+    #[inline(always)]
+    pub unsafe fn integer(&self, index: [u32; RANK]) -> i64 {
+        let (address, wide) = (self.at(index), self.dtype == DType::I64);
+        // SAFETY: the caller's promise; the second word is read only if the element has one.
+        let (low, high) = unsafe {
+            (
+                memory::load_narrow(address, if self.is_present() { 4 } else { 0 }),
+                memory::load_narrow(address + 4, if wide { 4 } else { 0 }),
+            )
+        };
+        let high = if wide { high as i32 } else { low as i32 >> 31 };
+        i64::from(high) << 32 | i64::from(low)
+    }
+
+    /// Reads a byte as a flag, which is false if the array is absent.
+    ///
+    /// # Safety
+    /// As for [`Self::float`].
+    #[inline(always)]
+    pub unsafe fn flag(&self, index: [u32; RANK]) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { memory::load_narrow(self.at(index), u32::from(self.is_present())) != 0 }
+    }
+}

@@ -1,0 +1,90 @@
+//! Rings of stages that producers fill and consumers drain.
+
+use super::Smem;
+use crate::isa::{mbarrier, thread, warp};
+
+/// An `mbarrier`.
+#[repr(transparent)]
+pub struct Barrier(u64);
+
+/// A position in a ring of `STAGES` stages. It owns the phase bit, so no kernel flips one by hand.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn<const STAGES: usize> {
+    stage: u32,
+    lap_parity: u32,
+}
+
+impl<const STAGES: usize> Turn<STAGES> {
+    /// Stage 0, on the first lap.
+    pub const FIRST: Self = Self { stage: 0, lap_parity: 0 };
+
+    /// The stage's index.
+    #[inline(always)]
+    pub fn stage(self) -> u32 {
+        self.stage
+    }
+
+    /// Moves to the next stage.
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.stage += 1;
+        if self.stage == STAGES as u32 {
+            *self = Self { stage: 0, lap_parity: self.lap_parity ^ 1 };
+        }
+    }
+}
+
+/// One barrier for each stage of a ring, whose phase ends once a lap.
+impl<const STAGES: usize> Smem<[Barrier; STAGES]> {
+    /// Sets the barriers up. One thread does this, before [`mbarrier::fence_init`].
+    #[inline(always)]
+    pub fn init(self, arrivals: u32) {
+        for stage in 0..STAGES as u32 {
+            mbarrier::init(self.at(stage).address(), arrivals);
+        }
+    }
+
+    /// The barrier of a turn.
+    #[inline(always)]
+    pub fn of(self, turn: Turn<STAGES>) -> Smem<Barrier> {
+        self.at(turn.stage)
+    }
+
+    /// Waits for this turn's signal.
+    #[inline(always)]
+    pub fn wait(self, turn: Turn<STAGES>) {
+        mbarrier::wait(self.of(turn).address(), turn.lap_parity);
+    }
+
+    /// Waits for the signal of the same stage one lap earlier. On the first lap it does not wait.
+    #[inline(always)]
+    pub fn wait_previous_lap(self, turn: Turn<STAGES>) {
+        mbarrier::wait(self.of(turn).address(), turn.lap_parity ^ 1);
+    }
+}
+
+impl Smem<Barrier> {
+    /// Arrives, and makes the phase wait for `bytes` from TMA.
+    #[inline(always)]
+    pub fn arrive_expecting(self, bytes: usize) {
+        mbarrier::arrive_expecting(self.address(), bytes as u32);
+    }
+
+    /// Arrives once for the whole warp, when all its lanes have got here.
+    #[inline(always)]
+    pub fn arrive_as_warp(self) {
+        warp::sync();
+        if thread::lane() == 0 {
+            mbarrier::arrive(self.address());
+        }
+    }
+
+    /// As [`Self::arrive_as_warp`], in every block of the cluster.
+    #[inline(always)]
+    pub fn arrive_as_warp_in_cluster(self) {
+        warp::sync();
+        if thread::lane() < thread::cluster_blocks() {
+            mbarrier::arrive_at(self.address(), thread::lane());
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The tile layout that TMA, `wgmma` and the matrix loads and stores agree on.
+
+use super::Smem;
+use super::fragment::{Fragment, Seat};
+use crate::isa::warp;
+use crate::isa::wgmma::Descriptor;
+
+const ROW_BYTES: u32 = 128;
+const PIECE_BYTES: u32 = 16;
+/// One product consumes this much of each row.
+const STEP_BYTES: u32 = 32;
+
+/// `ROWS` rows of 128 bytes. The 16-byte piece `p` of row `r` lies at piece `p ^ (r % 8)`.
+#[repr(C, align(1024))]
+pub struct Tile<const ROWS: usize>([[u8; ROW_BYTES as usize]; ROWS]);
+
+#[inline(always)]
+fn piece_offset(row: u32, piece: u32) -> u32 {
+    row * ROW_BYTES + (piece ^ (row % 8)) * PIECE_BYTES
+}
+
+impl<const ROWS: usize> Smem<Tile<ROWS>> {
+    /// The operand whose K runs along the rows, at its `step`-th 32 bytes.
+    #[inline(always)]
+    pub fn k_major(self, step: u32) -> Descriptor {
+        Descriptor::new(self.address(), 0).advance(step * STEP_BYTES)
+    }
+
+    /// Stores a 64-row matrix's 16-bit columns `16 * step..` as they are.
+    #[inline(always)]
+    pub fn store_fragment(self, seat: Seat, step: u32, fragment: Fragment) {
+        let row = 16 * seat.warp + seat.lane % 16;
+        let offset = piece_offset(row, 2 * step + seat.lane / 16);
+        warp::store_matrices(self.address() + offset, fragment);
+    }
+
+    /// Loads columns `16 * step..` of the tile's transpose.
+    #[inline(always)]
+    pub fn load_transposed(self, seat: Seat, step: u32) -> Fragment {
+        warp::load_matrices_transposed(self.transposed_address(seat, step))
+    }
+
+    /// The inverse of [`Self::load_transposed`].
+    #[inline(always)]
+    pub fn store_transposed(self, seat: Seat, step: u32, fragment: Fragment) {
+        warp::store_matrices_transposed(self.transposed_address(seat, step), fragment);
+    }
+
+    #[inline(always)]
+    fn transposed_address(self, seat: Seat, step: u32) -> u32 {
+        let row = seat.lane / 16 * 8 + seat.lane % 8;
+        let piece = 2 * seat.warp + seat.lane / 8 % 2;
+        self.address() + piece_offset(row, piece) + step * 16 * ROW_BYTES
+    }
+}
+
+/// Tiles side by side, as one matrix with longer rows.
+impl<const ROWS: usize, const SLABS: usize> Smem<[Tile<ROWS>; SLABS]> {
+    const SLAB_BYTES: u32 = size_of::<Tile<ROWS>>() as u32;
+
+    /// The operand whose K runs along the rows, at its `step`-th 32 bytes.
+    #[inline(always)]
+    pub fn k_major(self, step: u32) -> Descriptor {
+        let steps = ROW_BYTES / STEP_BYTES;
+        self.at(0).k_major(step % steps).advance(step / steps * Self::SLAB_BYTES)
+    }
+
+    /// The 16-bit operand whose K runs down the columns, at rows `16 * step..`.
+    #[inline(always)]
+    pub fn n_major(self, step: u32) -> Descriptor {
+        Descriptor::new(self.address(), Self::SLAB_BYTES).advance(step * 16 * ROW_BYTES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eight_rows_of_one_piece_cover_all_banks() {
+        for piece in 0..8 {
+            let banks = (8..16).map(|row| 1u32 << (piece_offset(row, piece) % 128 / 16));
+            assert_eq!(banks.sum::<u32>(), 0xff);
+        }
+    }
+
+    #[test]
+    fn a_rows_pieces_stay_in_the_row() {
+        for row in 0..64 {
+            let pieces = (0..8).map(|piece| 1u32 << (piece_offset(row, piece) / 16 - 8 * row));
+            assert_eq!(pieces.sum::<u32>(), 0xff);
+        }
+    }
+}

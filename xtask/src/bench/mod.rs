@@ -1,0 +1,142 @@
+//! `bench`: our times and the peers' from one card, merged into the docs.
+
+mod chart;
+mod table;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xshell::{Shell, cmd};
+
+use crate::machine::{Backend, root, scratch};
+use crate::pack;
+
+/// `docs/benchmarks.json`, and without the peers what `ferromamba bench --json` prints.
+#[derive(Deserialize, Serialize)]
+struct Report {
+    gpu: String,
+    records: Vec<Record>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Record {
+    op: String,
+    shape: String,
+    us: f64,
+    floor_us: f64,
+    peer: Option<String>,
+    peer_us: Option<f64>,
+}
+
+impl Record {
+    fn speedup(&self) -> Option<f64> {
+        Some(self.peer_us? / self.us)
+    }
+}
+
+/// What a script in `peers/` writes.
+#[derive(Deserialize)]
+struct PeerReport {
+    gpu: String,
+    records: Vec<PeerRecord>,
+}
+
+#[derive(Deserialize)]
+struct PeerRecord {
+    op: String,
+    shape: Option<String>,
+    peer: String,
+    /// Missing if the peer failed.
+    us: Option<f64>,
+}
+
+pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
+    let folder = from.map_or_else(|| measure(sh), Ok)?;
+    let mut report: Report = read(sh, &folder.join("ours.json"))?;
+    let is_peers = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("peers-"))
+    };
+    let files: Vec<_> = sh.read_dir(&folder)?.into_iter().filter(is_peers).collect();
+    ensure!(!files.is_empty(), "{} holds no peers-*.json", folder.display());
+    for file in files {
+        report.add_peers(&read(sh, &file)?)?;
+    }
+
+    let docs = root().join("docs");
+    sh.write_file(docs.join("benchmarks.json"), serde_json::to_string_pretty(&report)? + "\n")?;
+    chart::draw(&report, &docs.join("benchmarks.svg"))?;
+    let page = docs.join("benchmarks.md");
+    sh.write_file(&page, table::replace_in(&sh.read_file(&page)?, &report)?)?;
+    println!("{}", table::summary(&report));
+    Ok(())
+}
+
+fn measure(sh: &Shell) -> Result<PathBuf> {
+    ensure!(
+        Backend::detect() == Backend::Gpu,
+        "benchmarks need a GPU. To time another machine's: cargo xtask pack --peers, then \
+         dist/run bench FOLDER there, then cargo xtask bench --from FOLDER"
+    );
+    let (dist, folder) = (pack::dist(), scratch().join("bench"));
+    pack::run(sh, true)?;
+    sh.remove_path(&folder)?;
+    cmd!(sh, "{dist}/run bench {folder}").run()?;
+    Ok(folder)
+}
+
+fn read<T: DeserializeOwned>(sh: &Shell, path: &Path) -> Result<T> {
+    serde_json::from_str(&sh.read_file(path)?).with_context(|| path.display().to_string())
+}
+
+impl Report {
+    /// Gives each record the fastest peer so far.
+    fn add_peers(&mut self, peers: &PeerReport) -> Result<()> {
+        ensure!(peers.gpu == self.gpu, "ours ran on {}, but the peers on {}", self.gpu, peers.gpu);
+        for record in &mut self.records {
+            for peer in &peers.records {
+                if let Some(us) = peer.us
+                    && (&peer.op, peer.shape.as_ref()) == (&record.op, Some(&record.shape))
+                    && record.peer_us.is_none_or(|best| us < best)
+                {
+                    (record.peer, record.peer_us) = (Some(peer.peer.clone()), Some(us));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The records of each op, which are consecutive.
+    fn ops(&self) -> impl Iterator<Item = &[Record]> {
+        self.records.chunk_by(|a, b| a.op == b.op)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn each_shape_gets_its_fastest_peer_from_the_same_card() {
+        let ours = |shape, us| json!({"op": "scan", "shape": shape, "us": us, "floor_us": 1.0});
+        let peer = |shape, peer, us: Option<f64>| json!({"op": "scan", "shape": shape, "peer": peer, "us": us});
+        let mut report: Report =
+            from_value(json!({"gpu": "H100", "records": [ours("a", 2.0), ours("b", 4.0)]}))
+                .unwrap();
+        let records = [
+            peer("a", "slow", Some(32.0)),
+            peer("a", "fast", Some(16.0)),
+            peer("a", "failed", None),
+            peer("b", "slow", Some(2.0)),
+        ];
+        let on = |gpu| from_value(json!({"gpu": gpu, "records": records})).unwrap();
+
+        assert!(report.add_peers(&on("H200")).is_err());
+        report.add_peers(&on("H100")).unwrap();
+        assert_eq!(report.records[0].peer.as_deref(), Some("fast"));
+        assert!(table::summary(&report).contains("| `scan` | 2 | 2.00 | 0.50 | 8.00 |"));
+    }
+}

@@ -1,0 +1,55 @@
+//! The tables in `docs/benchmarks.md`.
+
+use anyhow::{Context, Result};
+
+use super::{Record, Report};
+
+const MARKER: &str = "<!-- The rest is written by `cargo xtask bench`. -->\n";
+
+/// The page, with everything after its marker made afresh.
+pub fn replace_in(page: &str, report: &Report) -> Result<String> {
+    let (prose, _) = page.split_once(MARKER).context("docs/benchmarks.md has lost its marker")?;
+    let details: String = report.ops().map(detail).collect();
+    let chart = "![Speed against the fastest peer](benchmarks.svg)";
+    Ok(format!(
+        "{prose}{MARKER}\n## Results on {}\n\n{}\n{chart}\n{details}",
+        report.gpu,
+        summary(report)
+    ))
+}
+
+/// A line for each op that has a peer.
+pub fn summary(report: &Report) -> String {
+    let line = |records: &[Record]| {
+        let speedups: Vec<f64> = records.iter().filter_map(Record::speedup).collect();
+        let worst = speedups.iter().copied().reduce(f64::min)?;
+        let best = speedups.iter().copied().reduce(f64::max)?;
+        let mean =
+            (speedups.iter().map(|ratio| ratio.ln()).sum::<f64>() / speedups.len() as f64).exp();
+        Some(format!(
+            "| `{}` | {} | {mean:.2} | {worst:.2} | {best:.2} |\n",
+            records[0].op,
+            speedups.len()
+        ))
+    };
+    let lines: String = report.ops().filter_map(line).collect();
+    format!(
+        "| Op | Shapes | Speed-up, geometric mean | Worst | Best |\n|---|--:|--:|--:|--:|\n{lines}"
+    )
+}
+
+fn detail(records: &[Record]) -> String {
+    let line = |record: &Record| {
+        let Record { shape, us, floor_us, .. } = record;
+        let number = |value: Option<f64>| value.map_or("".into(), |value| format!("{value:.2}"));
+        let (peer_us, speedup) = (number(record.peer_us), number(record.speedup()));
+        let peer = record.peer.as_deref().unwrap_or("none");
+        format!("| {shape} | {us:.2} | {floor_us:.2} | {peer} | {peer_us} | {speedup} |\n")
+    };
+    format!(
+        "\n### `{}`\n\n| Shape | Ours, µs | Floor, µs | Fastest peer | Peer, µs | Speed-up |\n\
+         |---|--:|--:|---|--:|--:|\n{}",
+        records[0].op,
+        records.iter().map(line).collect::<String>()
+    )
+}

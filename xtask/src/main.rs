@@ -1,0 +1,87 @@
+//! The project's automation. Each command first fetches the tools that it needs and cannot find.
+
+mod bench;
+mod lint;
+mod machine;
+mod pack;
+mod ptx;
+mod tools;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+use crate::machine::Backend;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Runs the `ferromamba` program, on the GPU if there is one and else on the emulator.
+    #[command(disable_help_flag = true)]
+    Run {
+        /// The program's arguments.
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Runs every test, on the GPU if there is one and else on the emulator.
+    Test {
+        /// Arguments for `cargo test`, such as a name to filter by.
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Runs rustfmt, clippy, rustdoc, ruff and mypy.
+    Lint,
+    /// Compiles the kernels to the PTX that the library ships.
+    BuildPtx {
+        /// Change nothing, and fail if the shipped PTX is stale.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Writes dist/, which runs the tests and benchmarks on a GPU machine that has no Rust.
+    Pack {
+        /// Include the peers that the benchmarks compare with.
+        #[arg(long)]
+        peers: bool,
+    },
+    /// Times ours and the peers on one card, and writes the results into docs/.
+    Bench {
+        /// Time nothing, and take what `dist/run bench` wrote into this folder.
+        #[arg(long, value_name = "FOLDER")]
+        from: Option<PathBuf>,
+    },
+}
+
+fn perform(task: Task) -> Result<ExitCode> {
+    let sh = Shell::new()?;
+    // Paths among the arguments are relative to where the user is.
+    let user_folder = sh.current_dir();
+    sh.change_dir(machine::root());
+    match task {
+        Task::Run { arguments } => {
+            let cargo = Backend::detect().cargo(&sh, "run")?;
+            let mut cargo =
+                Command::from(cargo.args(["--package", "ferromamba", "--features", "cli"]));
+            cargo.arg("--manifest-path").arg(machine::root().join("Cargo.toml"));
+            let status = cargo.arg("--").args(arguments).current_dir(user_folder).status()?;
+            return Ok(ExitCode::from(status.code().unwrap_or(1) as u8));
+        }
+        Task::Test { arguments } => {
+            Backend::detect().cargo(&sh, "test")?.arg("--workspace").args(arguments).run()?;
+        }
+        Task::Lint => lint::run(&sh)?,
+        Task::BuildPtx { check } => ptx::build(&sh, check)?,
+        Task::Pack { peers } => pack::run(&sh, peers)?,
+        Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    perform(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

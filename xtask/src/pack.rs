@@ -1,0 +1,87 @@
+//! `pack`: everything that a GPU machine with no Rust needs, in `dist/`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+use crate::machine::{Backend, root, scratch};
+use crate::tools;
+
+const LIMIT_MIB: u64 = 25;
+const LIMIT_WITH_PEERS_MIB: u64 = 55;
+const PEER_FAMILIES: [&str; 1] = ["ssm"];
+
+/// The folder that is written.
+pub fn dist() -> PathBuf {
+    root().join("dist")
+}
+
+pub fn run(sh: &Shell, peers: bool) -> Result<()> {
+    let (dist, stage) = (dist(), scratch().join("pack"));
+    for folder in [&dist, &stage] {
+        sh.remove_path(folder)?;
+        sh.create_dir(folder)?;
+    }
+
+    let build = Backend::Gpu.cargo(sh, "test")?.args(["--workspace", "--no-run"]);
+    let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+    for (name, is_test) in [("ferromamba", false), ("suite", true)] {
+        let (built, packed) = (executable(&messages, name, is_test)?, stage.join(name));
+        cmd!(sh, "strip -o {packed} {built}").quiet().run()?;
+    }
+    let golden =
+        sh.var_os("FERROMAMBA_GOLDEN").map_or(root().join("../shared/golden"), PathBuf::from);
+    if golden.is_dir() {
+        cmd!(sh, "cp -r --no-preserve=mode {golden} {stage}/golden").quiet().run()?;
+    } else {
+        eprintln!("warning: {} is missing, so dist/run test will fail", golden.display());
+    }
+    compress(sh, &stage, &dist.join("ferromamba.tar.xz"), 1)?;
+    sh.copy_file(root().join("xtask/dist-run.sh"), dist.join("run"))?;
+
+    if peers {
+        for family in PEER_FAMILIES {
+            sh.copy_file(staged_peers(sh, family)?, &dist)?;
+        }
+    }
+
+    let sizes = sh.read_dir(&dist)?.into_iter().map(|file| Ok(file.metadata()?.len()));
+    let mib = sizes.sum::<Result<u64>>()?.div_ceil(1 << 20);
+    let limit = if peers { LIMIT_WITH_PEERS_MIB } else { LIMIT_MIB };
+    ensure!(mib <= limit, "dist/ is {mib} MiB, and must stay under {limit}");
+    println!("Wrote dist/ ({mib} MiB). On the GPU machine, dist/run lists what it can do.");
+    Ok(())
+}
+
+/// Finds a program among cargo's JSON messages.
+fn executable(messages: &str, name: &str, is_test: bool) -> Result<PathBuf> {
+    (messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()))
+        .filter(|message| {
+            message["target"]["name"] == name && message["profile"]["test"] == is_test
+        })
+        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
+        .with_context(|| format!("cargo built no program called {name}"))
+}
+
+fn compress(sh: &Shell, folder: &Path, archive: &Path, level: u32) -> Result<()> {
+    let tar = cmd!(sh, "tar --create --xz --file {archive} --directory {folder} .");
+    Ok(tar.env("XZ_OPT", format!("-{level} --threads=0")).quiet().run()?)
+}
+
+/// An archive of one family's peers, which is staged again only when a script has changed.
+fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
+    let folder = scratch().join("peers").join(family);
+    let archive = folder.with_file_name(format!("peers-{family}.tar.xz"));
+    let modified = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok();
+    if modified(&archive) < sh.read_dir("peers")?.iter().filter_map(modified).max() {
+        let wheels = tools::cache()?.join("wheels");
+        sh.remove_path(&folder)?;
+        cmd!(sh, "python3 -B peers/stage_{family}.py {folder} {wheels}").run()?;
+        let partial = archive.with_added_extension("partial");
+        compress(sh, &folder, &partial, 6)?;
+        std::fs::rename(partial, &archive)?;
+    }
+    Ok(archive)
+}
