@@ -1,0 +1,58 @@
+//! `ferromamba info`.
+
+use anyhow::Result;
+use ferromamba::cache::{CacheConfig, Gather, Scatter, StateCache};
+use ferromamba::harness::ssd::{Case, Model, Placement};
+use ferromamba::{DType, Plan, Stream, Tensor};
+
+/// One layer of each size that published models have.
+const MODELS: [(&str, Model); 5] = [
+    ("Codestral Mamba, Nemotron-H 8B", Model::new(128, 64, 128, 8)),
+    ("Nemotron Nano v2", Model::new(128, 80, 128, 8)),
+    ("Nemotron-H 56B", Model::new(256, 64, 256, 8)),
+    ("Falcon-H1 7B", Model::new(24, 128, 256, 1)),
+    ("Zamba2 7B", Model::new(112, 64, 64, 2)),
+];
+
+pub fn run(stream: &Stream) -> Result<()> {
+    let info = stream.device().info();
+    let (major, minor) = info.compute_capability;
+    println!(
+        "{}: compute capability {major}.{minor}, {} SMs, {} KiB of shared memory a block\n",
+        info.name,
+        info.multiprocessors,
+        info.shared_bytes_per_block >> 10
+    );
+    for (name, model) in MODELS {
+        let mut call = Case::random(model, &[2], 0, 0).upload(stream, Placement::default())?;
+        show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream));
+    }
+
+    let mut cache = StateCache::new(stream, &CacheConfig::new(1, 1, [1, 64, 128]))?;
+    let mut states = Tensor::zeros(stream, DType::F32, &[1, 1, 64, 128])?;
+    let slots = Tensor::zeros(stream, DType::I32, &[1])?;
+    show(
+        "gather",
+        "any shape",
+        Gather::new(cache.layer(0)?, slots.view(), states.view_mut()).plan(stream),
+    );
+    show(
+        "scatter",
+        "any shape",
+        Scatter::new(states.view(), slots.view(), cache.layer_mut(0)?).plan(stream),
+    );
+    Ok(())
+}
+
+fn show(op: &str, shape: &str, plan: ferromamba::Result<Plan<'_>>) {
+    let choice = plan.map_or_else(
+        |error| format!("none: {error}"),
+        |plan| {
+            let kernels = plan.kernels().collect::<Vec<_>>().join(" + ");
+            let declined =
+                plan.declined().map(|reason| format!(" (the tuned kernel declines: {reason})"));
+            kernels + &declined.unwrap_or_default()
+        },
+    );
+    println!("{op:<14} {shape:<48} {choice}");
+}

@@ -1,0 +1,134 @@
+//! A GPU or the emulator, and the memory on it.
+
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::driver::Driver;
+use crate::{Error, Result};
+
+/// Where kernels run. Clones share it, and its loaded kernels.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    driver: Arc<dyn Driver>,
+    info: DeviceInfo,
+    allocated_bytes: AtomicUsize,
+}
+
+/// What a [`Device`] is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// Major and minor: `(9, 0)` is Hopper.
+    pub compute_capability: (u32, u32),
+    /// How many SMs it has.
+    pub multiprocessors: usize,
+    /// The most shared memory that a block can have.
+    pub shared_bytes_per_block: usize,
+    /// Whether this is the emulator, whose times mean nothing.
+    pub is_emulator: bool,
+}
+
+impl Device {
+    /// Opens a GPU through its primary context, which cudarc and the CUDA runtime use too.
+    /// No call of this library changes which context is current.
+    #[cfg(feature = "cuda")]
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::new(crate::driver::cuda::Cuda::open(ordinal)?)
+    }
+
+    /// Adopts a `CUcontext`.
+    ///
+    /// # Safety
+    /// The context must outlive the device and everything made from it.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn from_raw_context(context: *mut std::ffi::c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { crate::driver::cuda::Cuda::adopt(context) }?)
+    }
+
+    /// A model of a Hopper GPU on the CPU, for tests: it runs the real kernels, very slowly.
+    /// The seed decides the order in which their threads run.
+    #[cfg(feature = "emulator")]
+    pub fn emulator(seed: u64) -> Result<Self> {
+        Self::new(crate::driver::emulator::Emulator::open(seed))
+    }
+
+    fn new((driver, info): (impl Driver + 'static, DeviceInfo)) -> Result<Self> {
+        let (major, minor) = info.compute_capability;
+        if major < 8 {
+            let reason = format!("its compute capability is {major}.{minor}, and 8.0 is the least");
+            return Err(Error::unsupported(info.name, reason));
+        }
+        let driver = Arc::new(driver);
+        Ok(Self(Arc::new(Shared { driver, info, allocated_bytes: AtomicUsize::new(0) })))
+    }
+
+    /// What it is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// How much of its memory this library holds: tensors, caches and streams' own.
+    pub fn allocated_bytes(&self) -> usize {
+        self.0.allocated_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<dyn Driver> {
+        &self.0.driver
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
+        let address = self.driver().allocate(bytes)?;
+        self.0.allocated_bytes.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Arc::new(Allocation { device: self.clone(), address, bytes }))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}
+
+/// Device memory. A graph that uses it shares its ownership.
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    pub device: Device,
+    pub address: u64,
+    bytes: usize,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.device.0.allocated_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        // SAFETY: every view, plan and graph that names the address has gone.
+        unsafe { self.device.driver().free(self.address) };
+    }
+}
+
+/// Locks a mutex whose contents no panic can leave half-changed.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(all(test, feature = "emulator"))]
+mod tests {
+    use super::*;
+    use crate::driver::emulator::Emulator;
+
+    #[test]
+    fn a_card_older_than_ampere_is_refused() {
+        let (driver, info) = Emulator::open(0);
+        let error = Device::new((driver, DeviceInfo { compute_capability: (7, 5), ..info }));
+        assert!(error.unwrap_err().to_string().contains("compute capability is 7.5"));
+    }
+}

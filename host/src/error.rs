@@ -1,0 +1,92 @@
+//! What can go wrong.
+
+use std::fmt::Debug;
+
+use crate::Fault;
+
+/// A result with this crate's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. Except for the last three, nothing was enqueued or changed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields are")]
+pub enum Error {
+    /// An argument breaks a rule.
+    #[error("`{argument}` must {rule}, but got {value}")]
+    #[non_exhaustive]
+    InvalidArgument { argument: &'static str, rule: String, value: String },
+
+    /// The device, or a kernel that was asked for, cannot do this.
+    #[error("{subject} cannot be used: {reason}")]
+    #[non_exhaustive]
+    Unsupported { subject: String, reason: String },
+
+    /// Every slot of the cache is in use.
+    #[error("the cache is full: all {capacity} slots are in use")]
+    #[non_exhaustive]
+    CacheFull { capacity: usize },
+
+    /// The handle's slot has been freed since.
+    #[error("this handle to slot {index} is stale: the slot has been freed")]
+    #[non_exhaustive]
+    StaleSlot { index: usize },
+
+    /// The handle is another cache's.
+    #[error("this handle to slot {index} belongs to another cache")]
+    #[non_exhaustive]
+    ForeignSlot { index: usize },
+
+    /// One call names a slot twice.
+    #[error("slot {index} is named twice in one call")]
+    #[non_exhaustive]
+    DuplicateSlot { index: usize },
+
+    /// A graph cannot hold this.
+    #[error("cannot {action} while the stream is being captured")]
+    #[non_exhaustive]
+    Capturing { action: &'static str },
+
+    /// The device has too little memory left.
+    #[error("could not allocate {bytes} bytes on the device")]
+    #[non_exhaustive]
+    OutOfMemory { bytes: usize },
+
+    /// Since the last synchronisation, a kernel met bad input and skipped that row. The good rows
+    /// ran, and the stream still works. If there were several, this is the lowest.
+    #[error("row {row} of a batch was skipped: {fault}")]
+    #[non_exhaustive]
+    SkippedRow { row: usize, fault: Fault },
+
+    /// The CUDA driver refused a call.
+    #[error("{call} failed with CUDA error {code}: {message}")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: u32, message: String },
+
+    /// The emulator stopped a kernel.
+    #[error("the emulator stopped {kernel}: {message}")]
+    #[non_exhaustive]
+    Emulator { kernel: &'static str, message: String },
+}
+
+impl Error {
+    pub(crate) fn invalid(argument: &'static str, rule: impl ToString, value: impl Debug) -> Self {
+        Self::InvalidArgument { argument, rule: rule.to_string(), value: format!("{value:?}") }
+    }
+
+    pub(crate) fn unsupported(subject: impl ToString, reason: impl ToString) -> Self {
+        Self::Unsupported { subject: subject.to_string(), reason: reason.to_string() }
+    }
+}
+
+/// Returns [`Error::InvalidArgument`] unless a condition holds. The rule follows "must".
+macro_rules! require {
+    ($condition:expr, $argument:expr, $value:expr, $($rule:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::invalid($argument, format_args!($($rule)+), &$value));
+        }
+    };
+}
+
+pub(crate) use require;

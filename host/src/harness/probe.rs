@@ -1,0 +1,82 @@
+//! Launches the kernels that try one instruction each.
+
+use ferromamba_kernels::abi::TensorMap;
+use ferromamba_kernels::entry::{PROBE_BARRIER, PROBE_LANES, PROBE_TILES};
+use ferromamba_kernels::ops::probe::Params;
+pub use ferromamba_kernels::ops::probe::{Probe, THREADS};
+use ferromamba_kernels::tile::ragged;
+
+use super::HostTensor;
+use crate::driver::Launch;
+use crate::plan::Planner;
+use crate::{DType, Result, Stream};
+
+fn params(probe: Probe) -> Params {
+    let none = TensorMap::ABSENT;
+    Params { input_map: none, output_map: none, input: 0, output: 0, probe, start: 0, len: 0 }
+}
+
+/// Runs a probe on `input`, with `output` as the output's first contents.
+fn run(
+    stream: &Stream,
+    input: &HostTensor,
+    output: &HostTensor,
+    launch: impl FnOnce(u64, u64) -> Result<Launch>,
+) -> Result<HostTensor> {
+    let (input, output) = (input.upload(stream)?, output.upload(stream)?);
+    let launch = launch(input.view().address(), output.view().address())?;
+    // SAFETY: each caller sizes the two tensors for its kernel, and they outlive the download.
+    unsafe { Planner::new(stream).finish(vec![launch]) }.launch()?;
+    HostTensor::download(stream, output.view())
+}
+
+/// Passes a word across a barrier.
+pub fn barrier(stream: &Stream, word: i32) -> Result<i32> {
+    let launch = |input, output| {
+        Ok(Launch::new(&PROBE_BARRIER, 1, Params { input, output, ..params(Probe::Fma) }))
+    };
+    Ok(run(stream, &HostTensor::vector(&[word]), &HostTensor::vector(&[0]), launch)?.to_vec()[0])
+}
+
+/// One result for each thread's operands.
+pub fn lanes(stream: &Stream, probe: Probe, operands: &[[u32; 4]]) -> Result<Vec<u32>> {
+    let blocks = operands.len().div_ceil(THREADS as usize);
+    let mut padded = operands.to_vec();
+    padded.resize(blocks * THREADS as usize, [0; 4]);
+    let input = HostTensor::vector::<i32>(bytemuck::cast_slice(&padded));
+    let output = run(
+        stream,
+        &input,
+        &HostTensor::poisoned(DType::I32, &[padded.len()]),
+        |input, output| {
+            Ok(Launch::new(&PROBE_LANES, blocks as u32, Params { input, output, ..params(probe) }))
+        },
+    )?;
+    Ok(bytemuck::cast_slice(&output.to_vec::<i32>()[..operands.len()]).to_vec())
+}
+
+/// What a cluster of two blocks makes of rows `start..start + len` of a bf16 `[128, 128]` matrix:
+/// `[2, 64, 128]` words, which start poisoned.
+pub fn tiles(
+    stream: &Stream,
+    probe: Probe,
+    input: &HostTensor,
+    start: u32,
+    len: u32,
+) -> Result<HostTensor> {
+    assert!(input.dtype == DType::BF16 && input.shape == [128, 128]);
+    assert!(len <= ragged::ROWS && start + len <= 128);
+    let map = |address| {
+        let array = ferromamba_kernels::abi::Array {
+            address,
+            stride_bytes: [256, 0, 2],
+            dtype: DType::BF16,
+        };
+        stream.device().driver().encode(&ragged::spec(&array, [128, 1, 128]))
+    };
+    run(stream, input, &HostTensor::poisoned(DType::F32, &[2, 64, 128]), |input, output| {
+        let (input_map, output_map) = (map(input)?, map(output)?);
+        let params = Params { input_map, output_map, input, output, probe, start, len };
+        Ok(Launch::new(&PROBE_TILES, 2, params).in_clusters_of(2))
+    })
+}

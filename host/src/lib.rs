@@ -1,0 +1,39 @@
+//! GPU kernels for serving Mamba2 models, written in Rust.
+//!
+//! Open a [`Device`] and a [`Stream`], or adopt your engine's. Describe memory with a [`View`] or
+//! a [`ViewMut`], and keep the recurrent states in a [`StateCache`](cache::StateCache). Every op is
+//! a builder whose `plan` checks the arguments and picks a kernel, and whose [`Plan::launch`] only
+//! enqueues, so a CUDA graph can capture it.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `cuda` (default) | GPUs, through the driver |
+//! | `emulator` | the same kernels on a model of the GPU, for tests |
+//! | `cli` | the `ferromamba` program |
+
+#![cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
+
+pub mod cache;
+mod device;
+mod driver;
+mod error;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod harness;
+mod plan;
+pub mod ssd;
+mod stream;
+mod tensor;
+
+pub use device::{Device, DeviceInfo};
+pub use error::{Error, Result};
+pub use ferromamba_kernels::abi::{DType, Fault};
+pub use half::{bf16, f16};
+pub use plan::{Plan, Tier};
+pub use stream::{Graph, Stream};
+pub use tensor::{Element, Tensor, View, ViewMut};
+
+// TUNE
+pub(crate) fn tune(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}

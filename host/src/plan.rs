@@ -1,0 +1,201 @@
+//! What all ops share: checking arguments, choosing a kernel, and the result of both.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ferromamba_kernels::abi::{Array, TensorMapSpec};
+
+use crate::device::Allocation;
+use crate::driver::Launch;
+use crate::error::require;
+use crate::{DType, Error, Result, Stream, View};
+
+pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
+pub(crate) const ACTIVATIONS: &[DType] = &[DType::BF16, DType::F16];
+pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
+pub(crate) const FLAGS: &[DType] = &[DType::U8];
+
+/// The largest extent, and the most blocks in a grid. It leaves kernels room to round up in `i32`.
+pub(crate) const MAX_COUNT: usize = i32::MAX as usize - (1 << 16);
+
+/// A class of kernel. An op takes the tuned one where that can, unless it is told which.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tier {
+    /// For Hopper, and the shapes that real models have.
+    Tuned,
+    /// For any valid shape and alignment, with no instruction newer than Ampere's.
+    General,
+}
+
+/// A checked call, ready to launch. It borrows the call's tensors.
+#[must_use = "a plan does nothing until it is launched"]
+pub struct Plan<'a> {
+    stream: &'a Stream,
+    launches: Vec<Launch>,
+    memory: Vec<Arc<Allocation>>,
+    declined: Option<String>,
+}
+
+impl Plan<'_> {
+    /// Enqueues the call. It never allocates device memory, copies from the host or waits, so a
+    /// graph can capture it. A kernel's first launch on a device also loads its code.
+    pub fn launch(&self) -> Result<()> {
+        // SAFETY: `Planner::finish`'s caller vouched for the launches.
+        unsafe { self.stream.enqueue(&self.launches, &self.memory) }
+    }
+
+    /// The names of the kernels that it launches, in order. They are for people, and may change.
+    pub fn kernels(&self) -> impl Iterator<Item = &str> {
+        self.launches.iter().map(|launch| launch.entry.name)
+    }
+
+    /// Why the tuned kernel declined the call, if it did.
+    pub fn declined(&self) -> Option<&str> {
+        self.declined.as_deref()
+    }
+}
+
+impl fmt::Debug for Plan<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Plan").field(&self.kernels().collect::<Vec<_>>()).finish()
+    }
+}
+
+/// A kernel's answer to a call: yes, or why not.
+pub(crate) type Verdict = std::result::Result<(), String>;
+
+/// Declines the call unless a condition holds.
+macro_rules! decline_unless {
+    ($condition:expr, $($reason:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($reason)+));
+        }
+    };
+}
+
+pub(crate) use decline_unless;
+
+/// Checks one call's arguments, and collects the memory that they use.
+pub(crate) struct Planner<'a> {
+    stream: &'a Stream,
+    memory: Vec<Arc<Allocation>>,
+    declined: Option<String>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(stream: &'a Stream) -> Self {
+        Self { stream, memory: Vec::new(), declined: None }
+    }
+
+    /// Checks that a view is on the stream's device, and keeps its memory alive for graphs.
+    pub fn keep(&mut self, argument: &'static str, view: View<'a>) -> Result<()> {
+        view.check_device(argument, self.stream)?;
+        self.memory.extend(view.owner.cloned());
+        Ok(())
+    }
+
+    /// Checks a tensor argument. An axis of one element gets stride 0, whatever the caller gave.
+    pub fn array<const RANK: usize>(
+        &mut self,
+        argument: &'static str,
+        view: View<'a>,
+        shape: [u32; RANK],
+        dtypes: &[DType],
+    ) -> Result<Array<RANK>> {
+        let (dtype, shape) = (view.dtype(), shape.map(|extent| extent as usize));
+        require!(view.shape() == shape, argument, view.shape(), "have the shape {shape:?}");
+        require!(dtypes.contains(&dtype), argument, dtype, "have one of the types {dtypes:?}");
+        self.keep(argument, view)?;
+        let stride_bytes = std::array::from_fn(|axis| match shape[axis] {
+            1 => 0,
+            _ => (view.strides()[axis] * dtype.size_bytes()) as u64,
+        });
+        Ok(Array { address: view.address(), stride_bytes, dtype })
+    }
+
+    /// As [`Self::array`], for an argument that may be left out.
+    pub fn optional<const RANK: usize>(
+        &mut self,
+        argument: &'static str,
+        view: Option<View<'a>>,
+        shape: [u32; RANK],
+        dtypes: &[DType],
+    ) -> Result<Array<RANK>> {
+        view.map_or(Ok(Array::ABSENT), |view| self.array(argument, view, shape, dtypes))
+    }
+
+    /// Picks a tier, given what the tuned kernel says of the call. A forced one never falls back.
+    pub fn choose(
+        &mut self,
+        forced: Option<Tier>,
+        tuned: impl FnOnce() -> Verdict,
+    ) -> Result<Tier> {
+        if forced == Some(Tier::General) {
+            return Ok(Tier::General);
+        }
+        let (major, minor) = self.stream.device().info().compute_capability;
+        let verdict = match (major, minor) {
+            (9, 0) => tuned(),
+            _ => Err(format!("it needs compute capability 9.0, not {major}.{minor}")),
+        };
+        match (verdict, forced) {
+            (Ok(()), _) => Ok(Tier::Tuned),
+            (Err(reason), Some(_)) => Err(Error::unsupported("the tuned kernel", reason)),
+            (Err(reason), None) => {
+                self.declined = Some(reason);
+                Ok(Tier::General)
+            }
+        }
+    }
+
+    /// # Safety
+    /// Each launch must meet its kernel's contract, using only memory that this planner has seen,
+    /// and writing only what the op borrows mutably.
+    pub unsafe fn finish(self, launches: Vec<Launch>) -> Plan<'a> {
+        Plan { stream: self.stream, launches, memory: self.memory, declined: self.declined }
+    }
+}
+
+/// The extents of an argument whose axes are called `axes`.
+pub(crate) fn extents<const RANK: usize>(
+    argument: &'static str,
+    view: &View<'_>,
+    axes: [&str; RANK],
+) -> Result<[u32; RANK]> {
+    let shape = view.shape();
+    require!(shape.len() == RANK, argument, shape, "have the shape [{}]", axes.join(", "));
+    let fits = shape.iter().all(|&extent| extent <= MAX_COUNT);
+    require!(fits, argument, shape, "have no extent above {MAX_COUNT}");
+    Ok(std::array::from_fn(|axis| shape[axis] as u32))
+}
+
+/// The size of a grid with one block for each combination of `factors`.
+pub(crate) fn grid(argument: &'static str, factors: &[u32]) -> Result<u32> {
+    let blocks: u128 = factors.iter().map(|&factor| u128::from(factor)).product();
+    require!(blocks <= MAX_COUNT as u128, argument, blocks, "take at most {MAX_COUNT} blocks");
+    Ok(blocks as u32)
+}
+
+/// Whether an array's rows are dense and start on multiples of `bytes`.
+pub(crate) fn has_aligned_rows<const RANK: usize>(array: &Array<RANK>, bytes: u64) -> bool {
+    let (&last, outer) = array.stride_bytes.split_last().expect("an array has an axis");
+    last == array.dtype.size_bytes() as u64
+        && array.address.is_multiple_of(bytes)
+        && outer.iter().all(|stride| stride.is_multiple_of(bytes))
+}
+
+/// Whether TMA can address an array, if it is present.
+pub(crate) fn suits_tma<const RANK: usize>(argument: &str, array: &Array<RANK>) -> Verdict {
+    let (align, limit) = (TensorMapSpec::ALIGN_BYTES, TensorMapSpec::STRIDE_LIMIT_BYTES);
+    decline_unless!(
+        !array.is_present()
+            || has_aligned_rows(array, align) && array.stride_bytes.iter().all(|&s| s < limit),
+        "`{argument}` needs dense rows that start on multiples of {align} bytes, but is at {:#x} \
+         with strides of {:?} bytes",
+        array.address,
+        array.stride_bytes
+    );
+    Ok(())
+}

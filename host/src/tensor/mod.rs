@@ -1,0 +1,69 @@
+//! Device memory with a shape: owned, or borrowed through a view.
+
+mod layout;
+mod view;
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+pub(crate) use layout::Layout;
+pub use view::{View, ViewMut};
+
+use crate::device::Allocation;
+use crate::{DType, Result, Stream};
+
+/// A Rust type that is one of the [`DType`]s.
+pub trait Element: Pod + sealed::Sealed {
+    /// Which one.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident),+) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )+};
+}
+
+elements!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32, i64 => I64, u8 => U8);
+
+/// A dense, row-major tensor that owns its device memory.
+#[derive(Debug)]
+pub struct Tensor {
+    memory: Arc<Allocation>,
+    layout: Layout,
+}
+
+impl Tensor {
+    /// Allocates a tensor of zeros, and waits for the stream.
+    pub fn zeros(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let layout = Layout::dense(dtype, shape)?;
+        let memory = stream.allocate_zeroed(layout.len() * dtype.size_bytes())?;
+        Ok(Self { memory, layout })
+    }
+
+    /// Allocates a tensor that holds `values`, and waits for the stream.
+    pub fn from_slice<T: Element>(stream: &Stream, shape: &[usize], values: &[T]) -> Result<Self> {
+        let mut tensor = Self::zeros(stream, T::DTYPE, shape)?;
+        tensor.view_mut().copy_from_slice(stream, values)?;
+        Ok(tensor)
+    }
+
+    /// The whole tensor, to read.
+    pub fn view(&self) -> View<'_> {
+        View::whole(&self.memory, self.layout)
+    }
+
+    /// The whole tensor, to write.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::new(self.view())
+    }
+}

@@ -1,0 +1,69 @@
+//! The golden files, and the checker that reads them.
+
+use std::path::{Path, PathBuf};
+
+use ferromamba::harness::case_file;
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+
+use crate::support::stream;
+
+fn golden_folder() -> PathBuf {
+    std::env::var_os("FERROMAMBA_GOLDEN").map_or(env!("DEFAULT_GOLDEN").into(), PathBuf::from)
+}
+
+#[track_caller]
+fn assert_all_pass(prefix: &str) {
+    let stream = stream();
+    let files = std::fs::read_dir(golden_folder()).expect("the golden folder");
+    let files: Vec<_> = (files.map(|file| file.unwrap().path()))
+        .filter(|path| path.file_name().unwrap().to_string_lossy().starts_with(prefix))
+        .collect();
+    assert!(!files.is_empty(), "no golden file starts with {prefix}");
+    let check = |file: &PathBuf| {
+        Some(format!("{}: {:#}", file.display(), case_file::check(&stream, file).err()?))
+    };
+    assert_eq!(files.iter().filter_map(check).collect::<Vec<_>>(), [""; 0]);
+}
+
+/// What the checker says of a golden file after `edit` has changed one tensor's shape or bytes.
+fn verdict_after(
+    file: &str,
+    tensor: &str,
+    edit: impl FnOnce(&mut Vec<usize>, &mut Vec<u8>),
+) -> String {
+    let bytes =
+        std::fs::read(golden_folder().join(Path::new(file).with_extension("safetensors"))).unwrap();
+    let original = SafeTensors::deserialize(&bytes).unwrap();
+    let target = original.tensor(tensor).unwrap();
+    let (mut shape, mut data) = (target.shape().to_vec(), target.data().to_vec());
+    edit(&mut shape, &mut data);
+
+    let mut tensors = original.tensors();
+    tensors.retain(|(name, _)| name != tensor);
+    tensors.push((tensor.into(), TensorView::new(target.dtype(), shape, &data).unwrap()));
+    let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone();
+    let edited = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&edited, safetensors::serialize(tensors, metadata).unwrap()).unwrap();
+    format!("{:#}", case_file::check(&stream(), edited.path()).unwrap_err())
+}
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn prefill_matches_vllm() {
+    assert_all_pass("ssm_ssd_");
+}
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn a_prefill_file_that_is_wrong_fails() {
+    let file = "ssm_ssd_initial";
+    let one_token = verdict_after(file, "out", |_, bytes| bytes[512 * 7..][..4].fill(0));
+    assert!(one_token.contains("token 7 of out is off"), "{one_token}");
+    let one_nan = verdict_after(file, "state_out", |_, bytes| bytes[..4].fill(0xff));
+    assert!(one_nan.contains("state is off by inf"), "{one_nan}");
+    let bad_slot = verdict_after(file, "state_indices", |_, bytes| bytes[0] = 9);
+    assert!(bad_slot.contains("row 0 of a batch was skipped"), "{bad_slot}");
+    let bad_shape = verdict_after(file, "dt", |shape, _| shape.reverse());
+    assert!(bad_shape.contains("`dt` must have the shape [323, 4]"), "{bad_shape}");
+}

@@ -1,0 +1,207 @@
+//! One test for each instruction. The GPU and the emulator must meet the same expectations.
+
+use approx::{assert_abs_diff_eq, assert_relative_eq};
+use ferromamba::harness::HostTensor;
+use ferromamba::harness::probe::{self, Probe};
+use ferromamba::{DType, bf16};
+
+use crate::support::stream;
+
+fn words(probe: Probe, operands: &[[u32; 4]]) -> Vec<u32> {
+    probe::lanes(&stream(), probe, operands).unwrap()
+}
+
+fn bits_of<const N: usize>(probe: Probe, operands: &[[f32; N]]) -> Vec<u32> {
+    let pad = |floats: &[f32; N]| std::array::from_fn(|i| floats.get(i).map_or(0, |f| f.to_bits()));
+    words(probe, &operands.iter().map(pad).collect::<Vec<_>>())
+}
+
+fn floats<const N: usize>(probe: Probe, operands: &[[f32; N]]) -> Vec<f32> {
+    bits_of(probe, operands).into_iter().map(f32::from_bits).collect()
+}
+
+#[test]
+fn a_barrier_between_two_branches_orders_them() {
+    assert_eq!(probe::barrier(&stream(), 41).unwrap(), 41);
+}
+
+#[test]
+fn fma_rounds_once() {
+    let near_one = 1.0 + f32::EPSILON;
+    let result = floats(Probe::Fma, &[[near_one, near_one, -(1.0 + 2.0 * f32::EPSILON)]]);
+    assert_eq!(result, [f32::EPSILON * f32::EPSILON]);
+}
+
+#[test]
+fn exp2_is_exact_at_zero_and_flushes_subnormals() {
+    let result = floats(Probe::Exp2, &[[0.0], [-130.0], [f32::NEG_INFINITY], [200.0], [-3.3]]);
+    assert_eq!(result[..4], [1.0, 0.0, 0.0, f32::INFINITY]);
+    assert_relative_eq!(result[4], (-3.3f32).exp2(), max_relative = 4e-7);
+}
+
+#[test]
+fn log2_and_reciprocal_are_close() {
+    let logs = floats(Probe::Log2, &[[1.1], [1e-40]]);
+    assert_abs_diff_eq!(logs[0], 1.1f32.log2(), epsilon = 3e-7);
+    assert_eq!(logs[1], f32::NEG_INFINITY);
+    let reciprocals = floats(Probe::Reciprocal, &[[3.0], [f32::INFINITY]]);
+    assert_relative_eq!(reciprocals[0], 1.0 / 3.0, max_relative = 2e-7);
+    assert_eq!(reciprocals[1], 0.0);
+}
+
+#[test]
+fn min_and_max_keep_nan() {
+    for (probe, expected) in [(Probe::MaxNan, 2.0), (Probe::MinNan, -1.0)] {
+        let result = floats(probe, &[[-1.0, 2.0], [f32::NAN, 2.0], [2.0, f32::NAN]]);
+        assert!(result[0] == expected && result[1].is_nan() && result[2].is_nan(), "{result:?}");
+    }
+}
+
+#[test]
+fn pairs_round_to_even_with_the_first_in_the_low_half() {
+    let ties = |step: f32| [1.0 + step / 2.0, 1.0 + 3.0 * step / 2.0];
+    assert_eq!(bits_of(Probe::PackBf16, &[ties(1.0 / 128.0)]), [0x3f82_3f80]);
+    assert_eq!(
+        bits_of(Probe::PackF16, &[ties(1.0 / 1024.0), [1e6, 6e-8]]),
+        [0x3c02_3c00, 0x0001_7c00]
+    );
+    let halves = words(Probe::UnpackF16, &[[0xc000_3c00, 0, 0, 0], [0xc000_3c00, 1, 0, 0]]);
+    assert_eq!(halves, [1f32, -2.0].map(f32::to_bits));
+}
+
+#[test]
+fn packed_fma_rounds_once() {
+    // 1.5 * (1 + 2^-7) is a tie, which the tiny addend breaks downwards in the low half only.
+    assert_eq!(
+        words(Probe::FmaBf16x2, &[[0x3fc0_3fc0, 0x3f81_3f81, 0x0000_b000, 0]]),
+        [0x3fc2_3fc1]
+    );
+}
+
+#[test]
+fn softplus_is_accurate_for_small_and_large_steps() {
+    let inputs: Vec<[f32; 1]> = (-300..1200).map(|tenths| [tenths as f32 / 10.0]).collect();
+    for ([input], result) in inputs.iter().zip(floats(Probe::Softplus, &inputs)) {
+        assert_relative_eq!(
+            f64::from(result),
+            f64::from(*input).exp().ln_1p(),
+            epsilon = 0.0,
+            max_relative = 1e-5
+        );
+    }
+}
+
+#[test]
+fn warps_shuffle_reduce_and_elect_on_their_own() {
+    let operands: Vec<_> = (0..64).map(|thread| [100 + thread, thread + 35, 0, 0]).collect();
+    let rotated: Vec<_> =
+        (0..64).map(|thread| 100 + thread / 32 * 32 + (thread + 3) % 32).collect();
+    assert_eq!(words(Probe::Shuffle, &operands), rotated);
+    assert_eq!(words(Probe::WarpMax, &operands), [[131; 32], [163; 32]].concat());
+    assert!(words(Probe::Elect, &operands).chunks(32).all(|warp| warp.iter().sum::<u32>() == 1));
+}
+
+#[test]
+fn a_narrow_load_reads_as_many_bytes_as_asked() {
+    let operands = [0, 1, 2, 4].map(|bytes| [0xa1b2_c3d4, bytes, 0, 0]);
+    assert_eq!(words(Probe::LoadNarrow, &operands), [0, 0xd4, 0xc3d4, 0xa1b2_c3d4]);
+}
+
+const START: usize = 9;
+const LEN: usize = 50;
+
+/// Small integers, so that products are exact.
+fn source(token: usize, column: usize) -> f32 {
+    ((token * 131 + column * 17 + token * column) % 23) as f32 - 11.0
+}
+
+/// What a ragged load of `source` leaves at a row and column.
+fn loaded(row: usize, column: usize) -> f32 {
+    if row < LEN { source(START + row, column) } else { 0.0 }
+}
+
+fn tiles(probe: Probe) -> HostTensor {
+    let input = HostTensor::from_fn(DType::BF16, &[128, 128], |i| source(i / 128, i % 128));
+    probe::tiles(&stream(), probe, &input, START as u32, LEN as u32).unwrap()
+}
+
+/// Asserts what both blocks hold in their two swizzled tiles.
+#[track_caller]
+fn assert_shared_memory(probe: Probe, expected: impl Fn(usize, usize) -> f32) {
+    let output = tiles(probe);
+    for block in 0..2 {
+        let shared: Vec<bf16> = bytemuck::pod_collect_to_vec(output.row(block));
+        for (row, column) in (0..64 * 128).map(|i| (i / 128, i % 128)) {
+            let piece = (column % 64 / 8) ^ (row % 8);
+            let value = shared[column / 64 * 4096 + row * 64 + piece * 8 + column % 8];
+            assert_eq!(f32::from(value), expected(row, column), "at {row}, {column}");
+        }
+    }
+}
+
+#[track_caller]
+fn assert_registers(probe: Probe, columns: usize, expected: impl Fn(usize, usize) -> f32) {
+    let output = tiles(probe);
+    for (row, column) in (0..64 * columns).map(|i| (i / columns, i % columns)) {
+        assert_eq!(output.get(row * 128 + column), expected(row, column), "at {row}, {column}");
+    }
+}
+
+fn dot(term: impl Fn(usize) -> f32) -> f32 {
+    (0..64).map(term).sum()
+}
+
+#[test]
+fn a_ragged_load_swizzles_and_fills_with_zeros() {
+    assert_shared_memory(Probe::TmaLoad, loaded);
+}
+
+#[test]
+fn a_multicast_load_reaches_both_blocks() {
+    assert_shared_memory(Probe::TmaMulticast, loaded);
+}
+
+#[test]
+fn a_ragged_store_stops_at_the_sequences_end() {
+    let output = HostTensor { dtype: DType::BF16, shape: vec![256, 128], ..tiles(Probe::TmaStore) };
+    for (index, value) in output.to_f32().into_iter().enumerate() {
+        let (token, column) = (index / 128, index % 128);
+        match (START..START + LEN).contains(&token) && column < 64 {
+            true => assert_eq!(value, source(token, column)),
+            false => assert!(value.is_nan(), "written at {token}, {column}"),
+        }
+    }
+}
+
+#[test]
+fn matrices_load_transposed() {
+    assert_registers(Probe::LoadTransposed, 64, |row, column| loaded(column, row));
+}
+
+#[test]
+fn matrices_store_as_they_are_and_transposed() {
+    assert_shared_memory(Probe::StoreFragment, |row, column| match column {
+        0..64 => loaded(row, column),
+        _ => loaded(column - 64, row),
+    });
+    assert_shared_memory(Probe::StoreTransposed, |row, column| loaded(row, column % 64));
+}
+
+#[test]
+fn wgmma_multiplies_two_tiles_and_can_overwrite() {
+    assert_registers(Probe::SharedByShared, 64, |m, n| dot(|k| loaded(m, k) * loaded(n, 64 + k)));
+}
+
+#[test]
+fn wgmma_takes_a_from_registers_and_accumulates() {
+    assert_registers(Probe::RegistersByShared, 64, |m, n| {
+        1.0 + dot(|k| loaded(k, m) * loaded(n, 64 + k))
+    });
+}
+
+#[test]
+fn wgmma_transposes_b_across_two_slabs() {
+    assert_registers(Probe::RegistersByTransposed, 128, |m, n| {
+        1.0 + dot(|k| loaded(k, m) * loaded(k, n))
+    });
+}

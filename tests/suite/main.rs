@@ -1,0 +1,10 @@
+//! The integration suite. It runs on the GPU with the `cuda` feature, and else on the emulator.
+
+mod cache;
+mod case_files;
+mod instructions;
+mod prefill;
+mod readme;
+mod streams;
+mod support;
+mod views;

@@ -1,0 +1,127 @@
+//! Random lengths, shapes, slots, options and layouts against the reference.
+
+use ferromamba::harness::Random;
+use ferromamba::harness::ssd::{Case, Model, Placement};
+use ferromamba::{DType, Tier};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::support::{cases, seeded_stream};
+
+const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
+
+#[derive(Clone, Debug)]
+struct Row {
+    len: usize,
+    is_padding: bool,
+    has_initial_state: bool,
+    /// Where its snapshots are, as fractions of its length.
+    snapshots: Vec<f32>,
+}
+
+#[derive(Clone, Debug)]
+struct Options {
+    /// The types of the state, of dt, and of A, D and dt_bias.
+    dtypes: [DType; 3],
+    /// z, D, D for each dimension, a limit, separate destinations, a null slot.
+    flags: [bool; 6],
+    unused_tokens: usize,
+    seed: u64,
+}
+
+fn rows(longest: usize) -> impl Strategy<Value = Vec<Row>> {
+    let len = prop_oneof![3 => 0..longest, 1 => select(&[0, 1, 15, 16, 17, 63, 64, 65, 128])];
+    let snapshots = prop_oneof![Just(vec![]), prop::collection::vec(0f32..1.0, 1..4)];
+    let row = (len, prop::bool::weighted(0.15), any::<bool>(), snapshots).prop_map(
+        |(len, is_padding, has_initial_state, snapshots)| Row {
+            len,
+            is_padding,
+            has_initial_state,
+            snapshots,
+        },
+    );
+    prop::collection::vec(row, 1..6)
+}
+
+fn options() -> impl Strategy<Value = Options> {
+    ([(); 3].map(|()| select(&FLOATS)), any::<[bool; 6]>(), 1..40usize, any::<u64>()).prop_map(
+        |(dtypes, flags, unused_tokens, seed)| Options { dtypes, flags, unused_tokens, seed },
+    )
+}
+
+fn build(model: Model, activations: DType, rows: &[Row], options: &Options) -> Case {
+    let [state_type, dt_type, head_type] = options.dtypes;
+    let [has_z, has_d, d_by_dimension, has_limit, has_destinations, has_null_slot] = options.flags;
+    let lengths: Vec<_> = rows.iter().map(|row| row.len).chain([options.unused_tokens]).collect();
+    let mut case = Case::random(model, &lengths, 4 * rows.len(), options.seed);
+    case.cu_seqlens.pop();
+
+    let mut random = Random::new(!options.seed);
+    let mut slots = random.permutation(case.pool.shape[0]).into_iter();
+    let mut next_slot = || slots.next().unwrap();
+    case.null_slot = has_null_slot.then(|| next_slot() as usize);
+    let padding = case.null_slot.map_or(-1, |slot| slot as i32);
+    case.state_indices =
+        rows.iter().map(|row| if row.is_padding { padding } else { next_slot() }).collect();
+    case.destination_indices = has_destinations.then(|| rows.iter().map(|_| next_slot()).collect());
+    case.has_initial_states = Some(rows.iter().map(|row| row.has_initial_state.into()).collect());
+    let snapshots = |row: &Row| {
+        let offset = |fraction: &f32| (fraction * row.len as f32).round() as i32;
+        let mut entries: Vec<_> =
+            row.snapshots.iter().map(|at| (offset(at), next_slot())).collect();
+        entries.sort();
+        entries
+    };
+    case.snapshots = Some(rows.iter().map(snapshots).collect());
+
+    let d_shape = [model.heads, model.headdim];
+    case.d = has_d
+        .then(|| random.normal(head_type, &d_shape[..1 + usize::from(d_by_dimension)], 1.0, 0.25));
+    case.z = has_z.then(|| random.normal(activations, &case.x.shape, 0.0, 1.0));
+    case.dt_limit = if has_limit { [0.005, 0.05] } else { case.dt_limit };
+    [case.x, case.b, case.c] = [&case.x, &case.b, &case.c].map(|tensor| tensor.cast(activations));
+    (case.pool, case.dt, case.a) =
+        (case.pool.cast(state_type), case.dt.cast(dt_type), case.a.cast(head_type));
+    case.dt_bias = case.dt_bias.map(|bias| bias.cast(head_type));
+    case
+}
+
+/// Runs a case twice, with different schedules on the emulator.
+fn check(case: &Case, placement: Placement, tier: Tier, seed: u64) -> Result<(), TestCaseError> {
+    let outcome = case.run(&seeded_stream(seed), placement, Some(tier))?;
+    case.verify(&outcome).map_err(|error| TestCaseError::fail(error.to_string()))?;
+    prop_assert_eq!(case.run(&seeded_stream(!seed), placement, Some(tier))?, outcome);
+    Ok(())
+}
+
+proptest! {
+    #![proptest_config(cases(40))]
+
+    #[test]
+    fn the_tuned_kernel_is_right_and_repeatable(
+        groups in 1..3usize,
+        heads_per_group in 1..5usize,
+        rows in rows(330),
+        options in options(),
+        (margin, slot_gap, wide_indices) in (0..3usize, 0..3usize, any::<bool>()),
+    ) {
+        let case = build(Model::new(groups * heads_per_group, 64, 128, groups), DType::BF16, &rows, &options);
+        let placement = Placement { margin: 8 * margin, slot_gap: 8 * slot_gap, wide_indices };
+        check(&case, placement, Tier::Tuned, options.seed)?;
+    }
+
+    #[test]
+    fn the_general_kernel_is_right_and_repeatable(
+        groups in 1..3usize,
+        heads_per_group in 1..4usize,
+        headdim in select(&[7, 16, 32, 33, 80, 128]),
+        dstate in select(&[1, 5, 16, 64, 65, 128, 256]),
+        activations in select(&[DType::BF16, DType::F16]),
+        rows in rows(50),
+        options in options(),
+        (margin, slot_gap, wide_indices) in (0..4usize, 0..4usize, any::<bool>()),
+    ) {
+        let case = build(Model::new(groups * heads_per_group, headdim, dstate, groups), activations, &rows, &options);
+        check(&case, Placement { margin, slot_gap, wide_indices }, Tier::General, options.seed)?;
+    }
+}

@@ -1,0 +1,57 @@
+//! What every test needs.
+
+use std::fmt::Debug;
+
+use ferromamba::{Device, Error, Result, Stream, Tier};
+use proptest::test_runner::{Config, RngSeed};
+
+pub const TIERS: [Tier; 2] = [Tier::Tuned, Tier::General];
+
+/// A device that no other test has a handle to. The seed is the emulator's.
+pub fn device(seed: u64) -> Device {
+    #[cfg(feature = "cuda")]
+    {
+        // Holding the context open spares each test its creation.
+        static FIRST: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
+        FIRST.get_or_init(|| Device::cuda(0).unwrap());
+        let _ = seed;
+        Device::cuda(0).unwrap()
+    }
+    #[cfg(not(feature = "cuda"))]
+    Device::emulator(seed).unwrap()
+}
+
+pub fn stream() -> Stream {
+    seeded_stream(0)
+}
+
+pub fn seeded_stream(seed: u64) -> Stream {
+    static GPU: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
+    match cfg!(feature = "cuda") {
+        true => Stream::new(GPU.get_or_init(|| device(0))).unwrap(),
+        false => Stream::new(&device(seed)).unwrap(),
+    }
+}
+
+/// A property test's settings: a fixed seed, and five times the cases on a GPU.
+pub fn cases(on_emulator: u32) -> Config {
+    Config {
+        cases: if cfg!(feature = "cuda") { 5 * on_emulator } else { on_emulator },
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 40,
+        ..Config::default()
+    }
+}
+
+/// Asserts that a call was refused because of `expected`, with `detail` in the message.
+#[track_caller]
+pub fn assert_invalid<T: Debug>(result: Result<T>, expected: &str, detail: &str) {
+    match result {
+        Err(error @ Error::InvalidArgument { argument, .. }) => {
+            assert_eq!(argument, expected, "{error}");
+            assert!(error.to_string().contains(detail), "{error}");
+        }
+        other => panic!("expected `{expected}` to be refused, but got {other:?}"),
+    }
+}
