@@ -33,6 +33,9 @@ bench)
     results=$(cd "$1" && pwd)
     "$work/ferromamba" bench --json >"$results/ours.json"
     peers ssm "$results/peers-ssm.json" --ops ssd_prefill
+    peers fp8 "$results/peers-fp8.json" \
+        --ops gemm quant_{tensor,token,group,group_colmajor} {rmsnorm,silu_mul}_quant_group \
+        --peers deepgemm deepgemm_no_pdl cublas vllm_{cutlass,triton,cuda} torch_compile
     ;;
 ferromamba)
     "$work/ferromamba" "$@"

@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use std::fmt::Debug;
+use std::path::PathBuf;
 
 use crate::Fault;
 
@@ -42,6 +43,16 @@ pub enum Error {
     #[non_exhaustive]
     DuplicateSlot { index: usize },
 
+    /// A checkpoint's file cannot be read, or does not hold what it should.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    File { path: PathBuf, problem: String },
+
+    /// A checkpoint's tensor is missing, or is not what it should be.
+    #[error("{}: the tensor `{name}` must {rule}, but {found}", path.display())]
+    #[non_exhaustive]
+    Tensor { path: PathBuf, name: String, rule: String, found: String },
+
     /// A graph cannot hold this.
     #[error("cannot {action} while the stream is being captured")]
     #[non_exhaustive]
@@ -81,12 +92,12 @@ impl Error {
 
 /// Returns [`Error::InvalidArgument`] unless a condition holds. The rule follows "must".
 macro_rules! require {
-    ($condition:expr, $argument:expr, $value:expr, $($rule:tt)+) => {
+    ($condition:expr, $argument:expr, $value:expr, $($rule:tt)+) => {{
         let holds: bool = $condition;
         if !holds {
             return Err($crate::Error::invalid($argument, format_args!($($rule)+), &$value));
         }
-    };
+    }};
 }
 
 pub(crate) use require;

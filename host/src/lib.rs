@@ -1,4 +1,4 @@
-//! GPU kernels for serving Mamba2 models, written in Rust.
+//! GPU kernels for serving Mamba2 and FP8 models, written in Rust.
 //!
 //! Open a [`Device`] and a [`Stream`], or adopt your engine's. Describe memory with a [`View`] or
 //! a [`ViewMut`], and keep the recurrent states in a [`StateCache`](cache::StateCache). Every op is
@@ -9,18 +9,24 @@
 //! |---|---|
 //! | `cuda` (default) | GPUs, through the driver |
 //! | `emulator` | the same kernels on a model of the GPU, for tests |
+//! | `checkpoint` | weights from safetensors files |
 //! | `cli` | the `ferromamba` program |
 
 #![cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
 
 pub mod cache;
+#[cfg(feature = "checkpoint")]
+pub mod checkpoint;
 mod device;
 mod driver;
 mod error;
+pub mod fp8;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod harness;
+pub mod norm;
 mod plan;
+mod rowwise;
 pub mod ssd;
 mod stream;
 mod tensor;
@@ -28,6 +34,7 @@ mod tensor;
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
 pub use ferromamba_kernels::abi::{DType, Fault};
+pub use float8::F8E4M3;
 pub use half::{bf16, f16};
 pub use plan::{Plan, Tier};
 pub use stream::{Graph, Stream};

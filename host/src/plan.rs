@@ -8,11 +8,13 @@ use ferromamba_kernels::abi::{Array, TensorMapSpec};
 use crate::device::Allocation;
 use crate::driver::Launch;
 use crate::error::require;
-use crate::{DType, Error, Result, Stream, View};
+use crate::{DType, Error, Result, Stream, View, ViewMut};
 
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
 pub(crate) const ACTIVATIONS: &[DType] = &[DType::BF16, DType::F16];
 pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
+pub(crate) const CODES: &[DType] = &[DType::F8E4M3];
+pub(crate) const SCALES: &[DType] = &[DType::F32];
 pub(crate) const FLAGS: &[DType] = &[DType::U8];
 
 /// The largest extent, and the most blocks in a grid. It leaves kernels room to round up in `i32`.
@@ -78,6 +80,7 @@ macro_rules! decline_unless {
 pub(crate) use decline_unless;
 
 /// Checks one call's arguments, and collects the memory that they use.
+#[derive(Clone)]
 pub(crate) struct Planner<'a> {
     stream: &'a Stream,
     memory: Vec<Arc<Allocation>>,
@@ -87,6 +90,10 @@ pub(crate) struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(stream: &'a Stream) -> Self {
         Self { stream, memory: Vec::new(), declined: None }
+    }
+
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
     }
 
     /// Checks that a view is on the stream's device, and keeps its memory alive for graphs.
@@ -126,6 +133,32 @@ impl<'a> Planner<'a> {
         view.map_or(Ok(Array::ABSENT), |view| self.array(argument, view, shape, dtypes))
     }
 
+    /// Checks an optional argument that is one f32, in any shape.
+    pub fn scalar(&mut self, argument: &'static str, view: Option<View<'a>>) -> Result<Array<0>> {
+        let Some(view) = view else { return Ok(Array::ABSENT) };
+        require!(view.layout.len() == 1, argument, view.shape(), "have one element");
+        require!(view.dtype() == DType::F32, argument, view.dtype(), "have the type F32");
+        self.keep(argument, view)?;
+        Ok(Array { address: view.address(), stride_bytes: [], dtype: DType::F32 })
+    }
+
+    /// Checks a workspace of at least `bytes`.
+    pub fn workspace(&mut self, workspace: ViewMut<'a>, bytes: usize) -> Result<View<'a>> {
+        let view = workspace.into_view();
+        let is_valid = view.dtype() == DType::U8
+            && matches!((view.shape(), view.strides()), (&[len], [1]) if len >= bytes)
+            && view.address().is_multiple_of(16);
+        let value = format_args!("{} {:?} at {:#x}", view.dtype(), view.shape(), view.address());
+        require!(
+            is_valid,
+            "workspace",
+            value,
+            "be a dense u8 vector of at least {bytes}, aligned to 16"
+        );
+        self.keep("workspace", view)?;
+        Ok(view)
+    }
+
     /// Picks a tier, given what the tuned kernel says of the call. A forced one never falls back.
     pub fn choose(
         &mut self,
@@ -135,19 +168,21 @@ impl<'a> Planner<'a> {
         if forced == Some(Tier::General) {
             return Ok(Tier::General);
         }
-        let (major, minor) = self.stream.device().info().compute_capability;
-        let verdict = match (major, minor) {
-            (9, 0) => tuned(),
-            _ => Err(format!("it needs compute capability 9.0, not {major}.{minor}")),
-        };
+        let verdict =
+            is_hopper(self.stream.device().info().compute_capability).and_then(|()| tuned());
         match (verdict, forced) {
             (Ok(()), _) => Ok(Tier::Tuned),
             (Err(reason), Some(_)) => Err(Error::unsupported("the tuned kernel", reason)),
             (Err(reason), None) => {
-                self.declined = Some(reason);
+                self.note_declined(reason);
                 Ok(Tier::General)
             }
         }
+    }
+
+    /// Notes why a faster kernel was passed over.
+    pub fn note_declined(&mut self, reason: String) {
+        self.declined = Some(reason);
     }
 
     /// # Safety
@@ -156,6 +191,14 @@ impl<'a> Planner<'a> {
     pub unsafe fn finish(self, launches: Vec<Launch>) -> Plan<'a> {
         Plan { stream: self.stream, launches, memory: self.memory, declined: self.declined }
     }
+}
+
+pub(crate) fn is_hopper((major, minor): (u32, u32)) -> Verdict {
+    decline_unless!(
+        (major, minor) == (9, 0),
+        "it needs compute capability 9.0, not {major}.{minor}"
+    );
+    Ok(())
 }
 
 /// The extents of an argument whose axes are called `axes`.

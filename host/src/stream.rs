@@ -11,6 +11,10 @@ use crate::device::{Allocation, lock};
 use crate::driver::{Launch, Queue, Recording};
 use crate::{Device, Error, Result};
 
+const SCRATCH_OFFSET: usize = 256;
+/// What an op can have as workspace without the caller's help.
+pub(crate) const SCRATCH_BYTES: usize = 1024;
+
 /// An ordered queue of work on a [`Device`]. Clones share it.
 ///
 /// Streams are not ordered among themselves: synchronise one before another uses what it wrote.
@@ -20,7 +24,7 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     queue: Box<dyn Queue>,
-    /// Where this stream's kernels report skipped rows.
+    /// Where this stream's kernels report skipped rows, and then its scratch.
     status: Arc<Allocation>,
     /// While [`Stream::capture`] runs, the memory that the graph will use.
     captured: Mutex<Option<Vec<Arc<Allocation>>>>,
@@ -48,7 +52,7 @@ impl Stream {
     unsafe fn open(device: &Device, borrowed: Option<*mut c_void>) -> Result<Self> {
         // SAFETY: the caller's promise.
         let queue = unsafe { device.driver().clone().queue(borrowed) }?;
-        let status = allocate_zeroed(device, &*queue, size_of::<u64>())?;
+        let status = allocate_zeroed(device, &*queue, SCRATCH_OFFSET + SCRATCH_BYTES)?;
         let captured = Mutex::new(None);
         Ok(Self(Arc::new(Shared { device: device.clone(), queue, status, captured })))
     }
@@ -106,6 +110,11 @@ impl Stream {
 
     pub(crate) fn allocate_zeroed(&self, bytes: usize) -> Result<Arc<Allocation>> {
         allocate_zeroed(self.device(), &*self.0.queue, bytes)
+    }
+
+    /// The address of memory that one plan's launches can pass values through.
+    pub(crate) fn scratch(&self) -> u64 {
+        self.0.status.address + SCRATCH_OFFSET as u64
     }
 
     pub(crate) fn status(&self) -> Status {

@@ -12,10 +12,11 @@ fn run(arguments: &[&str]) -> (i32, String, String) {
 }
 
 #[test]
-fn with_no_command_it_checks_and_times_a_prefill() {
+fn with_no_command_it_checks_and_times_each_op() {
     let (code, stdout, stderr) = run(&[]);
     assert_eq!(code, 0, "{stderr}");
-    for expected in ["This is the emulator", "ssd_hopper", "correct", "memory floor"] {
+    assert!(stderr.contains("This is the emulator"), "{stderr}");
+    for expected in ["ssd_hopper", "correct", "memory floor", "gemm_narrow", "gemm_wide"] {
         assert!(stdout.contains(expected), "{stdout}");
     }
 }

@@ -2,39 +2,49 @@
 
 use core::marker::PhantomData;
 
+use crate::ops::fp8::gemm::{self, narrow, wide};
+use crate::ops::fp8::{rowwise, weights};
 use crate::ops::{probe, slots, ssd};
 
-/// A family of kernels that is built, shipped and loaded as one PTX module.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Module {
-    /// Copies of whole states.
-    Slots,
-    /// The general SSD prefill.
-    SsdGeneral,
-    /// The tuned SSD prefill.
-    SsdHopper,
-    /// Tests of the build and of single instructions.
-    Probes,
+/// Declares each module's name, and whether it uses Hopper's own instructions.
+macro_rules! modules {
+    ($($module:ident = $name:literal, $needs_hopper:literal;)+) => {
+        /// A family of kernels that is built, shipped and loaded as one PTX module.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Module {
+            $(#[doc = $name] $module,)+
+        }
+
+        impl Module {
+            /// Every module.
+            pub const ALL: &[Self] = &[$(Self::$module),+];
+
+            /// The stem of its file.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$module => $name,)+
+                }
+            }
+
+            /// Whether it uses Hopper's own instructions. The others must also assemble for sm_80.
+            pub fn needs_hopper(self) -> bool {
+                match self {
+                    $(Self::$module => $needs_hopper,)+
+                }
+            }
+        }
+    };
 }
 
-impl Module {
-    /// Every module.
-    pub const ALL: [Self; 4] = [Self::Slots, Self::SsdGeneral, Self::SsdHopper, Self::Probes];
-
-    /// The stem of its file.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Slots => "slots",
-            Self::SsdGeneral => "ssd_general",
-            Self::SsdHopper => "ssd_hopper",
-            Self::Probes => "probes",
-        }
-    }
-
-    /// Whether it uses Hopper's own instructions. The others must also assemble for sm_80.
-    pub fn needs_hopper(self) -> bool {
-        matches!(self, Self::SsdHopper | Self::Probes)
-    }
+modules! {
+    Slots = "slots", false;
+    SsdGeneral = "ssd_general", false;
+    SsdHopper = "ssd_hopper", true;
+    Fp8General = "fp8_general", false;
+    Rowwise = "rowwise", true;
+    GemmNarrow = "gemm_narrow", true;
+    GemmWide = "gemm_wide", true;
+    Probes = "probes", true;
 }
 
 /// What is known about a kernel without its parameter type.
@@ -44,7 +54,7 @@ pub struct Entry {
     pub name: &'static str,
     /// The module that holds it.
     pub module: Module,
-    /// Threads in a block.
+    /// Threads in a block, unless the launch asks for fewer.
     pub threads: u32,
     /// Blocks that must fit on one SM, which caps the registers.
     pub resident_blocks: u32,
@@ -118,10 +128,52 @@ kernels! {
     SSD_HOPPER = ssd_hopper(ssd::hopper::Params) => ssd::hopper::run,
         in SsdHopper, 1 x ssd::hopper::THREADS, shared ssd::hopper::Shared;
 
+    ROWWISE_GENERAL = rowwise_general(rowwise::Problem) => rowwise::general::run,
+        in Fp8General, 4 x rowwise::general::THREADS, shared rowwise::Shared;
+    MAXIMA_GENERAL = maxima_general(rowwise::Problem) => rowwise::general::maxima,
+        in Fp8General, 4 x rowwise::general::THREADS, shared rowwise::Shared;
+    QUANTIZE_WEIGHTS = quantize_weights(weights::Params) => weights::run,
+        in Fp8General, 4 x weights::THREADS, shared rowwise::Shared;
+    GEMM_GENERAL = gemm_general(gemm::Problem) => gemm::general::run,
+        in Fp8General, 2 x gemm::general::THREADS, shared gemm::general::Shared;
+
+    QUANTIZE = quantize(rowwise::hopper::Params) => rowwise::hopper::plain,
+        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
+    RMS_NORM = rms_norm(rowwise::hopper::Params) => rowwise::hopper::rms_norm,
+        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
+    SILU_MUL = silu_mul(rowwise::hopper::Params) => rowwise::hopper::silu_mul,
+        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
+    MAXIMA = maxima(rowwise::hopper::Params) => rowwise::hopper::maxima,
+        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
+
+    NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 4, 7, false>,
+        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<8, 7>;
+    NARROW_16 = gemm_narrow_16(narrow::Params) => narrow::run::<16, 8, 7, false>,
+        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<16, 7>;
+    NARROW_32 = gemm_narrow_32(narrow::Params) => narrow::run::<32, 16, 6, false>,
+        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<32, 6>;
+    NARROW_64 = gemm_narrow_64(narrow::Params) => narrow::run::<64, 32, 6, false>,
+        in GemmNarrow, 2 x narrow::THREADS, shared narrow::Shared<64, 6>;
+    NARROW_8_FUSED = gemm_narrow_8_fused(narrow::Params) => narrow::run::<8, 4, 7, true>,
+        in GemmNarrow, 3 x narrow::FUSED_THREADS, shared narrow::Shared<8, 7>;
+    NARROW_16_FUSED = gemm_narrow_16_fused(narrow::Params) => narrow::run::<16, 8, 7, true>,
+        in GemmNarrow, 3 x narrow::FUSED_THREADS, shared narrow::Shared<16, 7>;
+
+    WIDE_128X64 = gemm_wide_128x64(wide::Params) => wide::run::<128, 64, 32, 8>,
+        in GemmWide, 1 x wide::THREADS, shared wide::Shared<128, 64, 8>;
+    WIDE_128X128 = gemm_wide_128x128(wide::Params) => wide::run::<128, 128, 64, 5>,
+        in GemmWide, 1 x wide::THREADS, shared wide::Shared<128, 128, 5>;
+    WIDE_128X192 = gemm_wide_128x192(wide::Params) => wide::run::<128, 192, 96, 4>,
+        in GemmWide, 1 x wide::THREADS, shared wide::Shared<128, 192, 4>;
+    WIDE_256X128 = gemm_wide_256x128(wide::Params) => wide::run::<256, 128, 64, 3>,
+        in GemmWide, 1 x wide::THREADS, shared wide::Shared<256, 128, 3>;
+
     PROBE_BARRIER = probe_barrier(probe::Params) => probe::barrier_between_branches,
         in Probes, 1 x probe::THREADS, shared probe::Shared;
     PROBE_LANES = probe_lanes(probe::Params) => probe::lanes,
         in Probes, 1 x probe::THREADS, shared probe::Shared;
     PROBE_TILES = probe_tiles(probe::Params) => probe::tiles,
         in Probes, 1 x probe::THREADS, shared probe::Shared;
+    PROBE_PEAK = probe_peak(probe::Params) => probe::peak,
+        in Probes, 2 x probe::THREADS, shared probe::Shared;
 }

@@ -67,3 +67,21 @@ fn a_prefill_file_that_is_wrong_fails() {
     let bad_shape = verdict_after(file, "dt", |shape, _| shape.reverse());
     assert!(bad_shape.contains("`dt` must have the shape [323, 4]"), "{bad_shape}");
 }
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn fp8_matches_vllm() {
+    assert_all_pass("fp8_");
+}
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn an_fp8_file_that_is_wrong_fails() {
+    let one_code = verdict_after("fp8_quant_group", "ref.q", |_, bytes| bytes[9] ^= 1);
+    assert!(one_code.contains("element 9 of the codes"), "{one_code}");
+    let residual =
+        verdict_after("fp8_rmsnorm_static_residual", "cuda.residual", |_, bytes| bytes[0] ^= 1);
+    assert!(residual.contains("element 0 of the residual"), "{residual}");
+    let one_row = verdict_after("fp8_linear_m128", "ref.y", |_, bytes| bytes[..32].fill(0));
+    assert!(one_row.contains("out is off"), "{one_row}");
+}

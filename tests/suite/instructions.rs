@@ -50,6 +50,24 @@ fn log2_and_reciprocal_are_close() {
 }
 
 #[test]
+fn rsqrt_is_close() {
+    assert_relative_eq!(
+        floats(Probe::Rsqrt, &[[3.0]])[0],
+        3f32.sqrt().recip(),
+        max_relative = 3e-7
+    );
+}
+
+#[test]
+fn e4m3_saturates_and_rounds_to_even_with_the_first_in_the_low_byte() {
+    let codes = bits_of(
+        Probe::PackE4m3,
+        &[[1.0625, -1e9, -0.0, 3.0 / 1024.0], [f32::NAN, f32::INFINITY, 1.1875, 0.0]],
+    );
+    assert_eq!(codes, [0x0280_fe38, 0x003a_7e7f]);
+}
+
+#[test]
 fn min_and_max_keep_nan() {
     for (probe, expected) in [(Probe::MaxNan, 2.0), (Probe::MinNan, -1.0)] {
         let result = floats(probe, &[[-1.0, 2.0], [f32::NAN, 2.0], [2.0, f32::NAN]]);
@@ -204,4 +222,27 @@ fn wgmma_transposes_b_across_two_slabs() {
     assert_registers(Probe::RegistersByTransposed, 128, |m, n| {
         1.0 + dot(|k| loaded(k, m) * loaded(k, n))
     });
+}
+
+#[test]
+fn wgmma_multiplies_e4m3() {
+    let code = |token: usize, k: usize| (source(token, k) / 4.0).round();
+    let codes = HostTensor::from_fn(DType::F8E4M3, &[128, 256], |i| code(i / 256, i % 256));
+    let input = HostTensor { dtype: DType::BF16, shape: vec![128, 128], ..codes };
+    let output = probe::tiles(&stream(), Probe::E4m3Product, &input, 0, 64).unwrap();
+    for (m, n) in (0..64 * 64).map(|i| (i / 64, i % 64)) {
+        assert_eq!(
+            output.get(m * 128 + n),
+            (0..128).map(|k| code(m, k) * code(n, 128 + k)).sum::<f32>()
+        );
+    }
+}
+
+#[test]
+fn a_word_copied_asynchronously_is_read_by_the_other_block() {
+    let output = tiles(Probe::CopyWordToPeer);
+    for (block, word) in [(0, 1), (1, 0)] {
+        let expected = [0, 1].map(|half| bf16::from_f32(source(0, 2 * word + half)));
+        assert_eq!(output.row(block)[..4], *bytemuck::bytes_of(&expected));
+    }
 }

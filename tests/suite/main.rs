@@ -2,6 +2,7 @@
 
 mod cache;
 mod case_files;
+mod fp8;
 mod instructions;
 mod prefill;
 mod readme;

@@ -11,7 +11,7 @@ use crate::tools;
 
 const LIMIT_MIB: u64 = 25;
 const LIMIT_WITH_PEERS_MIB: u64 = 55;
-const PEER_FAMILIES: [&str; 1] = ["ssm"];
+const PEER_FAMILIES: [&str; 2] = ["ssm", "fp8"];
 
 /// The folder that is written.
 pub fn dist() -> PathBuf {
@@ -80,7 +80,7 @@ fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
         sh.remove_path(&folder)?;
         cmd!(sh, "python3 -B peers/stage_{family}.py {folder} {wheels}").run()?;
         let partial = archive.with_added_extension("partial");
-        compress(sh, &folder, &partial, 6)?;
+        compress(sh, &folder, &partial, 3)?;
         std::fs::rename(partial, &archive)?;
     }
     Ok(archive)

@@ -129,7 +129,7 @@ impl Queue for EmulatedQueue {
         let config = emulator::Launch {
             blocks: launch.blocks,
             cluster_blocks: launch.cluster_blocks,
-            threads: launch.entry.threads,
+            threads: launch.threads,
             shared_bytes: launch.shared_bytes,
             early: launch.early,
             allocations: &allocations,

@@ -74,6 +74,7 @@ pub trait Recording: Send + Sync {
 pub struct Launch {
     pub entry: &'static Entry,
     pub blocks: u32,
+    pub threads: u32,
     pub cluster_blocks: u32,
     pub shared_bytes: usize,
     /// The kernel may start before its predecessor ends, and waits for that itself.
@@ -86,11 +87,16 @@ impl Launch {
         Self {
             entry: &kernel.entry,
             blocks,
+            threads: kernel.entry.threads,
             cluster_blocks: 1,
             shared_bytes: kernel.entry.shared_bytes,
             early: false,
             params: Arc::new(params),
         }
+    }
+
+    pub fn with_threads(self, threads: u32) -> Self {
+        Self { threads, ..self }
     }
 
     pub fn in_clusters_of(self, cluster_blocks: u32) -> Self {

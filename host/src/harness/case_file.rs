@@ -8,12 +8,19 @@ use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 
 use super::accuracy::Measured;
-use super::{HostTensor, ssd};
+use super::{HostTensor, fp8, ssd};
+use crate::checkpoint::dtype_of;
 use crate::{DType, Stream};
 
 type Checker = fn(&Stream, &CaseFile) -> Result<Vec<Measured>>;
 
-const OPS: &[(&str, Checker)] = &[("ssd_prefill", ssd::check_file)];
+const OPS: &[(&str, Checker)] = &[
+    ("ssd_prefill", ssd::check_file),
+    ("quant", fp8::check_quantize_file),
+    ("rmsnorm", fp8::check_quantize_file),
+    ("silu_mul", fp8::check_quantize_file),
+    ("linear", fp8::check_linear_file),
+];
 
 /// Runs one file, and gives the errors if all are within their bounds.
 pub fn check(stream: &Stream, path: &Path) -> Result<Vec<Measured>> {
@@ -65,15 +72,8 @@ impl CaseFile {
         let Some((dtype, shape, bytes)) = self.tensors.get(name).cloned() else {
             return Ok(None);
         };
-        let dtype = match dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::BF16 => DType::BF16,
-            Dtype::F16 => DType::F16,
-            Dtype::I32 => DType::I32,
-            Dtype::I64 => DType::I64,
-            Dtype::U8 | Dtype::BOOL => DType::U8,
-            other => bail!("the tensor `{name}` has the unsupported type {other}"),
-        };
+        let dtype = dtype_of(dtype)
+            .with_context(|| format!("`{name}` has the unsupported type {dtype}"))?;
         Ok(Some(HostTensor { dtype, shape, bytes }))
     }
 

@@ -9,7 +9,7 @@ use rand::{Rng, RngExt, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
-use crate::{DType, Element, Result, Stream, Tensor, View, ViewMut};
+use crate::{DType, Element, F8E4M3, Result, Stream, Tensor, View, ViewMut};
 
 /// Values that one thread generates at a time.
 const RUN: usize = 1 << 16;
@@ -34,6 +34,7 @@ fn encode(dtype: DType, value: f32, bytes: &mut [u8]) {
         DType::F32 => bytes.copy_from_slice(&value.to_le_bytes()),
         DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
         DType::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+        DType::F8E4M3 => bytes[0] = F8E4M3::from_f32(value).to_bits(),
         _ => bytes.copy_from_slice(&(value as i64).to_le_bytes()[..dtype.size_bytes()]),
     }
 }
@@ -44,10 +45,18 @@ fn decode(dtype: DType, bytes: &[u8]) -> f32 {
         DType::F32 => read(bytes),
         DType::BF16 => read::<bf16>(bytes).into(),
         DType::F16 => read::<f16>(bytes).into(),
+        DType::F8E4M3 => F8E4M3::from_bits(bytes[0]).to_f32(),
         DType::I32 => read::<i32>(bytes) as f32,
         DType::I64 => read::<i64>(bytes) as f32,
         _ => bytes[0].into(),
     }
+}
+
+/// The nearest value of a type.
+pub fn round_to(dtype: DType, value: f32) -> f32 {
+    let bytes = &mut [0; 8][..dtype.size_bytes()];
+    encode(dtype, value, bytes);
+    decode(dtype, bytes)
 }
 
 impl HostTensor {

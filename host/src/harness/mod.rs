@@ -6,6 +6,7 @@
 
 pub mod accuracy;
 pub mod case_file;
+pub mod fp8;
 mod host_tensor;
 pub mod probe;
 pub mod ssd;

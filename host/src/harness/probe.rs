@@ -1,12 +1,12 @@
 //! Launches the kernels that try one instruction each.
 
-use ferromamba_kernels::abi::TensorMap;
-use ferromamba_kernels::entry::{PROBE_BARRIER, PROBE_LANES, PROBE_TILES};
-use ferromamba_kernels::ops::probe::Params;
+use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::entry::{PROBE_BARRIER, PROBE_LANES, PROBE_PEAK, PROBE_TILES};
+use ferromamba_kernels::ops::probe::{PEAK_PRODUCTS, Params};
 pub use ferromamba_kernels::ops::probe::{Probe, THREADS};
 use ferromamba_kernels::tile::ragged;
 
-use super::HostTensor;
+use super::{HostTensor, Random, timing};
 use crate::driver::Launch;
 use crate::plan::Planner;
 use crate::{DType, Result, Stream};
@@ -66,17 +66,30 @@ pub fn tiles(
 ) -> Result<HostTensor> {
     assert!(input.dtype == DType::BF16 && input.shape == [128, 128]);
     assert!(len <= ragged::ROWS && start + len <= 128);
-    let map = |address| {
-        let array = ferromamba_kernels::abi::Array {
-            address,
-            stride_bytes: [256, 0, 2],
-            dtype: DType::BF16,
-        };
-        stream.device().driver().encode(&ragged::spec(&array, [128, 1, 128]))
-    };
     run(stream, input, &HostTensor::poisoned(DType::F32, &[2, 64, 128]), |input, output| {
-        let (input_map, output_map) = (map(input)?, map(output)?);
+        let (input_map, output_map) = (map(stream, input)?, map(stream, output)?);
         let params = Params { input_map, output_map, input, output, probe, start, len };
         Ok(Launch::new(&PROBE_TILES, 2, params).in_clusters_of(2))
     })
+}
+
+/// The ragged map of a `[128, 128]` matrix of 16-bit values.
+fn map(stream: &Stream, address: u64) -> Result<TensorMap> {
+    let array = Array { address, stride_bytes: [256, 0, 2], dtype: DType::BF16 };
+    stream.device().driver().encode(&ragged::spec(&array, [128, 1, 128]))
+}
+
+/// Sustained e4m3 FLOPs in a microsecond, from a kernel that does nothing but multiply random codes.
+pub fn peak_flops_per_us(stream: &Stream) -> Result<f64> {
+    let codes = Random::new(0).normal(DType::F8E4M3, &[128, 256], 0.0, 140.0).upload(stream)?;
+    let sink = HostTensor::vector(&[0]).upload(stream)?;
+    let (input, output) = (codes.view().address(), sink.view().address());
+    let params =
+        Params { input_map: map(stream, input)?, output, len: 64, ..params(Probe::TmaLoad) };
+    let blocks = 2 * stream.device().info().multiprocessors as u32;
+    // SAFETY: the two tensors have the sizes that the kernel needs, and outlive the timing.
+    let plan =
+        unsafe { Planner::new(stream).finish(vec![Launch::new(&PROBE_PEAK, blocks, params)]) };
+    let flops = f64::from(blocks) * f64::from(PEAK_PRODUCTS.0) * f64::from(PEAK_PRODUCTS.1);
+    Ok(flops / timing::time_sustained(stream, 1, |_| plan.launch())?)
 }

@@ -11,6 +11,11 @@ const GRAPH_BYTES: usize = 2_000_000_000;
 const GRAPH_LAUNCHES: usize = 512;
 const REPLAYS: usize = 15;
 
+const SUSTAINED_ROTATION_BYTES: usize = 200_000_000;
+const SUSTAINED_LAUNCHES: usize = 64;
+/// How long to warm up for, and then to time for.
+const PHASE: Duration = Duration::from_millis(250);
+
 /// How many independent sets of inputs of `footprint_bytes` it takes to keep them out of L2.
 pub fn set_count(stream: &Stream, footprint_bytes: usize) -> usize {
     match stream.device().info().is_emulator {
@@ -32,6 +37,35 @@ pub fn time_rotation(
     };
     let graph = stream.capture(|| (0..launches).try_for_each(|call| launch(call % sets)))?;
     Ok(median_replay(stream, &graph, replays)?.as_secs_f64() * 1e6 / launches as f64)
+}
+
+/// As [`set_count`], by the FP8 peers' method, which counts only the inputs.
+pub fn sustained_set_count(stream: &Stream, input_bytes: usize) -> usize {
+    match stream.device().info().is_emulator {
+        true => 1,
+        false => SUSTAINED_ROTATION_BYTES.div_ceil(input_bytes).clamp(2, 256),
+    }
+}
+
+/// As [`time_rotation`], by the FP8 peers' method, which lets the clocks settle under load first.
+pub fn time_sustained(
+    stream: &Stream,
+    sets: usize,
+    mut launch: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    if stream.device().info().is_emulator {
+        return time_rotation(stream, sets, 1, launch);
+    }
+    let launches = SUSTAINED_LAUNCHES.next_multiple_of(sets);
+    let graph = stream.capture(|| (0..launches).try_for_each(|call| launch(call % sets)))?;
+    let replays = Duration::from_millis(crate::tune("PHASE", PHASE.as_millis() as u32).into())
+        .div_duration_f64(median_replay(stream, &graph, 1)?)
+        .ceil() as usize;
+    (1..replays).try_for_each(|_| graph.replay())?;
+    Ok(median_replay(stream, &graph, replays.max(crate::tune("REPLAYS", 11) as usize))?
+        .as_secs_f64()
+        * 1e6
+        / launches as f64)
 }
 
 fn median_replay(stream: &Stream, graph: &Graph, replays: usize) -> Result<Duration> {

@@ -127,6 +127,22 @@ impl Layout {
         Ok((self, offset))
     }
 
+    /// The same elements as a matrix, with the leading axes folded into rows, if one stride can
+    /// step through them.
+    pub fn as_matrix(self) -> Option<Self> {
+        let (&columns, leading) = self.shape().split_last()?;
+        let (mut rows, mut row_stride) = (1, 0);
+        for (&extent, &stride) in leading.iter().zip(self.strides()).rev() {
+            if rows == 1 {
+                row_stride = stride;
+            } else if extent > 1 && rows > 0 && stride != rows * row_stride {
+                return None;
+            }
+            rows *= extent;
+        }
+        Self::strided(self.dtype, &[rows, columns], &[row_stride, self.strides[self.rank - 1]]).ok()
+    }
+
     /// The same elements with `axis` split into several.
     pub fn unflatten(self, axis: usize, extents: &[usize]) -> Result<Self> {
         let extent = self.extent(axis)?;
@@ -152,6 +168,16 @@ mod tests {
         assert_eq!(heads.run_offsets(), [0, 40, 80]);
         let (head, offset) = heads.select(1, 1).unwrap();
         assert_eq!((offset, head.shape(), head.strides()), (12, &[3, 6][..], &[20, 1][..]));
+    }
+
+    #[test]
+    fn leading_axes_fold_only_if_evenly_spaced() {
+        let fold =
+            |shape, strides| Layout::strided(DType::F32, shape, strides).unwrap().as_matrix();
+        let folded = fold(&[2, 1, 3, 4], &[18, 99, 6, 1]).unwrap();
+        assert_eq!((folded.shape(), folded.strides()), (&[6, 4][..], &[6, 1][..]));
+        assert_eq!(fold(&[4], &[1]).unwrap().shape(), [1, 4]);
+        assert!(fold(&[2, 3, 4], &[19, 6, 1]).is_none());
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod view;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use float8::F8E4M3;
 use half::{bf16, f16};
 pub(crate) use layout::Layout;
 pub use view::{View, ViewMut};
@@ -33,9 +34,9 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f32 => F32, bf16 => BF16, f16 => F16, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, bf16 => BF16, f16 => F16, F8E4M3 => F8E4M3, i32 => I32, i64 => I64, u8 => U8);
 
-/// A dense, row-major tensor that owns its device memory.
+/// A tensor that owns its device memory. Those made here are dense and row-major.
 #[derive(Debug)]
 pub struct Tensor {
     memory: Arc<Allocation>,
@@ -48,6 +49,11 @@ impl Tensor {
         let layout = Layout::dense(dtype, shape)?;
         let memory = stream.allocate_zeroed(layout.len() * dtype.size_bytes())?;
         Ok(Self { memory, layout })
+    }
+
+    /// Allocates zeros with gaps between them.
+    pub(crate) fn zeros_strided(stream: &Stream, layout: Layout, len: usize) -> Result<Self> {
+        Ok(Self { layout, ..Self::zeros(stream, layout.dtype, &[len])? })
     }
 
     /// Allocates a tensor that holds `values`, and waits for the stream.

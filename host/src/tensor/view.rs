@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Element, Layout};
 use crate::device::Allocation;
 use crate::error::require;
-use crate::{DType, Result, Stream};
+use crate::{DType, Error, Result, Stream};
 
 /// A tensor to read. Strides count elements.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +78,20 @@ impl<'a> View<'a> {
     /// Splits `axis` into several, such as channels into heads.
     pub fn unflatten(self, axis: usize, extents: &[usize]) -> Result<Self> {
         Ok(self.moved((self.layout.unflatten(axis, extents)?, 0)))
+    }
+
+    /// `[rows, columns]`, with the leading axes folded into rows.
+    pub(crate) fn as_matrix(self, argument: &'static str) -> Result<Self> {
+        let layout = self.layout.as_matrix().ok_or_else(|| {
+            let value = format_args!("{:?} with the strides {:?}", self.shape(), self.strides());
+            Error::invalid(argument, "have a last axis, and evenly spaced rows", value)
+        })?;
+        Ok(Self { layout, ..self })
+    }
+
+    /// Dense bytes, taken as a tensor that starts at their first.
+    pub(crate) fn bytes_as(self, layout: Layout) -> Self {
+        Self { layout, ..self }
     }
 
     fn moved(self, (layout, offset): (Layout, u64)) -> Self {

@@ -13,6 +13,8 @@ pub enum DType {
     BF16,
     /// IEEE half precision.
     F16,
+    /// OCP e4m3 (`float8_e4m3fn`): at most 448, with NaN but no infinity.
+    F8E4M3,
     /// A signed 32-bit integer.
     I32,
     /// A signed 64-bit integer.
@@ -26,7 +28,7 @@ impl DType {
     #[inline(always)]
     pub const fn size_bytes(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8E4M3 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -40,6 +42,7 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::BF16 => "bf16",
             Self::F16 => "f16",
+            Self::F8E4M3 => "e4m3",
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",

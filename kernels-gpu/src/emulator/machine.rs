@@ -46,6 +46,7 @@ pub fn violate(message: core::fmt::Arguments<'_>) -> ! {
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
     pub thread: u32,
+    pub threads: u32,
     pub block: u32,
     pub blocks: u32,
     pub rank: u32,
@@ -82,6 +83,8 @@ pub struct Thread {
     pub fences: u32,
     pub may_touch_global: bool,
     pub stores: tma::Stores,
+    /// Words that it is copying to shared memory, and has not yet tied to a barrier.
+    pub words: Vec<(u32, u32)>,
     pub products: wgmma::Queue,
 }
 
@@ -144,6 +147,7 @@ impl Machine {
     pub fn place(&self) -> Place {
         Place {
             thread: (self.current % self.block_threads) as u32,
+            threads: self.block_threads as u32,
             block: self.first_block + self.rank() as u32,
             blocks: self.grid_blocks,
             rank: self.rank() as u32,

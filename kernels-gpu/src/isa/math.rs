@@ -38,6 +38,12 @@ pub fn reciprocal(x: f32) -> f32 {
     )
 }
 
+/// Approximately `1 / sqrt(x)`.
+#[inline(always)]
+pub fn rsqrt(x: f32) -> f32 {
+    instruction!(ptx: pure!("rsqrt.approx.f32 {}, {};", in(reg32) x), model: x.sqrt().recip())
+}
+
 /// The larger value, or NaN if either is, unlike [`f32::max`].
 #[inline(always)]
 pub fn max_nan(a: f32, b: f32) -> f32 {
@@ -98,5 +104,20 @@ pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
     instruction!(
         ptx: pure!("fma.rn.bf16x2 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
         model: float::fma_bf16x2(a, b, c),
+    )
+}
+
+/// Rounds four values to the nearest e4m3, saturating, with the first in the low byte. Hopper only.
+#[inline(always)]
+pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
+    instruction!(
+        ptx: pure!(
+            "{{ .reg .b16 low, high;
+                cvt.rn.satfinite.e4m3x2.f32 low, {2}, {1};
+                cvt.rn.satfinite.e4m3x2.f32 high, {4}, {3};
+                mov.b32 {0}, {{low, high}}; }}",
+            in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
+        ),
+        model: u32::from_le_bytes([a, b, c, d].map(crate::tile::e4m3::encode)),
     )
 }

@@ -51,6 +51,15 @@ pub fn arrive_expecting(barrier: u32, bytes: u32) {
     )
 }
 
+/// Arrives once this thread's [`copy_word_async`](super::memory::copy_word_async)s have landed.
+#[inline(always)]
+pub fn arrive_after_copies(barrier: u32) {
+    instruction!(
+        ptx: effect!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) barrier),
+        model: mbarrier::arrive(barrier, place().rank, tma::count_words_on(barrier)),
+    )
+}
+
 /// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
 #[inline(always)]
 #[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]

@@ -99,6 +99,20 @@ pub fn store_shared<T: Pod>(address: u32, value: T) {
     instruction!(ptx: store!("shared", reg32, address, value), model: shared::store(address, value))
 }
 
+/// Reads the shared memory of the cluster's block `rank`. Hopper only.
+#[inline(always)]
+pub fn load_shared_of<T: Pod>(address: u32, rank: u32) -> T {
+    const { assert_one_access::<T>() };
+    instruction!(
+        ptx: {
+            let remote: u32 =
+                pure!("mapa.shared::cluster.u32 {}, {}, {};", in(reg32) address, in(reg32) rank);
+            load!("shared::cluster", reg32, remote)
+        },
+        model: shared::load_of(address, rank),
+    )
+}
+
 /// Reads global memory.
 ///
 /// # Safety
@@ -117,6 +131,31 @@ pub unsafe fn load<T: Pod>(address: u64) -> T {
 pub unsafe fn store<T: Pod>(address: u64, value: T) {
     const { assert_one_access::<T>() };
     instruction!(ptx: store!("global", reg64, address, value), model: global::store(address, value))
+}
+
+/// Writes one byte of global memory.
+///
+/// # Safety
+/// The address must be writable.
+#[inline(always)]
+pub unsafe fn store_byte(address: u64, value: u8) {
+    instruction!(
+        ptx: effect!("st.global.u8 [{}], {};", in(reg64) address, in(reg32) u32::from(value)),
+        model: global::store(address, value),
+    )
+}
+
+/// Starts copying a word from global to shared memory. See
+/// [`arrive_after_copies`](super::mbarrier::arrive_after_copies).
+///
+/// # Safety
+/// The source must be readable and aligned to 4.
+#[inline(always)]
+pub unsafe fn copy_word_async(to: u32, from: u64) {
+    instruction!(
+        ptx: effect!("cp.async.ca.shared.global [{}], [{}], 4;", in(reg32) to, in(reg64) from),
+        model: tma::copy_word(to, global::load(from)),
+    )
 }
 
 /// Reads 1, 2 or 4 `bytes` of global memory and extends them with zeros; any other count reads

@@ -24,6 +24,15 @@ pub fn cluster() {
     )
 }
 
+/// As [`cluster`], and orders the threads' memory accesses. Hopper only.
+#[inline(always)]
+pub fn cluster_ordered() {
+    instruction!(
+        ptx: effect!("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;"),
+        model: barrier::cluster(),
+    )
+}
+
 /// Makes this thread's earlier writes to shared memory visible to TMA and `wgmma`. Hopper only.
 #[inline(always)]
 pub fn fence_async_proxy() {

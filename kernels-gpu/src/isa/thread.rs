@@ -17,6 +17,12 @@ pub fn lane() -> u32 {
     index() % WARP
 }
 
+/// Threads in the block.
+#[inline(always)]
+pub fn threads() -> u32 {
+    instruction!(ptx: pure!("mov.u32 {}, %ntid.x;"), model: place().threads)
+}
+
 /// The block's index in the grid.
 #[inline(always)]
 pub fn block() -> u32 {

@@ -73,7 +73,8 @@ pub unsafe fn load_multicast<const RANK: usize>(
     )
 }
 
-/// Starts bringing a box into L2.
+/// Starts bringing a box into L2. That cache is coherent, so this may come before the wait for the
+/// prior kernels.
 ///
 /// # Safety
 /// As for [`load`].

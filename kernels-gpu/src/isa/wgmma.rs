@@ -147,3 +147,31 @@ macro_rules! bf16_accumulators {
 }
 
 bf16_accumulators!(32 => 64, 64 => 128);
+
+/// A thread's share of an f32 accumulator of e4m3 products: `N / 2` registers. K is 32.
+pub trait E4m3Accumulator {
+    /// Starts a product of two operands in shared memory, both with K along their rows.
+    fn e4m3_product(&mut self, a: Descriptor, b: Descriptor, add: bool);
+}
+
+macro_rules! e4m3_accumulators {
+    ($($registers:literal => $n:literal),+) => {$(
+        impl E4m3Accumulator for [f32; $registers] {
+            #[inline(always)]
+            fn e4m3_product(&mut self, a: Descriptor, b: Descriptor, add: bool) {
+                instruction!(
+                    ptx: wgmma!(
+                        self, $registers, $n, "k32.f32.e4m3.e4m3", "{a}, {b}", "",
+                        a = in(reg64) a.bits(), b = in(reg64) b.bits(),
+                        add = in(reg32) u32::from(add)
+                    ),
+                    model: wgmma::issue(
+                        self, wgmma::A::Shared(a.bits()), b.bits(), wgmma::Kind::E4m3, add
+                    ),
+                )
+            }
+        }
+    )+};
+}
+
+e4m3_accumulators!(4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192);

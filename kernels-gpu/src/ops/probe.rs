@@ -5,7 +5,7 @@ use core::array;
 
 use crate::abi::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
 use crate::isa::{math, mbarrier, memory, sync, tma, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::{Barrier, Turn};
@@ -29,6 +29,8 @@ pub enum Probe {
     PackF16,
     UnpackF16,
     FmaBf16x2,
+    Rsqrt,
+    PackE4m3,
     Softplus,
     Shuffle,
     WarpMax,
@@ -43,6 +45,8 @@ pub enum Probe {
     SharedByShared,
     RegistersByShared,
     RegistersByTransposed,
+    E4m3Product,
+    CopyWordToPeer,
 }
 
 /// Every probe's parameter.
@@ -114,7 +118,7 @@ pub unsafe fn lanes(params: &Params) {
     let input = params.input + 16 * index;
     // SAFETY: the caller's promise.
     let words: [u32; 4] = unsafe { memory::load(input) };
-    let [a, b, c, _] = words.map(f32::from_bits);
+    let [a, b, c, d] = words.map(f32::from_bits);
     let result = match params.probe {
         Probe::Fma => math::fma(a, b, c).to_bits(),
         Probe::Exp2 => math::exp2(a).to_bits(),
@@ -126,6 +130,8 @@ pub unsafe fn lanes(params: &Params) {
         Probe::PackF16 => math::pack_f16([a, b]),
         Probe::UnpackF16 => math::unpack_f16(words[0])[usize::from(words[1] != 0)].to_bits(),
         Probe::FmaBf16x2 => math::fma_bf16x2(words[0], words[1], words[2]),
+        Probe::Rsqrt => math::rsqrt(a).to_bits(),
+        Probe::PackE4m3 => math::pack_e4m3([a, b, c, d]),
         Probe::Softplus => scalar::softplus(a).to_bits(),
         Probe::Shuffle => warp::shuffle(words[0], words[1]),
         Probe::WarpMax => warp::max(words[0]),
@@ -178,6 +184,29 @@ pub unsafe fn tiles(params: &Params) {
             })
             .wait::<0>(),
         ),
+        // L Rᵀ, with each taken as 128 columns of e4m3.
+        Probe::E4m3Product => write(
+            product::start(&mut narrow, |d| {
+                for step in 0..4 {
+                    d.e4m3_product(left.k_major(step), right.k_major(step), step > 0);
+                }
+            })
+            .wait::<0>(),
+        ),
+        // Everywhere, the input word whose index is the other block's rank.
+        Probe::CopyWordToPeer => {
+            let (word, rank) = (shared.word(), thread::cluster_rank());
+            if thread::index() == 0 {
+                // SAFETY: the input has more than two words.
+                unsafe {
+                    memory::copy_word_async(word.address(), params.input + 4 * u64::from(rank))
+                };
+                shared.loaded().at(0).arrive_after_copies();
+                mbarrier::wait(shared.loaded().at(0).address(), 1);
+            }
+            sync::cluster_ordered();
+            write(&[f32::from_bits(word.load_of(1 - rank)); 32]);
+        }
         // Lᵀ Rᵀ + 1.
         Probe::RegistersByShared => write(
             product::start_from_registers(&mut narrow, transposed, |d, a, step| {
@@ -226,6 +255,32 @@ pub unsafe fn tiles(params: &Params) {
     sync::cluster();
 }
 
+/// Products that each block of [`peak`] runs, and the FLOPs in one.
+pub const PEAK_PRODUCTS: (u32, u32) = (4096, 2 * 64 * 128 * 32);
+
+/// Keeps the tensor cores busy with e4m3 products of a loaded chunk, to measure their peak.
+///
+/// # Safety
+/// As for [`tiles`], though only one word of the output is written.
+#[inline(always)]
+pub unsafe fn peak(params: &Params) {
+    let shared = Smem::<Shared>::whole();
+    // SAFETY: the caller's promise.
+    unsafe { load_slabs(params, shared) };
+    let tile = shared.slabs().at(0);
+    let mut sums = [0.0; 64];
+    for _ in 0..PEAK_PRODUCTS.0 / 16 {
+        let in_flight = product::start(&mut sums, |d| {
+            for step in 0..16 {
+                d.e4m3_product(tile.k_major(step % 4), tile.k_major(3 - step % 4), true);
+            }
+        });
+        in_flight.wait::<0>();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { memory::store(params.output, sums[0]) };
+}
+
 /// # Safety
 /// As for [`tiles`].
 #[inline(always)]
@@ -256,4 +311,5 @@ unsafe fn load_slabs(params: &Params, shared: Smem<Shared>) {
         }
     }
     loaded.wait(Turn::FIRST);
+    sync::block();
 }

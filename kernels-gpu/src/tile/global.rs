@@ -31,6 +31,28 @@ pub fn pack(dtype: DType, values: [f32; 2]) -> u32 {
     if dtype == DType::F16 { math::pack_f16(values) } else { math::pack_bf16(values) }
 }
 
+/// Rounds to a float type, and widens again.
+#[inline(always)]
+pub fn round_to(dtype: DType, value: f32) -> f32 {
+    match dtype {
+        DType::BF16 => f32::from_bits(math::pack_bf16([0.0, value])),
+        DType::F16 => math::unpack_f16(math::pack_f16([value, 0.0]))[0],
+        _ => value,
+    }
+}
+
+/// Widens eight bf16 or f16.
+#[inline(always)]
+pub fn unpack_eight(dtype: DType, pairs: [u32; 4]) -> [f32; 8] {
+    core::array::from_fn(|i| unpack(dtype, pairs[i / 2])[i % 2])
+}
+
+/// Rounds eight values to bf16 or f16.
+#[inline(always)]
+pub fn pack_eight(dtype: DType, values: [f32; 8]) -> [u32; 4] {
+    core::array::from_fn(|i| pack(dtype, [values[2 * i], values[2 * i + 1]]))
+}
+
 impl<const RANK: usize> Array<RANK> {
     /// Starts reading a float, which is 0 if it is not `wanted` or the array is absent.
     ///

@@ -70,6 +70,12 @@ impl Smem<Barrier> {
         mbarrier::arrive_expecting(self.address(), bytes as u32);
     }
 
+    /// Arrives once this thread's asynchronous copies of words have landed.
+    #[inline(always)]
+    pub fn arrive_after_copies(self) {
+        mbarrier::arrive_after_copies(self.address());
+    }
+
     /// Arrives once for the whole warp, when all its lanes have got here.
     #[inline(always)]
     pub fn arrive_as_warp(self) {

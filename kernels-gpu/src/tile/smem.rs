@@ -57,6 +57,12 @@ impl<T: Pod> Smem<T> {
         memory::load_shared(self.address)
     }
 
+    /// Reads the value of the cluster's block `rank`.
+    #[inline(always)]
+    pub fn load_of(self, rank: u32) -> T {
+        memory::load_shared_of(self.address, rank)
+    }
+
     /// Writes the value in one access.
     #[inline(always)]
     pub fn store(self, value: T) {

@@ -26,6 +26,18 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
         Descriptor::new(self.address(), 0).advance(step * STEP_BYTES)
     }
 
+    /// The `T` that starts at `byte` of a row, within one piece.
+    #[inline(always)]
+    pub fn element<T>(self, row: u32, byte: u32) -> Smem<T> {
+        self.offset(piece_offset(row, byte / PIECE_BYTES) + byte % PIECE_BYTES)
+    }
+
+    /// The tile that starts at `row`, a multiple of 8.
+    #[inline(always)]
+    pub fn rows_from(self, row: u32) -> Self {
+        self.offset(row * ROW_BYTES)
+    }
+
     /// Stores a 64-row matrix's 16-bit columns `16 * step..` as they are.
     #[inline(always)]
     pub fn store_fragment(self, seat: Seat, step: u32, fragment: Fragment) {

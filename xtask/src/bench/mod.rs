@@ -39,6 +39,7 @@ impl Record {
 /// What a script in `peers/` writes.
 #[derive(Deserialize)]
 struct PeerReport {
+    #[serde(alias = "device")]
     gpu: String,
     records: Vec<PeerRecord>,
 }
@@ -47,9 +48,20 @@ struct PeerReport {
 struct PeerRecord {
     op: String,
     shape: Option<String>,
+    m: Option<u32>,
+    n: Option<u32>,
+    k: Option<u32>,
     peer: String,
     /// Missing if the peer failed.
     us: Option<f64>,
+}
+
+impl PeerRecord {
+    /// The FP8 peers give sizes instead of a name.
+    fn shape(&self) -> String {
+        let sizes = [self.m, self.n, self.k].into_iter().flatten().map(|size| size.to_string());
+        self.shape.clone().unwrap_or_else(|| sizes.collect::<Vec<_>>().join("x"))
+    }
 }
 
 pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
@@ -97,7 +109,7 @@ impl Report {
         for record in &mut self.records {
             for peer in &peers.records {
                 if let Some(us) = peer.us
-                    && (&peer.op, peer.shape.as_ref()) == (&record.op, Some(&record.shape))
+                    && (&peer.op, &peer.shape()) == (&record.op, &record.shape)
                     && record.peer_us.is_none_or(|best| us < best)
                 {
                     (record.peer, record.peer_us) = (Some(peer.peer.clone()), Some(us));

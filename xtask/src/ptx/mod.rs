@@ -26,7 +26,7 @@ pub fn build(sh: &Shell, check: bool) -> Result<()> {
 
     let mut problems = Vec::new();
     println!("{}", ptxas::HEADING);
-    for module in Module::ALL {
+    for &module in Module::ALL {
         let entries: Vec<&Entry> =
             entry::ALL.iter().copied().filter(|entry| entry.module == module).collect();
         let ptx = compiler

@@ -2,6 +2,9 @@
 
 use anyhow::Result;
 use ferromamba::cache::{CacheConfig, Gather, Scatter, StateCache};
+use ferromamba::fp8::{Linear, LinearConfig, QuantFp8, Scaling};
+use ferromamba::harness::HostTensor;
+use ferromamba::harness::fp8::{LinearCase, Producer, QuantizeCase};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::{DType, Plan, Stream, Tensor};
 
@@ -41,6 +44,39 @@ pub fn run(stream: &Stream) -> Result<()> {
         "any shape",
         Scatter::new(states.view(), slots.view(), cache.layer_mut(0)?).plan(stream),
     );
+    show_fp8(stream)
+}
+
+fn show_fp8(stream: &Stream) -> Result<()> {
+    let x = |columns| HostTensor::poisoned(DType::BF16, &[64, columns]);
+    let groups = QuantFp8::new(Scaling::PerGroup(128));
+    let weight = HostTensor::poisoned(DType::BF16, &[4096]);
+    let quantizers = [
+        ("quantize", "per tensor", QuantFp8::new(Scaling::PerTensor), Producer::Plain),
+        ("quantize", "per token", QuantFp8::new(Scaling::PerToken), Producer::Plain),
+        ("quantize", "groups of 128", groups, Producer::Plain),
+        ("quantize", "groups of 512", QuantFp8::new(Scaling::PerGroup(512)), Producer::Plain),
+        (
+            "rms_norm",
+            "groups of 128",
+            groups,
+            Producer::RmsNorm { weight, epsilon: 1e-6, residual: None },
+        ),
+        ("silu_mul", "groups of 128", groups, Producer::SiluMul),
+    ];
+    for (op, scaling, quant, producer) in quantizers {
+        let mut call = QuantizeCase::new(quant, producer, x(4096)).upload(stream, 0)?;
+        show(op, &format!("64 x 4096, {scaling}"), call.op()?.plan(stream));
+    }
+    for [m, n, k] in [[1, 4096, 1024], [64, 4096, 1024], [1024, 4096, 1024], [64, 100, 1000]] {
+        let case = LinearCase::random(LinearConfig::new(n, k), m, 0)?;
+        let layer = Linear::new(stream.device(), case.config.clone())?;
+        show(
+            "linear",
+            &format!("{m} x {n} x {k}"),
+            case.upload(stream, &layer, 0)?.plan(stream, &layer, false),
+        );
+    }
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use ferromamba::{Device, Stream};
 
-/// GPU kernels for serving Mamba2 models. With no command, runs a real model's shape, checks the
+/// GPU kernels for serving Mamba2 and FP8 models. With no command, runs a real model's shape, checks the
 /// result and prints the time against the memory floor.
 #[derive(Parser)]
 #[command(version)]

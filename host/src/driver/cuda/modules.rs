@@ -20,6 +20,10 @@ fn compressed_ptx(module: Module) -> &'static [u8] {
         Module::Slots => shipped!("slots"),
         Module::SsdGeneral => shipped!("ssd_general"),
         Module::SsdHopper => shipped!("ssd_hopper"),
+        Module::Fp8General => shipped!("fp8_general"),
+        Module::Rowwise => shipped!("rowwise"),
+        Module::GemmNarrow => shipped!("gemm_narrow"),
+        Module::GemmWide => shipped!("gemm_wide"),
         Module::Probes => shipped!("probes"),
     }
 }

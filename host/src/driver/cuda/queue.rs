@@ -98,7 +98,7 @@ impl Queue for CudaQueue {
             &attributes[usize::from(!launch.early)..1 + usize::from(launch.cluster_blocks > 1)];
         let config = LaunchConfig {
             grid: [launch.blocks, 1, 1],
-            block: [launch.entry.threads, 1, 1],
+            block: [launch.threads, 1, 1],
             shared_bytes: launch.shared_bytes as u32,
             stream: self.stream,
             attributes: wanted.as_ptr(),

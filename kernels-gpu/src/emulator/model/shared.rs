@@ -57,6 +57,10 @@ pub fn load<T: Pod>(address: u32) -> T {
     machine::with(|machine| machine.blocks[machine.rank()].shared.read(address))
 }
 
+pub fn load_of<T: Pod>(address: u32, rank: u32) -> T {
+    machine::with(|machine| machine.peer(rank as usize).shared.read(address))
+}
+
 pub fn store<T: Pod>(address: u32, value: T) {
     machine::with(|machine| {
         let (rank, writer) = (machine.rank(), (machine.current, machine.thread().fences));

@@ -1,4 +1,4 @@
-//! Tensor maps and the copies that use them.
+//! Asynchronous copies, and the tensor maps that most of them use.
 
 use core::{mem, ptr};
 use std::collections::VecDeque;
@@ -11,10 +11,11 @@ use crate::emulator::machine::{self, Block, Machine, require};
 
 type Piece = [u8; 16];
 
-/// A box on its way to shared memory.
+/// A box, or some words, on the way to shared memory.
 pub struct Load {
     barrier: u32,
     pieces: Vec<(u32, Piece)>,
+    words: Vec<(u32, u32)>,
 }
 
 /// One thread's stores: for each piece, where it is in shared memory and where it goes.
@@ -113,16 +114,38 @@ pub fn load(to: u32, map: &TensorMap, at: &[u32], barrier: u32, ranks: u16) {
             for &(address, _) in &pieces {
                 block.shared.write(address, [shared::POISON; 16]);
             }
-            block.loads.push(Load { barrier, pieces: pieces.clone() });
+            block.loads.push(Load { barrier, pieces: pieces.clone(), words: Vec::new() });
         }
     });
+}
+
+pub fn copy_word(to: u32, word: u32) {
+    machine::with(|machine| {
+        machine.peer(machine.rank()).shared.write(to, [shared::POISON; 4]);
+        machine.thread().words.push((to, word));
+    });
+}
+
+/// Makes this thread's words a load that counts on `barrier`, and gives their size.
+pub fn count_words_on(barrier: u32) -> u32 {
+    machine::with(|machine| {
+        let words = mem::take(&mut machine.thread().words);
+        let bytes = 4 * words.len() as u32;
+        if bytes > 0 {
+            machine.peer(machine.rank()).loads.push(Load { barrier, pieces: Vec::new(), words });
+        }
+        bytes
+    })
 }
 
 /// Completes the loads that count on `barrier`, and gives their size.
 pub fn land_loads(block: &mut Block, barrier: u32) -> usize {
     let mut bytes = 0;
     for load in block.loads.extract_if(.., |load| load.barrier == barrier) {
-        bytes += load.pieces.len() * size_of::<Piece>();
+        bytes += load.pieces.len() * size_of::<Piece>() + load.words.len() * 4;
+        for (address, word) in load.words {
+            block.shared.write(address, word);
+        }
         for (address, piece) in load.pieces {
             block.shared.write(address, piece);
         }
@@ -131,7 +154,11 @@ pub fn land_loads(block: &mut Block, barrier: u32) -> usize {
 }
 
 pub fn prefetch(map: &TensorMap, at: &[u32]) {
-    machine::with(|machine| spans(machine, map, at, 0));
+    machine::with(|machine| {
+        let may_touch_global = mem::replace(&mut machine.thread().may_touch_global, true);
+        spans(machine, map, at, 0);
+        machine.thread().may_touch_global = may_touch_global;
+    });
 }
 
 pub fn prefetch_range(address: u64, bytes: u32) {

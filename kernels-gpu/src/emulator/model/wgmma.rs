@@ -10,6 +10,7 @@ use std::vec::Vec;
 
 use super::{shared, warp};
 use crate::emulator::machine::{self, Machine, require};
+use crate::tile::e4m3;
 
 const TICKET_MARK: u32 = 0x7f90_0000;
 const TICKET_NUMBER: u32 = 0x000f_ffff;
@@ -24,6 +25,8 @@ pub enum A {
 pub enum Kind {
     Bf16,
     Bf16TransposedB,
+    /// Summed in f32, which is more exact than the hardware.
+    E4m3,
 }
 
 #[derive(Clone, Copy)]
@@ -113,8 +116,11 @@ pub fn settle(d: &mut [f32]) {
     });
 }
 
-fn widen(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(2).map(|two| f32::from_le_bytes([0, 0, two[0], two[1]]))
+fn widen(kind: Kind, bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.chunks_exact(if kind == Kind::E4m3 { 1 } else { 2 }).map(|element| match *element {
+        [low, high] => f32::from_le_bytes([0, 0, low, high]),
+        _ => e4m3::decode(element[0]),
+    })
 }
 
 /// The piece at `offset` bytes into row `row` of slab `slab` of an operand.
@@ -134,17 +140,20 @@ fn run_next(machine: &mut Machine) {
     let agrees = |other: &&Product| (other.ticket, other.b, other.add) == (ticket, b, add);
     require!(products.iter().filter(agrees).count() == 32, "the lanes' wgmma operands differ");
     let columns = 2 * machine.thread().products.accumulators[&ticket].len();
-    let depth = 16;
+    let depth = if kind == Kind::E4m3 { 32 } else { 16 };
 
     let mut a = vec![0.0; 16 * depth];
     for (lane, product) in products.iter().enumerate() {
         let mut put = |row: usize, k: usize, bytes: &[u8]| {
-            a[row * depth + k..].iter_mut().zip(widen(bytes)).for_each(|(to, from)| *to = from);
+            a[row * depth + k..]
+                .iter_mut()
+                .zip(widen(kind, bytes))
+                .for_each(|(to, from)| *to = from);
         };
         match product.a {
             A::Shared(descriptor) => {
                 let (row, half) = (lane / 2, lane % 2);
-                let tile_row = first / 32 % 4 * 16 + row;
+                let tile_row = first % machine.block_threads / 32 % 4 * 16 + row;
                 put(row, half * depth / 2, &piece(machine, descriptor, 0, tile_row, 16 * half));
             }
             A::Registers(registers) => {
@@ -165,7 +174,7 @@ fn run_next(machine: &mut Machine) {
             let (n, half) = (index / 2, index % 2);
             (half * depth / 2 * columns + n, columns, piece(machine, b, 0, n, 16 * half))
         };
-        for (i, value) in widen(&piece).enumerate() {
+        for (i, value) in widen(kind, &piece).enumerate() {
             b_by_k[first + i * stride] = value;
         }
     }

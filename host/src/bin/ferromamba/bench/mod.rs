@@ -1,10 +1,11 @@
 //! `ferromamba bench`.
 
+pub mod fp8;
 pub mod ssd;
 
 use anyhow::{Context, Result, ensure};
 use ferromamba::Stream;
-use ferromamba::harness::timing;
+use ferromamba::harness::{probe, timing};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
@@ -20,6 +21,34 @@ pub struct Timed {
     us: f64,
     /// Each input read once and each output written once.
     bytes: usize,
+    fp8_flops: usize,
+}
+
+/// What the device was measured to do at best.
+pub struct Ceilings {
+    pub bytes_per_us: f64,
+    pub fp8_flops_per_us: f64,
+}
+
+impl Ceilings {
+    pub fn measure(stream: &Stream) -> Result<Self> {
+        let is_emulator = stream.device().info().is_emulator;
+        if is_emulator {
+            eprintln!("This is the emulator, so the sizes are small and the times mean nothing.");
+        }
+        Ok(Self {
+            bytes_per_us: timing::copy_bytes_per_us(stream)?,
+            fp8_flops_per_us: if is_emulator {
+                f64::INFINITY
+            } else {
+                probe::peak_flops_per_us(stream)?
+            },
+        })
+    }
+
+    pub fn floor_us(&self, bytes: usize, fp8_flops: usize) -> f64 {
+        f64::max(bytes as f64 / self.bytes_per_us, fp8_flops as f64 / self.fp8_flops_per_us)
+    }
 }
 
 #[derive(Serialize)]
@@ -33,21 +62,20 @@ struct Record {
 pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
     let info = stream.device().info();
     let mut benchmarks = ssd::benchmarks(info.is_emulator);
+    benchmarks.extend(fp8::benchmarks(info.is_emulator));
     let name = |benchmark: &Benchmark| format!("{}/{}", benchmark.op, benchmark.shape);
     let example = name(&benchmarks[0]);
     let filter = filter.unwrap_or_default();
     benchmarks.retain(|benchmark| name(benchmark).contains(filter));
     ensure!(!benchmarks.is_empty(), "no case's name contains `{filter}`; one is {example}");
-    if info.is_emulator {
-        eprintln!("This is the emulator, so the sizes are small and the times mean nothing.");
-    }
 
-    let bytes_per_us = timing::copy_bytes_per_us(stream)?;
+    let ceilings = Ceilings::measure(stream)?;
     let progress = ProgressBar::new(benchmarks.len() as u64);
     let mut records = Vec::new();
     for benchmark in progress.wrap_iter(benchmarks.into_iter()) {
-        let Timed { us, bytes } = (benchmark.run)(stream).with_context(|| name(&benchmark))?;
-        let floor_us = bytes as f64 / bytes_per_us;
+        let Timed { us, bytes, fp8_flops } =
+            (benchmark.run)(stream).with_context(|| name(&benchmark))?;
+        let floor_us = ceilings.floor_us(bytes, fp8_flops);
         if !json {
             let (name, ratio) = (name(&benchmark), us / floor_us);
             progress.suspend(|| println!("{name:<48} {us:>9.2} us {ratio:>6.2} x floor"));

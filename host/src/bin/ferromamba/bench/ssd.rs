@@ -33,7 +33,7 @@ fn prefill(model: Model, batch: &str, lengths: Vec<usize>) -> Benchmark {
         call.op()?.plan(stream)?.launch()?;
         let sample = [0, model.heads / 3, model.heads / 2, model.heads - 1];
         case.verify_sample(&call.outcome(stream)?, &sample)?;
-        Ok(Timed { us: time(stream, &case, call)?, bytes: case.min_bytes() })
+        Ok(Timed { us: time(stream, &case, call)?, bytes: case.min_bytes(), fp8_flops: 0 })
     };
     Benchmark { op: "ssd_prefill", shape: format!("{model}/{batch}"), run: Box::new(run) }
 }

@@ -1,0 +1,148 @@
+//! A block for each row, an element at a time, for any type, stride and group size. Values are not
+//! kept: each pass over the row makes them again.
+
+use core::iter::StepBy;
+use core::ops::Range;
+
+use super::{Mode, Problem, Producer, Recipe, block_amax};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{math, memory};
+use crate::ops::fp8::scale::Scale;
+use crate::tile::{e4m3, reduce};
+
+/// Threads in a block.
+pub const THREADS: u32 = 256;
+
+type Columns = StepBy<Range<u32>>;
+
+/// One row of the input. Only [`run`] makes one, and gives it only columns that are in range.
+struct Row<'a> {
+    problem: &'a Problem,
+    recipe: Recipe,
+    index: u32,
+    inverse_rms: f32,
+}
+
+/// The kernel. The grid has a block for each padded row, and at least one.
+///
+/// # Safety
+/// The problem must be as its fields say.
+#[inline(always)]
+pub unsafe fn run(problem: &Problem) {
+    let Problem { producer, mode, columns, .. } = *problem;
+    let (index, own) = (thread::block(), (thread::index()..columns).step_by(THREADS as usize));
+    // SAFETY: the caller's promise.
+    let (rule, tensor_scale) = unsafe {
+        (
+            problem.rule(),
+            matches!(mode, Mode::Static | Mode::Tensor).then(|| problem.tensor_scale()),
+        )
+    };
+    if index >= problem.rows {
+        for column in own.filter(|_| index < problem.padded_rows) {
+            // SAFETY: the row is one of the output's.
+            unsafe { memory::store_byte(problem.out.at([index, column]), 0) };
+        }
+        return;
+    }
+
+    let recipe = Recipe { producer, dtype: problem.x.dtype, is_static: mode == Mode::Static };
+    let mut row = Row { problem, recipe, index, inverse_rms: 0.0 };
+    if producer == Producer::RmsNorm {
+        let squares =
+            own.clone().map(|column| row.combined(column)).fold(0.0, |sum, h| math::fma(h, h, sum));
+        row.inverse_rms = problem.inverse_rms(squares);
+    }
+    match mode {
+        Mode::Token => {
+            let scale = rule.scale(block_amax(row.amax(own.clone())));
+            row.store_scale(thread::index() == 0, 0, scale);
+            row.store(own, |value| scale.times_reciprocal(value));
+        }
+        Mode::Group => {
+            let groups = columns.div_ceil(problem.group);
+            for group in (thread::index() / WARP..groups).step_by((THREADS / WARP) as usize) {
+                let start = group * problem.group;
+                let own = (start + thread::lane()..columns.min(start + problem.group))
+                    .step_by(WARP as usize);
+                let scale = rule.scale(reduce::warp_amax(row.amax(own.clone())));
+                row.store_scale(thread::lane() == 0, group, scale);
+                row.store(own, |value| value / scale.value);
+            }
+        }
+        _ => row
+            .store(own, |value| tensor_scale.map_or(value, |scale| scale.times_reciprocal(value))),
+    }
+}
+
+impl Row<'_> {
+    #[inline(always)]
+    fn combined(&self, column: u32) -> f32 {
+        let (problem, at) = (self.problem, [self.index, column]);
+        // SAFETY: see `Row`.
+        let (x, second) =
+            unsafe { (problem.x.fetch_if(true, at), problem.second.fetch_if(true, at)) };
+        self.recipe.combine(x.get(), if problem.second.is_present() { second.get() } else { -0.0 })
+    }
+
+    #[inline(always)]
+    fn value(&self, combined: f32, column: u32) -> f32 {
+        if self.recipe.producer != Producer::RmsNorm {
+            return combined;
+        }
+        // SAFETY: see `Row`.
+        let weight = unsafe { self.problem.weight.float([column]) };
+        self.recipe.normalize(combined, self.inverse_rms, weight)
+    }
+
+    #[inline(always)]
+    fn amax(&self, columns: Columns) -> f32 {
+        let values = columns.map(|column| self.value(self.combined(column), column));
+        values.fold(0.0, |amax, value| math::max_nan(amax, value.abs()))
+    }
+
+    #[inline(always)]
+    fn store_scale(&self, is_writer: bool, group: u32, scale: Scale) {
+        if is_writer {
+            // SAFETY: see `Row`; the group is one of the row's.
+            unsafe { memory::store(self.problem.scales.at([self.index, group]), scale.value) };
+        }
+    }
+
+    /// The last pass, after which the old residual is no longer needed.
+    #[inline(always)]
+    fn store(&self, columns: Columns, scaled: impl Fn(f32) -> f32) {
+        let problem = self.problem;
+        for column in columns {
+            let (at, combined) = ([self.index, column], self.combined(column));
+            let value = scaled(self.value(combined, column));
+            // SAFETY: see `Row`.
+            unsafe {
+                if problem.producer == Producer::RmsNorm && problem.second.is_present() {
+                    problem.second.set_float(at, combined);
+                }
+                match problem.mode {
+                    Mode::Unquantized => problem.out.set_float(at, value),
+                    _ => memory::store_byte(problem.out.at(at), e4m3::encode(value)),
+                }
+            }
+        }
+    }
+}
+
+/// The first pass of the per-tensor mode. The grid has `given_len` blocks.
+///
+/// # Safety
+/// The problem must be as its fields say.
+#[inline(always)]
+pub unsafe fn maxima(problem: &Problem) {
+    let mut amax = 0.0;
+    for row in (thread::block()..problem.rows).step_by(thread::blocks() as usize) {
+        for column in (thread::index()..problem.columns).step_by(THREADS as usize) {
+            // SAFETY: the loops' bounds.
+            amax = math::max_nan(amax, unsafe { problem.x.float([row, column]) }.abs());
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { problem.store_partial_maximum(amax) };
+}

@@ -1,0 +1,277 @@
+//! One pass over aligned 16-bit rows, which stay in registers between reading and writing.
+//!
+//! A *unit* is eight neighbouring columns: one 16-byte load. A thread takes up to four, a block's
+//! width apart, and starts all its loads before it uses one. A block takes a whole row if the op
+//! needs a sum or maximum over it, and otherwise a segment of one.
+
+use core::array;
+
+use super::{Mode, Problem, Producer, Recipe, block_amax};
+use crate::abi::{Array, DType};
+use crate::isa::{math, memory, sync, thread};
+use crate::ops::fp8::scale::{amax_of_eight, encode_eight};
+use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::{reduce, unrolled};
+
+/// The most threads in a block.
+pub const MAX_THREADS: u32 = 1024;
+/// Columns in a unit.
+pub const UNIT: u32 = 8;
+/// The most units that a thread takes.
+pub const MAX_UNITS: u32 = 4;
+
+const UNITS: usize = MAX_UNITS as usize;
+/// Adding these changes no value, not even -0.
+const NEGATIVE_ZEROS: [u32; 4] = [0x8000_8000; 4];
+
+/// The kernels' parameter. Rows are dense and aligned, whole units long, and groups are a power of
+/// two of at most 32 units.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// The call.
+    pub problem: Problem,
+    /// Units that each thread takes.
+    pub units: u32,
+    /// Blocks that a row takes. The grid has this many for each padded row.
+    pub segments: u32,
+}
+
+macro_rules! producers {
+    ($($name:ident => $producer:ident),+) => {$(
+        #[doc = concat!("The kernel for [`Producer::", stringify!($producer), "`].")]
+        ///
+        /// # Safety
+        /// The parameter must be as its documentation says.
+        #[inline(always)]
+        pub unsafe fn $name(params: &Params) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                match params.problem.x.dtype {
+                    DType::F16 => run(params, Producer::$producer, DType::F16),
+                    _ => run(params, Producer::$producer, DType::BF16),
+                }
+            }
+        }
+    )+};
+}
+
+producers!(plain => Plain, rms_norm => RmsNorm, silu_mul => SiluMul);
+
+/// One thread's units of one row. Only [`run`] makes one, so the row is in range.
+#[derive(Clone, Copy)]
+struct Share {
+    row: u32,
+    first_column: u32,
+    units: u32,
+    columns: u32,
+}
+
+impl Share {
+    #[inline(always)]
+    fn column(self, unit: usize) -> u32 {
+        self.first_column + unit as u32 * thread::threads() * UNIT
+    }
+
+    #[inline(always)]
+    fn has(self, unit: usize) -> bool {
+        (unit as u32) < self.units && self.column(unit) < self.columns
+    }
+
+    #[inline(always)]
+    fn address(self, array: &Array<2>, unit: usize, element_bytes: u64) -> u64 {
+        array.at([self.row, 0]) + u64::from(self.column(unit)) * element_bytes
+    }
+
+    /// Starts loading the units of a 16-bit array. Those that are not there read as -0.
+    #[inline(always)]
+    fn load(self, array: &Array<2>) -> [[u32; 4]; UNITS] {
+        array::from_fn(|unit| match self.has(unit) && array.is_present() {
+            // SAFETY: the unit is inside the row, and aligned.
+            true => unsafe { memory::load(self.address(array, unit, 2)) },
+            false => NEGATIVE_ZEROS,
+        })
+    }
+
+    #[inline(always)]
+    fn store_floats(self, array: &Array<2>, dtype: DType, values: &[[f32; 8]; UNITS]) {
+        unrolled::<UNITS>(|unit| {
+            if self.has(unit) {
+                // SAFETY: the unit is inside the row, and aligned.
+                unsafe {
+                    memory::store(self.address(array, unit, 2), pack_eight(dtype, values[unit]))
+                };
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn store_codes(self, array: &Array<2>, unit: usize, scaled: [f32; 8]) {
+        if self.has(unit) {
+            // SAFETY: the unit is inside the row, and aligned.
+            unsafe { memory::store(self.address(array, unit, 1), encode_eight(scaled)) };
+        }
+    }
+}
+
+/// # Safety
+/// The parameter must be as its documentation says.
+#[inline(always)]
+unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
+    let problem = &params.problem;
+    // Backwards, because what the previous kernel touched last is likeliest to be in L2.
+    let block = thread::blocks() - 1 - thread::block();
+    let segment_start = block % params.segments * params.units * thread::threads();
+    let share = Share {
+        row: block / params.segments,
+        first_column: (segment_start + thread::index()) * UNIT,
+        units: params.units,
+        columns: problem.columns,
+    };
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+
+    let values = if share.row >= problem.rows {
+        [[0.0; 8]; UNITS]
+    } else if problem.mode == Mode::Static && producer != Producer::Plain {
+        produce(problem, share, Recipe { producer, dtype, is_static: true })
+    } else {
+        produce(problem, share, Recipe { producer, dtype, is_static: false })
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match problem.mode {
+            Mode::Unquantized if producer == Producer::RmsNorm => {
+                share.store_floats(&problem.out, dtype, &values);
+            }
+            Mode::Group => store_groups(problem, share, &values),
+            _ => store_with_one_scale(problem, share, &values),
+        }
+    }
+}
+
+#[inline(always)]
+fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
+    let x = share.load(&problem.x);
+    let second = if recipe.producer == Producer::Plain { x } else { share.load(&problem.second) };
+    let mut values = [[0.0; 8]; UNITS];
+    unrolled::<UNITS>(|unit| {
+        let (x, second) =
+            (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
+        for i in 0..8 {
+            values[unit][i] = recipe.combine(x[i], second[i]);
+        }
+    });
+    if recipe.producer != Producer::RmsNorm {
+        return values;
+    }
+
+    if problem.second.is_present() {
+        share.store_floats(&problem.second, recipe.dtype, &values);
+    }
+    let weights = share.load(&Array {
+        address: problem.weight.address,
+        stride_bytes: [0, 2],
+        dtype: recipe.dtype,
+    });
+    let mut squares = 0.0;
+    for i in 0..8 * UNITS {
+        squares = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares);
+    }
+    let inverse_rms = problem.inverse_rms(squares);
+    unrolled::<UNITS>(|unit| {
+        let weight = unpack_eight(recipe.dtype, weights[unit]);
+        for i in 0..8 {
+            values[unit][i] = recipe.normalize(values[unit][i], inverse_rms, weight[i]);
+        }
+    });
+    values
+}
+
+/// # Safety
+/// The problem must be as its fields say.
+#[inline(always)]
+unsafe fn store_groups(problem: &Problem, share: Share, values: &[[f32; 8]; UNITS]) {
+    // SAFETY: the caller's promise.
+    let rule = unsafe { problem.rule() };
+    unrolled::<UNITS>(|unit| {
+        if (unit as u32) < share.units {
+            let scale =
+                rule.scale(reduce::run_amax(amax_of_eight(values[unit]), problem.group / UNIT));
+            share.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
+            if share.has(unit) && share.column(unit) & (problem.group - 1) == 0 {
+                let group = share.column(unit) >> problem.group.trailing_zeros();
+                // SAFETY: the group starts inside the row.
+                unsafe { memory::store(problem.scales.at([share.row, group]), scale.value) };
+            }
+        }
+    });
+}
+
+/// # Safety
+/// The problem must be as its fields say.
+#[inline(always)]
+unsafe fn store_with_one_scale(problem: &Problem, share: Share, values: &[[f32; 8]; UNITS]) {
+    let is_padding = share.row >= problem.rows;
+    // SAFETY: the caller's promise; a padding row has no scale.
+    let scale = unsafe {
+        if problem.mode == Mode::Token {
+            let mut amax = 0.0;
+            unrolled::<UNITS>(|unit| {
+                amax = math::max_nan(amax, amax_of_eight(values[unit]));
+            });
+            let scale = problem.rule().scale(block_amax(amax));
+            if thread::index() == 0 && !is_padding {
+                memory::store(problem.scales.at([share.row, 0]), scale.value);
+            }
+            scale
+        } else {
+            problem.tensor_scale()
+        }
+    };
+    unrolled::<UNITS>(|unit| {
+        if is_padding {
+            share.store_codes(&problem.out, unit, [0.0; 8]);
+        } else {
+            share.store_codes(
+                &problem.out,
+                unit,
+                values[unit].map(|value| scale.times_reciprocal(value)),
+            );
+        }
+    });
+}
+
+/// The first pass of the per-tensor mode. The grid has `given_len` blocks.
+///
+/// # Safety
+/// The problem must be as [`Params`] says, with fewer than `2^31` units.
+#[inline(always)]
+pub unsafe fn maxima(params: &Params) {
+    const IN_FLIGHT: usize = 6;
+    let problem = &params.problem;
+    let (row_units, threads) = (problem.columns / UNIT, thread::blocks() * thread::threads());
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+
+    let mut amax = 0.0;
+    let mut first = thread::block() * thread::threads() + thread::index();
+    while first < problem.rows * row_units {
+        let mut units = [[0; 4]; IN_FLIGHT];
+        for i in 0..IN_FLIGHT {
+            let unit = first + i as u32 * threads;
+            if unit < problem.rows * row_units {
+                // SAFETY: the unit is inside the tensor, and aligned.
+                units[i] = unsafe {
+                    memory::load(problem.x.at([unit / row_units, unit % row_units * UNIT]))
+                };
+            }
+        }
+        for i in 0..IN_FLIGHT {
+            amax = math::max_nan(amax, amax_of_eight(unpack_eight(problem.x.dtype, units[i])));
+        }
+        first += IN_FLIGHT as u32 * threads;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { problem.store_partial_maximum(amax) };
+}

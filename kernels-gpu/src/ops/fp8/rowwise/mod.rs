@@ -1,0 +1,198 @@
+//! Ops that make a row of values and then store it, quantised or not.
+//!
+//! With `T(·)` rounding to the input's type, the values are:
+//!
+//! | Producer | With a static scale | Otherwise |
+//! |---|---|---|
+//! | plain | `x` | `x` |
+//! | RMSNorm | `T(z w)`, with `h = T(x + residual)` | `T(T(z) w)`, with `h = x + residual` |
+//! | SiLU-mul | `T(T(silu(x)) up)` | `silu(x) up` |
+//!
+//! where `z = h / sqrt(mean(h²) + ε)`, and `T(h)` replaces the residual. These are vLLM's roundings.
+
+pub mod general;
+pub mod hopper;
+
+use super::scale::{Rule, Scale};
+use crate::abi::{Array, DType};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{math, memory};
+use crate::tile::global::round_to;
+use crate::tile::{Smem, reduce, scalar, shared_layout};
+
+/// What makes the values.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the module's table defines them")]
+pub enum Producer {
+    Plain,
+    RmsNorm,
+    SiluMul,
+}
+
+/// How the values are stored.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// With the scale in `given`.
+    Static,
+    /// With one scale, from the partial maxima that an earlier kernel left in `given`.
+    Tensor,
+    /// With a scale for each row.
+    Token,
+    /// With a scale for each `group` columns of a row.
+    Group,
+    /// In the input's type.
+    Unquantized,
+}
+
+/// One call's arguments.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    /// `[rows, columns]`.
+    pub x: Array<2>,
+    /// `[rows, columns]`, of the type of `x`: RMSNorm's optional residual, which is also written,
+    /// or SiLU-mul's `up`.
+    pub second: Array<2>,
+    /// `[columns]`, of the type of `x`: RMSNorm's weight.
+    pub weight: Array<1>,
+    /// `[padded_rows, columns]`, written.
+    pub out: Array<2>,
+    /// The f32 scales, by row and group, written.
+    pub scales: Array<2>,
+    /// `[given_len]` of f32: see [`Mode`].
+    pub given: Array<1>,
+    /// One optional f32: a bound on the largest magnitude, or on SiLU-mul's scale.
+    pub bound: Array<0>,
+    /// Rows of the input.
+    pub rows: u32,
+    /// Rows of the output. The extra ones get zeros.
+    pub padded_rows: u32,
+    /// Columns of the output.
+    pub columns: u32,
+    /// Columns in a group.
+    pub group: u32,
+    /// Elements of `given`.
+    pub given_len: u32,
+    /// RMSNorm's ε.
+    pub epsilon: f32,
+    /// What makes the values.
+    pub producer: Producer,
+    /// How they are stored.
+    pub mode: Mode,
+    /// Round scales up to powers of two.
+    pub ue8m0: bool,
+}
+
+shared_layout! {
+    /// The block's shared memory.
+    pub struct Shared {
+        /// For the sum of squares.
+        sums: reduce::Scratch,
+        /// For the largest magnitude.
+        maxima: reduce::Scratch,
+    }
+}
+
+/// The arithmetic of the module's table. Where its fields are constants, its branches fold away.
+#[derive(Clone, Copy)]
+struct Recipe {
+    producer: Producer,
+    dtype: DType,
+    is_static: bool,
+}
+
+impl Recipe {
+    /// RMSNorm's `h`, or another producer's value.
+    #[inline(always)]
+    fn combine(self, x: f32, second: f32) -> f32 {
+        let round = |value| if self.is_static { round_to(self.dtype, value) } else { value };
+        match self.producer {
+            Producer::Plain => x,
+            Producer::RmsNorm => round(x + second),
+            Producer::SiluMul => round(round(scalar::silu(x)) * second),
+        }
+    }
+
+    /// RMSNorm's value.
+    #[inline(always)]
+    fn normalize(self, h: f32, inverse_rms: f32, weight: f32) -> f32 {
+        let z = h * inverse_rms;
+        round_to(self.dtype, if self.is_static { z } else { round_to(self.dtype, z) } * weight)
+    }
+}
+
+impl Problem {
+    /// `1 / sqrt(mean(h²) + ε)`, given this thread's share of the squares.
+    #[inline(always)]
+    fn inverse_rms(&self, squares: f32) -> f32 {
+        let sum = reduce::over_block(Smem::<Shared>::whole().sums(), squares, reduce::warp_sum);
+        math::rsqrt(sum / self.columns as f32 + self.epsilon)
+    }
+
+    /// # Safety
+    /// The problem must be as its fields say.
+    #[inline(always)]
+    unsafe fn rule(&self) -> Rule {
+        let mut rule = Rule::unbounded(self.ue8m0);
+        if self.bound.is_present() {
+            // SAFETY: the caller's promise.
+            let bound = unsafe { memory::load(self.bound.address) };
+            match self.producer {
+                Producer::SiluMul => rule.scale_bound = bound,
+                _ => rule.amax_bound = bound,
+            }
+        }
+        rule
+    }
+
+    /// The one scale of the static and per-tensor modes. Whole warps call this, and the grid's
+    /// first thread also stores it.
+    ///
+    /// # Safety
+    /// The problem must be as its fields say.
+    #[inline(always)]
+    unsafe fn tensor_scale(&self) -> Scale {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let scale = if self.mode == Mode::Static {
+                Scale::new(memory::load(self.given.address))
+            } else {
+                let mut amax = 0.0;
+                for turn in 0..MAX_PARTIAL_MAXIMA / WARP {
+                    let partial = turn * WARP + thread::lane();
+                    if partial < self.given_len {
+                        amax = math::max_nan(amax, memory::load(self.given.at([partial])));
+                    }
+                }
+                Rule::unbounded(false).scale(reduce::warp_amax(amax))
+            };
+            if thread::block() == 0 && thread::index() == 0 {
+                memory::store(self.scales.address, scale.value);
+            }
+            scale
+        }
+    }
+
+    /// Leaves the block's largest magnitude in `given`.
+    ///
+    /// # Safety
+    /// The problem must be as its fields say, and the grid no larger than `given`.
+    #[inline(always)]
+    unsafe fn store_partial_maximum(&self, amax: f32) {
+        let amax = block_amax(amax);
+        if thread::index() == 0 {
+            // SAFETY: the caller's promise.
+            unsafe { memory::store(self.given.at([thread::block()]), amax) };
+        }
+    }
+}
+
+/// The most blocks that look for a tensor's largest magnitude.
+pub const MAX_PARTIAL_MAXIMA: u32 = 160;
+
+#[inline(always)]
+fn block_amax(amax: f32) -> f32 {
+    reduce::over_block(Smem::<Shared>::whole().maxima(), amax, reduce::warp_amax)
+}

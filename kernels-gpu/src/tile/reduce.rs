@@ -1,0 +1,53 @@
+//! Sums and maxima across threads, in a fixed order. Every thread gets the result.
+
+use super::Smem;
+use crate::isa::thread::{self, WARP};
+use crate::isa::{sync, warp};
+
+/// One value for each warp of a block.
+pub type Scratch = [f32; WARP as usize];
+
+#[inline(always)]
+fn of_lane_across(value: u32, distance: u32) -> u32 {
+    warp::shuffle(value, thread::lane() ^ distance)
+}
+
+/// The sum over the warp.
+#[inline(always)]
+pub fn warp_sum(mut value: f32) -> f32 {
+    for level in 0..WARP.ilog2() {
+        value += f32::from_bits(of_lane_across(value.to_bits(), 1 << level));
+    }
+    value
+}
+
+/// The largest magnitude in the warp, or NaN if any is: magnitudes order as their bits do.
+#[inline(always)]
+pub fn warp_amax(value: f32) -> f32 {
+    f32::from_bits(warp::max(value.abs().to_bits()))
+}
+
+/// As [`warp_amax`], within each run of `lanes` lanes, a power of two.
+#[inline(always)]
+pub fn run_amax(value: f32, lanes: u32) -> f32 {
+    let mut bits = value.abs().to_bits();
+    for level in 0..WARP.ilog2() {
+        if 1 << level < lanes {
+            bits = bits.max(of_lane_across(bits, 1 << level));
+        }
+    }
+    f32::from_bits(bits)
+}
+
+/// Extends a reduction over a warp, for which 0 is neutral, to the block. A kernel uses each
+/// `scratch` once.
+#[inline(always)]
+pub fn over_block(scratch: Smem<Scratch>, value: f32, over_warp: impl Fn(f32) -> f32) -> f32 {
+    let of_warp = over_warp(value);
+    if thread::lane() == 0 {
+        scratch.at(thread::index() / WARP).store(of_warp);
+    }
+    sync::block();
+    let has_warp = thread::lane() < thread::threads() / WARP;
+    over_warp(if has_warp { scratch.at(thread::lane()).load() } else { 0.0 })
+}

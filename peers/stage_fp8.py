@@ -1,0 +1,153 @@
+"""Builds a folder from which fp8_peers.py can time DeepGEMM and vLLM's FP8 kernels.
+
+    python3 stage_fp8.py DEST WHEEL_CACHE              # needs pip, binutils and a network
+    cd DEST && python3 fp8_peers.py --out fp8.json     # needs the GPU
+
+DEST gets DeepGEMM, vLLM's CUDA ops cut down to their sm_90 machine code, and the vLLM Python
+definitions that the benchmark calls, over a few import stubs. That is vLLM's code: keep it out of
+version control.
+"""
+
+import ast
+import re
+import shutil
+import struct
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from wheels import fetch
+
+work, cache = map(Path, sys.argv[1:])
+wheel = fetch(cache, "vllm", "0.35.0")
+
+QUANT = "vllm/model_executor/layers/quantization/"
+DEEP_GEMM = "vllm/third_party/deep_gemm/"
+FATBIN_MAGIC = 0xBA55ED50
+FATBIN_HEADER_BYTES = 16
+KIND_MACHINE_CODE = 2
+
+# Top-level definitions copied unchanged into vllm_fp8.py, in this order.
+DEFINITIONS = {
+    "vllm/utils/math_utils.py": "cdiv",
+    "vllm/utils/deep_gemm.py": "_align get_tma_aligned_size",
+    QUANT + "utils/quant_utils.py": """get_fp8_min_max _GroupShape GroupShape
+        GroupShape.PER_TENSOR GroupShape.PER_TOKEN _normalize_quant_group_shape
+        group_broadcast prep_scale_for_group_broadcast""",
+    "vllm/_custom_ops.py": """scaled_fp8_quant cutlass_scaled_mm rms_norm_per_block_quant
+        rms_norm_dynamic_per_token_quant silu_and_mul_per_block_quant""",
+    QUANT + "utils/fp8_utils.py": """_per_token_group_quant_fp8 per_token_group_quant_fp8
+        _per_token_group_quant_fp8_colmajor _w8a8_triton_block_scaled_mm
+        get_w8a8_block_fp8_configs w8a8_triton_block_scaled_mm""",
+    QUANT + "input_quant_fp8.py": "_FP8_DTYPE _FP8_MIN _FP8_MIN_SCALING_FACTOR QuantFP8",
+}
+
+STUBS = '''\
+import functools, json, logging, os, sys, types
+from typing import Any, ClassVar, NamedTuple
+
+import torch, triton
+import torch.nn.functional as F
+import triton.language as tl
+
+ops = sys.modules[__name__]
+logger = logging.getLogger(__name__)
+envs = types.SimpleNamespace(VLLM_BATCH_INVARIANT=False)
+rocm_aiter_ops = types.SimpleNamespace(is_linear_fp8_enabled=bool)
+is_deep_gemm_e8m0_used = is_deep_gemm_supported = bool
+sys.modules["vllm.model_executor.layers.quantization.utils"] = types.SimpleNamespace(fp8_utils=ops)
+
+
+class current_platform:
+    use_cuda_ops = True  # False sends per_token_group_quant_fp8 to its Triton kernel.
+    is_rocm = is_xpu = is_fp8_fnuz = bool
+    is_cuda_alike = classmethod(lambda cls: cls.use_cuda_ops)
+    fp8_dtype = staticmethod(lambda: torch.float8_e4m3fn)
+
+
+class CustomOp:
+    register = staticmethod(lambda name: lambda cls: cls)
+
+    def __init__(self, compile_native):
+        pass
+
+
+def get_device_name_as_file_name():
+    return torch.cuda.get_device_name().replace(" ", "_")
+'''
+
+
+def extract(member: str, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(wheel.read(member))
+    return path
+
+
+def definitions(member: str, names: str) -> Iterator[str]:
+    source = wheel.read(member).decode()
+    lines, missing = source.split("\n"), set(names.split())
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.Assign):
+            name, first = ast.unparse(node.targets[0]).strip("(").split(",")[0], node.lineno
+        elif isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            name, first = node.name, min(n.lineno for n in [node, *node.decorator_list])
+        else:
+            continue
+        if name in missing:
+            missing.remove(name)
+            yield "\n".join(lines[first - 1 : node.end_lineno])
+    if missing:
+        sys.exit(f"{member} does not define {sorted(missing)}")
+
+
+def fatbin_entries(body: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Yields (kind, architecture, bytes) for each image of one fat binary."""
+    at = 0
+    while at < len(body):
+        kind, _, header, payload = struct.unpack_from("<HHIQ", body, at)
+        yield kind, struct.unpack_from("<I", body, at + 28)[0], body[at : at + header + payload]
+        at += header + payload
+
+
+def keep_sm90(library: Path) -> None:
+    """Blanks all GPU code but sm_90 machine code, in place, so that the file compresses well."""
+    sections = subprocess.check_output(["readelf", "-SW", library], text=True)
+    found = re.search(r"\.nv_fatbin\s+PROGBITS\s+\w+ (\w+) (\w+)", sections)
+    if found is None:
+        sys.exit(f"{library} holds no GPU code")
+    at, end = int(found[1], 16), int(found[1], 16) + int(found[2], 16)
+    data = bytearray(library.read_bytes())
+    fatbins = []
+    while at < end:
+        magic, _, _, size = struct.unpack_from("<IHHQ", data, at)
+        if magic != FATBIN_MAGIC:
+            at += 8
+            continue
+        at += FATBIN_HEADER_BYTES
+        fatbins.append((at, size, list(fatbin_entries(bytes(data[at : at + size])))))
+        at += size
+    # A fat binary with nothing for Hopper must stay well formed: it gets one tiny foreign image.
+    foreign = (e for *_, entries in fatbins for _, arch, e in entries if arch != 90)
+    filler = min(foreign, key=len)
+    for at, size, entries in fatbins:
+        kept = b"".join(e for kind, arch, e in entries if (kind, arch) == (KIND_MACHINE_CODE, 90))
+        kept = kept or filler
+        struct.pack_into("<Q", data, at - 8, len(kept))
+        data[at : at + size] = kept.ljust(size, b"\0")
+    library.write_bytes(data)
+
+
+for member in wheel.namelist():
+    if member.startswith(DEEP_GEMM) and not member.endswith("/"):
+        extract(member, work / "deep_gemm" / member.removeprefix(DEEP_GEMM))
+    elif member.startswith(QUANT + "utils/configs/") and re.search("NVIDIA_H[12]00.*fp8", member):
+        extract(member, work / "configs" / Path(member).name)
+
+cuda_ops = extract("vllm/_C_stable_libtorch.abi3.so", work / "vllm_ops.so")
+subprocess.check_call(["strip", cuda_ops, work / "deep_gemm/_C_extension.abi3.so"])
+keep_sm90(cuda_ops)
+
+parts = [STUBS, *(d for item in DEFINITIONS.items() for d in definitions(*item))]
+(work / "vllm_fp8.py").write_text("\n\n\n".join(parts) + "\n")
+shutil.copy(Path(__file__).with_name("fp8_peers.py"), work)
