@@ -43,7 +43,7 @@ DEFINITIONS = {
     QUANT + "input_quant_fp8.py": "_FP8_DTYPE _FP8_MIN _FP8_MIN_SCALING_FACTOR QuantFP8",
 }
 
-STUBS = '''\
+STUBS = """\
 import functools, json, logging, os, sys, types
 from typing import Any, ClassVar, NamedTuple
 
@@ -75,7 +75,7 @@ class CustomOp:
 
 def get_device_name_as_file_name():
     return torch.cuda.get_device_name().replace(" ", "_")
-'''
+"""
 
 
 def extract(member: str, path: Path) -> Path:

@@ -82,14 +82,19 @@ extract(
 )
 stub("vllm/__init__.py")
 stub("vllm/envs.py", "VLLM_TUNED_CONFIG_FOLDER = None\nVLLM_TRITON_USE_TD = None\n")
-stub("vllm/logger.py", """
+stub(
+    "vllm/logger.py",
+    """
 class _Logger:
     def info_once(self, *args, **kwargs): pass
     def warning_once(self, message, *args, **kwargs): print(message % args)
 
 def init_logger(name): return _Logger()
-""")
-stub("vllm/platforms.py", """
+""",
+)
+stub(
+    "vllm/platforms.py",
+    """
 import torch
 
 def _capability():
@@ -106,21 +111,28 @@ class _Cuda:
     def is_device_capability_family(self, value): return _capability() // 10 == value // 10
 
 current_platform = _Cuda()
-""")
-stub("vllm/triton_utils/__init__.py", """
+""",
+)
+stub(
+    "vllm/triton_utils/__init__.py",
+    """
 import triton
 import triton.language as tl
 
 from .tensor_descriptor import tensor_descriptor_compatible, use_tensor_descriptor
 
 HAS_TRITON = True
-""")
-stub("vllm/utils/platform_utils.py", """
+""",
+)
+stub(
+    "vllm/utils/platform_utils.py",
+    """
 import torch
 
 def get_device_name_as_file_name():
     return "_".join(torch.cuda.get_device_name().split()) if torch.cuda.is_available() else "cpu"
-""")
+""",
+)
 stub("vllm/v1/attention/backends/utils.py", "PAD_SLOT_ID = -1\nNULL_BLOCK_ID = 0\n")
 stub("vllm/v1/attention/backends/recoverssm_metadata.py", "class RecoverSSMMetadata: pass\n")
 stub("vllm/v1/worker/utils.py", "AttentionGroup = groups_with_metadata_builders = object\n")
@@ -150,7 +162,10 @@ extract_includes(
         f"{data}/cccl/libcudacxx/include/cuda/atomic",
         f"{data}/cccl/libcudacxx/include/cuda/std/functional",
     ),
-    [f"{data}/{root}" for root in ("include", "csrc", "cutlass/include", "cccl/libcudacxx/include")],
+    [
+        f"{data}/{root}"
+        for root in ("include", "csrc", "cutlass/include", "cccl/libcudacxx/include")
+    ],
 )
 # checkpointing_ssu takes minutes to build. Drop the file that compiles it all a
 # second time, and the host's branches to the varlen and no-softplus kernels.
@@ -164,26 +179,37 @@ text, count = re.subn(
 assert count == 2, "FlashInfer's launcher has changed"
 launcher.write_text(text, encoding="utf-8")
 
-stub("flashinfer/__init__.py", """
+stub(
+    "flashinfer/__init__.py",
+    """
 import sys
 from pathlib import Path
 
 # Appended, so that an installed apache-tvm-ffi wins over the staged one.
 sys.path.append(str(Path(__file__).parent.parent / "site"))
-""")
-stub("flashinfer/api_logging.py", """
+""",
+)
+stub(
+    "flashinfer/api_logging.py",
+    """
 def flashinfer_api(function=None, **kwargs):
     return function if function is not None else (lambda f: f)
-""")
-stub("flashinfer/utils.py", """
+""",
+)
+stub(
+    "flashinfer/utils.py",
+    """
 import torch
 
 get_compute_capability = torch.cuda.get_device_capability
 
 def register_custom_op(*args, **kwargs): return lambda f: f
 def register_fake_op(*args, **kwargs): return lambda f: f
-""")
-stub("flashinfer/autotuner.py", '''
+""",
+)
+stub(
+    "flashinfer/autotuner.py",
+    '''
 """Runs whichever tactic the caller put in AutoTuner.tactic; -1 is FlashInfer's default."""
 
 class _Inert:
@@ -202,8 +228,12 @@ class AutoTuner:
     def get(cls): return cls()
 
     def choose_one(self, name, runners, config, inputs): return runners[0], self.tactic
-''')
-stub("flashinfer/fused_moe/utils.py", "get_hybrid_num_tokens_buckets = map_to_hybrid_bucket_uncapped = None\n")
+''',
+)
+stub(
+    "flashinfer/fused_moe/utils.py",
+    "get_hybrid_num_tokens_buckets = map_to_hybrid_bucket_uncapped = None\n",
+)
 stub("flashinfer/trace/templates/mamba.py", "selective_state_update_trace = None\n")
 
 extract(

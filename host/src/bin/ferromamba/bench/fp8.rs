@@ -73,6 +73,7 @@ pub fn time_linear(
         std::env::var(if case.tokens() > 256 { "BIG" } else { "SMALL" }).unwrap_or_default();
     for variant in variants.split_whitespace() {
         let pairs: Vec<_> = variant.split(',').map(|p| p.split_once('=').unwrap()).collect();
+        // SAFETY: TUNE
         pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
         let forced = std::env::var("K").ok().map(|k| {
             Linear::with_kernels(
@@ -90,6 +91,7 @@ pub fn time_linear(
                 .launch())
             .unwrap_or(-1.0)
         );
+        // SAFETY: TUNE
         pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
     }
     Ok(timing::time_sustained(stream, sets.len(), |set| {

@@ -13,9 +13,11 @@ use serde::Serialize;
 pub struct Benchmark {
     op: &'static str,
     shape: String,
-    /// Checks the result, then times the op.
-    run: Box<dyn Fn(&Stream) -> Result<Timed>>,
+    run: Box<Run>,
 }
+
+/// Checks an op's result, and times it.
+type Run = dyn Fn(&Stream) -> Result<Timed>;
 
 pub struct Timed {
     us: f64,

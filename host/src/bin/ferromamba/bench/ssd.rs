@@ -48,6 +48,7 @@ pub fn time(stream: &Stream, case: &Case, first: OnDevice) -> Result<f64> {
     // TUNE
     for variant in std::env::var("VARIANTS").unwrap_or_default().split_whitespace() {
         let pairs: Vec<_> = variant.split(',').map(|p| p.split_once('=').unwrap()).collect();
+        // SAFETY: TUNE
         pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
         print!(
             "{:8.1}",
@@ -56,6 +57,7 @@ pub fn time(stream: &Stream, case: &Case, first: OnDevice) -> Result<f64> {
                 .plan(stream)?
                 .launch())?
         );
+        // SAFETY: TUNE
         pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
     }
     let count = sets.len();
