@@ -53,6 +53,11 @@ pub enum Error {
     #[non_exhaustive]
     Tensor { path: PathBuf, name: String, rule: String, found: String },
 
+    /// A file of exported slots is damaged, too new, or not of this cache's shape.
+    #[error("cannot import the file: {problem}")]
+    #[non_exhaustive]
+    Import { problem: String },
+
     /// A graph cannot hold this.
     #[error("cannot {action} while the stream is being captured")]
     #[non_exhaustive]

@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `cuda` (default) | GPUs, through the driver |
 //! | `emulator` | the same kernels on a model of the GPU, for tests |
-//! | `checkpoint` | weights from safetensors files |
+//! | `checkpoint` | weights from safetensors files, and slots to and from them |
 //! | `cli` | the `ferromamba` program |
 
 #![cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
@@ -17,19 +17,28 @@
 pub mod cache;
 #[cfg(feature = "checkpoint")]
 pub mod checkpoint;
+pub mod conv;
+pub mod dense;
 mod device;
 mod driver;
 mod error;
 pub mod fp8;
+mod gemm;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod generate;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod harness;
+pub mod mixer;
 pub mod norm;
+mod packing;
 mod plan;
 mod rowwise;
 pub mod ssd;
 mod stream;
 mod tensor;
+pub mod tokens;
 
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};

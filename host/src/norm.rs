@@ -4,7 +4,10 @@ use ferromamba_kernels::ops::fp8::rowwise::{Problem, Producer};
 
 use crate::error::require;
 use crate::plan::Planner;
-use crate::{Plan, Result, Stream, Tier, View, ViewMut, rowwise};
+use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
+
+/// The general kernel keeps a value for each group in shared memory.
+const MAX_GROUPS: usize = 8192;
 
 /// `h / sqrt(mean(h²) + epsilon) * weight` along the last axis, where `h = x + residual`.
 ///
@@ -27,7 +30,7 @@ impl<'a> RmsNorm<'a> {
         Self { x, weight, epsilon, residual: None, tier: None }
     }
 
-    /// Adds `residual`, which is like `x`, and replaces it with the sum.
+    /// Adds `residual`, which has the shape of `x` and its type or f32, and replaces it with the sum.
     pub fn residual(self, residual: ViewMut<'a>) -> Self {
         Self { residual: Some(residual), ..self }
     }
@@ -40,32 +43,110 @@ impl<'a> RmsNorm<'a> {
     /// Checks the call and picks a kernel. `out` is like `x`.
     pub fn plan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
         let (mut planner, tier) = (Planner::new(stream), self.tier);
-        let mut problem = self.bind(&mut planner)?;
-        let (out, shape) = (out.into_view().as_matrix("out")?, [problem.rows, problem.columns]);
-        problem.out = planner.array("out", out, shape, &[problem.x.dtype])?;
-        let launches = rowwise::launches(&mut planner, problem, tier)?;
-        // SAFETY: every array was checked, and `out` and the residual are borrowed mutably.
-        Ok(unsafe { planner.finish(launches) })
+        let problem = self.bind(&mut planner)?;
+        plan_unquantized(planner, problem, out, tier)
     }
 
     pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
-        let epsilon = self.epsilon;
-        require!(
-            epsilon >= 0.0 && epsilon.is_finite(),
-            "epsilon",
-            epsilon,
-            "be finite and not negative"
-        );
-        let problem = rowwise::read(planner, self.x)?;
-        let (shape, like_x) = ([problem.rows, problem.columns], &[problem.x.dtype]);
+        let problem = bind_norm(planner, self.x, self.weight, self.epsilon)?;
         let residual =
             self.residual.map(|view| view.into_view().as_matrix("residual")).transpose()?;
+        let (shape, dtypes) = ([problem.rows, problem.columns], [problem.x.dtype, DType::F32]);
+        Ok(Problem { second: planner.optional("residual", residual, shape, &dtypes)?, ..problem })
+    }
+}
+
+/// Mamba2's norm: `h / sqrt(mean(h²) + epsilon) * weight`, where `h = x * silu(z)`, rounded once.
+///
+/// To go straight into FP8, pass this to [`Quantize::gated_norm`](crate::fp8::Quantize::gated_norm).
+#[derive(Debug)]
+#[must_use]
+pub struct GatedNorm<'a> {
+    x: View<'a>,
+    z: View<'a>,
+    weight: View<'a>,
+    epsilon: f32,
+    group_size: Option<usize>,
+    pub(crate) tier: Option<Tier>,
+}
+
+impl<'a> GatedNorm<'a> {
+    /// Describes the call. `x` and `z` are `[.., columns]` and `weight` is `[columns]`, all of one
+    /// float type.
+    pub fn new(x: View<'a>, z: View<'a>, weight: View<'a>, epsilon: f32) -> Self {
+        Self { x, z, weight, epsilon, group_size: None, tier: None }
+    }
+
+    /// Takes a mean over each run of this many columns, instead of over the row.
+    pub fn group_size(self, columns: usize) -> Self {
+        Self { group_size: Some(columns), ..self }
+    }
+
+    /// Uses this kernel or fails, instead of choosing.
+    pub fn tier(self, tier: Tier) -> Self {
+        Self { tier: Some(tier), ..self }
+    }
+
+    /// Checks the call and picks a kernel. `out` is like `x`.
+    pub fn plan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
+        let (mut planner, tier) = (Planner::new(stream), self.tier);
+        let problem = self.bind(&mut planner)?;
+        plan_unquantized(planner, problem, out, tier)
+    }
+
+    pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
+        let problem @ Problem { rows, columns, .. } =
+            bind_norm(planner, self.x, self.weight, self.epsilon)?;
+        let (columns_wide, size) =
+            (columns as usize, self.group_size.unwrap_or(problem.norm_group as usize));
+        let divides =
+            size > 0 && columns_wide.is_multiple_of(size) && columns_wide / size <= MAX_GROUPS;
+        require!(
+            divides,
+            "group_size",
+            size,
+            "divide the {columns} columns into at most {MAX_GROUPS} groups"
+        );
         Ok(Problem {
-            second: planner.optional("residual", residual, shape, like_x)?,
-            weight: planner.array("weight", self.weight, [problem.columns], like_x)?,
-            epsilon,
-            producer: Producer::RmsNorm,
+            second: planner.array(
+                "z",
+                self.z.as_matrix("z")?,
+                [rows, columns],
+                &[problem.x.dtype],
+            )?,
+            norm_group: size.min(problem.norm_group as usize) as u32,
+            producer: Producer::GatedNorm,
             ..problem
         })
     }
+}
+
+fn bind_norm<'a>(
+    planner: &mut Planner<'a>,
+    x: View<'a>,
+    weight: View<'a>,
+    epsilon: f32,
+) -> Result<Problem> {
+    require!(
+        epsilon >= 0.0 && epsilon.is_finite(),
+        "epsilon",
+        epsilon,
+        "be finite and not negative"
+    );
+    let problem = rowwise::read(planner, x)?;
+    let weight = planner.array("weight", weight, [problem.columns], &[problem.x.dtype])?;
+    Ok(Problem { weight, epsilon, producer: Producer::RmsNorm, ..problem })
+}
+
+fn plan_unquantized<'a>(
+    mut planner: Planner<'a>,
+    mut problem: Problem,
+    out: ViewMut<'a>,
+    tier: Option<Tier>,
+) -> Result<Plan<'a>> {
+    let (out, shape) = (out.into_view().as_matrix("out")?, [problem.rows, problem.columns]);
+    problem.out = planner.array("out", out, shape, &[problem.x.dtype])?;
+    let launches = rowwise::launches(&mut planner, problem, tier)?;
+    // SAFETY: every array was checked, and `out` and any residual are borrowed mutably.
+    Ok(unsafe { planner.finish(launches) })
 }

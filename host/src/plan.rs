@@ -11,6 +11,10 @@ use crate::error::require;
 use crate::{DType, Error, Result, Stream, View, ViewMut};
 
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
+pub(crate) const STATES: &[DType] =
+    &[DType::F32, DType::BF16, DType::F16, DType::I8, DType::F8E4M3];
+/// The types of state that have scales.
+pub(crate) const CODED: &[DType] = &[DType::I8, DType::F8E4M3];
 pub(crate) const ACTIVATIONS: &[DType] = &[DType::BF16, DType::F16];
 pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
 pub(crate) const CODES: &[DType] = &[DType::F8E4M3];
@@ -49,12 +53,34 @@ impl Plan<'_> {
 
     /// The names of the kernels that it launches, in order. They are for people, and may change.
     pub fn kernels(&self) -> impl Iterator<Item = &str> {
-        self.launches.iter().map(|launch| launch.entry.name)
+        self.launches.iter().filter(|launch| launch.blocks > 0).map(|launch| launch.entry.name)
     }
 
     /// Why the tuned kernel declined the call, if it did.
     pub fn declined(&self) -> Option<&str> {
         self.declined.as_deref()
+    }
+
+    /// This and then `next`, which must be for the same stream.
+    pub(crate) fn then(mut self, next: Self) -> Self {
+        self.launches.extend(next.launches);
+        self.memory.extend(next.memory);
+        Self { declined: self.declined.or(next.declined), ..self }
+    }
+
+    /// Enqueues only its kernel `index`, to time it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn launch_one(&self, index: usize) -> Result<()> {
+        let launches: Vec<_> = self
+            .launches
+            .iter()
+            .filter(|launch| launch.blocks > 0)
+            .skip(index)
+            .take(1)
+            .cloned()
+            .collect();
+        // SAFETY: as for `launch`. No kernel's accesses depend on what an earlier one wrote.
+        unsafe { self.stream.enqueue(&launches, &self.memory) }
     }
 }
 
@@ -229,16 +255,28 @@ pub(crate) fn has_aligned_rows<const RANK: usize>(array: &Array<RANK>, bytes: u6
         && outer.iter().all(|stride| stride.is_multiple_of(bytes))
 }
 
-/// Whether TMA can address an array, if it is present.
-pub(crate) fn suits_tma<const RANK: usize>(argument: &str, array: &Array<RANK>) -> Verdict {
-    let (align, limit) = (TensorMapSpec::ALIGN_BYTES, TensorMapSpec::STRIDE_LIMIT_BYTES);
+/// As [`has_aligned_rows`], with the reason. An absent array passes.
+pub(crate) fn needs_aligned_rows<const RANK: usize>(
+    argument: &str,
+    array: &Array<RANK>,
+    bytes: u64,
+) -> Verdict {
     decline_unless!(
-        !array.is_present()
-            || has_aligned_rows(array, align) && array.stride_bytes.iter().all(|&s| s < limit),
-        "`{argument}` needs dense rows that start on multiples of {align} bytes, but is at {:#x} \
+        !array.is_present() || has_aligned_rows(array, bytes),
+        "`{argument}` needs dense rows that start on multiples of {bytes} bytes, but is at {:#x} \
          with strides of {:?} bytes",
         array.address,
         array.stride_bytes
     );
     Ok(())
+}
+
+/// Whether TMA can address an array, if it is present.
+pub(crate) fn suits_tma<const RANK: usize>(argument: &str, array: &Array<RANK>) -> Verdict {
+    let limit = TensorMapSpec::STRIDE_LIMIT_BYTES;
+    decline_unless!(
+        array.stride_bytes.iter().all(|&stride| stride < limit),
+        "`{argument}` needs strides below {limit} bytes"
+    );
+    needs_aligned_rows(argument, array, TensorMapSpec::ALIGN_BYTES)
 }

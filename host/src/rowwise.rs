@@ -2,7 +2,7 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{
-    MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL, SILU_MUL,
+    GATED_NORM, MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL, SILU_MUL,
 };
 use ferromamba_kernels::ops::fp8::rowwise::hopper::{self, MAX_THREADS, MAX_UNITS, UNIT};
 use ferromamba_kernels::ops::fp8::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
@@ -34,6 +34,7 @@ pub fn read<'a>(planner: &mut Planner<'a>, x: View<'a>) -> Result<Problem> {
         padded_rows: rows,
         columns,
         group: 0,
+        norm_group: columns.max(1),
         given_len: 0,
         epsilon: 0.0,
         producer: Producer::Plain,
@@ -64,11 +65,13 @@ pub fn launches(
             launches.push(Launch::new(&MAXIMA_GENERAL, problem.given_len, problem));
         }
         let has_one_scale = matches!(problem.mode, Mode::Static | Mode::Tensor);
-        launches.push(Launch::new(
-            &ROWWISE_GENERAL,
-            problem.padded_rows.max(has_one_scale.into()),
-            problem,
-        ));
+        let blocks = problem.padded_rows.max(has_one_scale.into());
+        let norm_groups =
+            if problem.producer.is_norm() { problem.columns / problem.norm_group } else { 0 };
+        launches.push(
+            Launch::new(&ROWWISE_GENERAL, blocks, problem)
+                .with_extra_shared(norm_groups as usize * size_of::<f32>()),
+        );
         return Ok(launches);
     }
 
@@ -76,34 +79,42 @@ pub fn launches(
     // A small input is done soonest with its loads spread over as many threads as it has units.
     let is_small =
         u64::from(problem.rows) * u64::from(row_units) <= u64::from(multiprocessors * MAX_THREADS);
-    let (units, threads) = match (needs_whole_rows(&problem), problem.producer) {
-        // The order of RMSNorm's sum follows the block's size, so that must not depend on the batch.
-        (true, producer) if producer == Producer::RmsNorm || !is_small => (MAX_UNITS, MAX_THREADS),
-        (true, _) => (row_units.div_ceil(MAX_THREADS), MAX_THREADS),
-        (false, _) => {
-            (if is_small { 1 } else { MAX_UNITS }, crate::tune("SEGMENT", SEGMENT_THREADS))
+    let (units, segment_units) = match fixed_segment(&problem) {
+        // The order of a norm's sum follows the block's size, so that must not depend on the batch.
+        Some(columns) if problem.producer.is_norm() || !is_small => (MAX_UNITS, columns / UNIT),
+        Some(_) => (row_units.div_ceil(MAX_THREADS), row_units),
+        None => {
+            let units = if is_small { 1 } else { MAX_UNITS };
+            let segments = row_units.div_ceil(units * crate::tune("SEGMENT", SEGMENT_THREADS));
+            (units, row_units.div_ceil(units * segments).next_multiple_of(WARP) * units)
         }
     };
-    let segments = row_units.div_ceil(units * threads);
-    let threads = row_units.div_ceil(units * segments).next_multiple_of(WARP);
+    let threads = segment_units.div_ceil(units).next_multiple_of(WARP);
+    let (segments, segment_columns) = (row_units.div_ceil(segment_units), segment_units * UNIT);
     if is_two_pass {
         problem.given_len = (problem.rows * row_units).div_ceil(MAX_THREADS).min(most_partials);
-        let params = hopper::Params { problem, units, segments };
+        let params = hopper::Params { problem, units, segments, segment_columns };
         launches.push(Launch::new(&MAXIMA, problem.given_len, params).early());
     }
     let kernel = match problem.producer {
         Producer::Plain => &QUANTIZE,
         Producer::RmsNorm => &RMS_NORM,
         Producer::SiluMul => &SILU_MUL,
+        Producer::GatedNorm => &GATED_NORM,
     };
     let blocks = grid("x", &[problem.padded_rows, segments])?;
-    let params = hopper::Params { problem, units, segments };
+    let params = hopper::Params { problem, units, segments, segment_columns };
     launches.push(Launch::new(kernel, blocks, params).with_threads(threads).early());
     Ok(launches)
 }
 
-fn needs_whole_rows(problem: &Problem) -> bool {
-    problem.producer == Producer::RmsNorm || problem.mode == Mode::Token
+/// The columns that a sum or a maximum is over, if there is one. One block must have them all.
+fn fixed_segment(problem: &Problem) -> Option<u32> {
+    match (problem.producer.is_norm(), problem.mode) {
+        (true, _) => Some(problem.norm_group),
+        (false, Mode::Token) => Some(problem.columns),
+        _ => None,
+    }
 }
 
 fn hopper_accepts(problem: &Problem) -> Verdict {
@@ -115,14 +126,24 @@ fn hopper_accepts(problem: &Problem) -> Verdict {
         "it takes rows of a multiple of {UNIT}, not {columns}"
     );
     let longest = MAX_THREADS * MAX_UNITS * UNIT;
+    let segment = fixed_segment(problem).unwrap_or(UNIT);
     decline_unless!(
-        !needs_whole_rows(problem) || columns <= longest,
-        "it keeps rows of at most {longest} in registers, not {columns}"
+        segment <= longest,
+        "it keeps rows of at most {longest} in registers, not {segment}"
     );
+    let groups = UNIT * MAX_UNITS..=UNIT * WARP;
     decline_unless!(
-        mode != Mode::Group || group.is_power_of_two() && (UNIT..=UNIT * WARP).contains(&group),
-        "it takes groups that are powers of two from {UNIT} to {}, not {group}",
-        UNIT * WARP
+        mode != Mode::Group || group.is_power_of_two() && groups.contains(&group),
+        "it takes groups that are powers of two in {groups:?}, not {group}"
+    );
+    let scale_columns = match mode {
+        Mode::Group => group,
+        Mode::Token => columns,
+        _ => UNIT,
+    };
+    decline_unless!(
+        !problem.producer.is_norm() || segment == columns || segment.is_multiple_of(scale_columns),
+        "it takes a norm's groups in multiples of {scale_columns} here, not {segment}"
     );
     decline_unless!(
         mode != Mode::Tensor || rows as usize * (columns / UNIT) as usize <= MAX_COUNT,
@@ -130,7 +151,7 @@ fn hopper_accepts(problem: &Problem) -> Verdict {
     );
     let holds_units = |array: &Array<2>| {
         !array.is_present()
-            || has_aligned_rows(array, u64::from(UNIT) * array.dtype.size_bytes() as u64)
+            || has_aligned_rows(array, u64::from(UNIT) * array.dtype.size_bytes().min(2) as u64)
     };
     decline_unless!(
         [x, second, out].iter().all(holds_units)

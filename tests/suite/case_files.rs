@@ -85,3 +85,44 @@ fn an_fp8_file_that_is_wrong_fails() {
     let one_row = verdict_after("fp8_linear_m128", "ref.y", |_, bytes| bytes[..32].fill(0));
     assert!(one_row.contains("out is off"), "{one_row}");
 }
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn decode_matches_vllm_and_flashinfer() {
+    ["ssm_decode_", "ssm_replay_", "ssm_recover_"].into_iter().for_each(assert_all_pass);
+}
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn a_decode_file_that_is_wrong_fails() {
+    let zero_late: fn(&mut Vec<usize>, &mut Vec<u8>) =
+        |_, bytes| bytes.iter_mut().rev().take(1500).for_each(|byte| *byte = 0);
+    let flip_late: fn(&mut Vec<usize>, &mut Vec<u8>) =
+        |_, bytes| *bytes.iter_mut().nth_back(3).unwrap() ^= 1;
+    for (file, tensor, edit, expected) in [
+        ("ssm_decode_bf16", "state_out", zero_late, "state is off"),
+        ("ssm_replay_decode", "out", zero_late, "out is off"),
+        ("ssm_replay_int8", "state_scale_out", zero_late, "state is off"),
+        ("ssm_replay_verify", "x_cache_out", flip_late, "of x_cache_out"),
+        ("ssm_replay_fp8", "ring_start", flip_late, "the cursors before step"),
+        ("ssm_recover_align", "state_idx_out_indexed", flip_late, "of state_idx_out_indexed"),
+    ] {
+        let verdict = verdict_after(file, tensor, edit);
+        assert!(verdict.contains(expected), "{file}: {verdict}");
+    }
+}
+
+#[test]
+#[cfg_attr(not(golden), ignore = "no golden files: set FERROMAMBA_GOLDEN")]
+fn the_layers_other_ops_match_vllm_and_the_mixer_transformers() {
+    ["ssm_conv_", "ssm_gated_", "ssm_mixer"].into_iter().for_each(assert_all_pass);
+    for (file, tensor, expected) in [
+        ("ssm_conv_prefill", "conv_state_out", "of the conv state"),
+        ("ssm_conv_update", "weight", "out is off"),
+        ("ssm_gated_norm", "out", "out is off"),
+        ("ssm_mixer", "decode_output", "decode_output is off"),
+    ] {
+        let verdict = verdict_after(file, tensor, |_, bytes| bytes[..400].fill(0));
+        assert!(verdict.contains(expected), "{file}: {verdict}");
+    }
+}

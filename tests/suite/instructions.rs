@@ -125,6 +125,47 @@ fn a_narrow_load_reads_as_many_bytes_as_asked() {
     assert_eq!(words(Probe::LoadNarrow, &operands), [0, 0xd4, 0xc3d4, 0xa1b2_c3d4]);
 }
 
+#[test]
+fn floor_rounds_down() {
+    assert_eq!(floats(Probe::Floor, &[[2.9], [-0.1], [1e30]]), [2.0, -1.0, 1e30]);
+}
+
+#[test]
+fn bytes_are_picked_masked_and_widened() {
+    assert_eq!(words(Probe::PickBytes, &[[0x3322_1100, 0x7766_5544, 0x0752, 0]]), [0x0077_5522]);
+    assert_eq!(words(Probe::MaskInto, &[[0xabcd, 0x0ff0, 0x1_0001, 0]]), [0x1_0bc1]);
+    assert_eq!(
+        words(Probe::E4m3ToF16, &[[0x1234_fe38, 0, 0, 0], [0x0001, 0, 0, 0]]),
+        [0xdf00_3c00, 0x1800]
+    );
+}
+
+#[test]
+fn an_atomic_count_wraps_after_its_last_value() {
+    let mut counts = words(Probe::AtomicCount, &[[63, 0, 0, 0]; 128]);
+    counts.sort_unstable();
+    assert!(counts.into_iter().eq((0..128).map(|i| i / 2)));
+}
+
+#[test]
+fn mma_multiplies_fragments() {
+    // A's element, and where register `j` of a lane is in A and in B.
+    let value = |lane: usize, j: usize, half: usize| source(lane, 2 * j + half);
+    let a = |row: usize, k: usize| value(row % 8 * 4 + k % 8 / 2, row / 8 + k / 8 * 2, k % 2);
+    let b = |k: usize, column: usize| value(column * 4 + k % 8 / 2, k / 8, k % 2);
+    let pair = |lane, j| bytemuck::cast([0, 1].map(|half| bf16::from_f32(value(lane, j, half))));
+    let operands: Vec<[u32; 4]> =
+        (0..4 * 128).map(|thread| std::array::from_fn(|j| pair(thread % 32, j))).collect();
+    for (thread, result) in words(Probe::WarpMultiply, &operands).into_iter().enumerate() {
+        let (lane, register) = (thread % 32, thread / 128);
+        let (row, column) = (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2);
+        assert_eq!(
+            f32::from_bits(result),
+            1.0 + (0..16).map(|k| a(row, k) * b(k, column)).sum::<f32>()
+        );
+    }
+}
+
 const START: usize = 9;
 const LEN: usize = 50;
 
@@ -197,12 +238,12 @@ fn matrices_load_transposed() {
 }
 
 #[test]
-fn matrices_store_as_they_are_and_transposed() {
+fn matrices_store_and_load_as_they_are() {
     assert_shared_memory(Probe::StoreFragment, |row, column| match column {
         0..64 => loaded(row, column),
         _ => loaded(column - 64, row),
     });
-    assert_shared_memory(Probe::StoreTransposed, |row, column| loaded(row, column % 64));
+    assert_shared_memory(Probe::LoadFragment, |row, column| loaded(row, column % 64));
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod cache;
 mod case_files;
+mod decode;
 mod fp8;
 mod instructions;
+mod layers;
 mod prefill;
 mod readme;
 mod streams;

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use ferromamba::{Device, Error, Result, Stream, Tier};
+use ferromamba::{Device, Error, Result, Stream, Tensor, Tier};
 use proptest::test_runner::{Config, RngSeed};
 
 pub const TIERS: [Tier; 2] = [Tier::Tuned, Tier::General];
@@ -31,6 +31,10 @@ pub fn seeded_stream(seed: u64) -> Stream {
         true => Stream::new(GPU.get_or_init(|| device(0))).unwrap(),
         false => Stream::new(&device(seed)).unwrap(),
     }
+}
+
+pub fn vector(stream: &Stream, values: &[i32]) -> Tensor {
+    Tensor::from_slice(stream, &[values.len()], values).unwrap()
 }
 
 /// A property test's settings: a fixed seed, and five times the cases on a GPU.

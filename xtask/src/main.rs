@@ -39,6 +39,8 @@ enum Task {
         /// Change nothing, and fail if the shipped PTX is stale.
         #[arg(long)]
         check: bool,
+        /// Only the modules whose name contains this.
+        filter: Option<String>,
     },
     /// Writes dist/, which runs the tests and benchmarks on a GPU machine that has no Rust.
     Pack {
@@ -72,7 +74,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             Backend::detect().cargo(&sh, "test")?.arg("--workspace").args(arguments).run()?;
         }
         Task::Lint => lint::run(&sh)?,
-        Task::BuildPtx { check } => ptx::build(&sh, check)?,
+        Task::BuildPtx { check, filter } => ptx::build(&sh, check, &filter.unwrap_or_default())?,
         Task::Pack { peers } => pack::run(&sh, peers)?,
         Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
     }

@@ -1,8 +1,8 @@
 //! The shape of a cache.
 
-use super::not_dense;
+use super::{ConvConfig, ReplayConfig, not_dense};
 use crate::error::require;
-use crate::plan::{FLOATS, MAX_COUNT};
+use crate::plan::{MAX_COUNT, STATES};
 use crate::tensor::Layout;
 use crate::{DType, Result, ViewMut};
 
@@ -25,6 +25,12 @@ pub struct CacheConfig {
     pub slot_stride_bytes: Option<usize>,
     /// A slot that is never handed out, and whose index means padding.
     pub null_slot: Option<usize>,
+    /// The seed of stochastic rounding, if that is on.
+    pub stochastic_rounding: Option<u64>,
+    /// Each slot's ring, if it has one.
+    pub replay: Option<ReplayConfig>,
+    /// Each slot's conv state, if it has one.
+    pub conv: Option<ConvConfig>,
 }
 
 impl CacheConfig {
@@ -37,10 +43,13 @@ impl CacheConfig {
             dtype: DType::F32,
             slot_stride_bytes: None,
             null_slot: None,
+            stochastic_rounding: None,
+            replay: None,
+            conv: None,
         }
     }
 
-    /// Stores states as f32, bf16 or f16.
+    /// Stores states as f32, bf16 or f16, or as INT8 or e4m3 with a scale for each row of `dstate`.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
@@ -55,11 +64,27 @@ impl CacheConfig {
         Self { null_slot: Some(index), ..self }
     }
 
+    /// Makes decode, materialize and commit round f16, INT8 and e4m3 states up or down at random,
+    /// without bias. Prefill and the copying ops still round to nearest.
+    pub fn stochastic_rounding(self, seed: u64) -> Self {
+        Self { stochastic_rounding: Some(seed), ..self }
+    }
+
+    /// Gives each slot a ring, for ReplaySSM.
+    pub fn replay(self, replay: ReplayConfig) -> Self {
+        Self { replay: Some(replay), ..self }
+    }
+
+    /// Gives each slot a conv state.
+    pub fn conv(self, conv: ConvConfig) -> Self {
+        Self { conv: Some(conv), ..self }
+    }
+
     pub(super) fn state_bytes(&self) -> usize {
         self.state_shape.iter().product::<usize>() * self.dtype.size_bytes()
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { layers, slots, state_shape, dtype, null_slot, .. } = *self;
         let counts = 1..=MAX_COUNT;
         require!(counts.contains(&layers), "layers", layers, "be in {counts:?}");
@@ -71,7 +96,21 @@ impl CacheConfig {
             state_shape,
             "have {counts:?} elements"
         );
-        require!(FLOATS.contains(&dtype), "dtype", dtype, "be one of {FLOATS:?}");
+        require!(STATES.contains(&dtype), "dtype", dtype, "be one of {STATES:?}");
+        let can_round =
+            self.stochastic_rounding.is_none() || !matches!(dtype, DType::F32 | DType::BF16);
+        require!(can_round, "dtype", dtype, "be F16, I8 or F8E4M3 for stochastic rounding");
+        self.replay.iter().try_for_each(|replay| replay.check(state_shape[0]))?;
+        self.conv.iter().try_for_each(ConvConfig::check)?;
+        if let (Some(replay), Some(conv)) = (&self.replay, &self.conv) {
+            let step = replay.max_tokens;
+            require!(
+                conv.max_tokens >= step,
+                "conv",
+                conv.max_tokens,
+                "have room for the ring's {step} tokens a step"
+            );
+        }
         require!(null_slot < Some(slots), "null_slot", null_slot, "be below the {slots} slots");
         if let Some(stride) = self.slot_stride_bytes {
             let (state, element) = (self.state_bytes(), dtype.size_bytes());

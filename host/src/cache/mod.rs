@@ -6,15 +6,25 @@
 //! the rule gives wrong values in those slots only.
 
 mod config;
+mod convert;
+#[cfg(feature = "checkpoint")]
+mod export;
+mod extras;
+mod layer;
+pub(crate) mod pages;
 mod slots;
 mod transfer;
 
 use std::sync::Arc;
 
 pub use config::CacheConfig;
-use ferromamba_kernels::abi::{Array, Pool};
+pub use convert::{DequantizeStates, QuantizeStates};
+pub use extras::{ConvConfig, ReplayConfig};
+use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::COPY_SLOT;
 use ferromamba_kernels::ops::slots::{COPY_BLOCK_BYTES, CopyParams};
+pub use layer::{Layer, LayerMut};
+use pages::PageStore;
 pub use slots::Slot;
 use slots::Slots;
 pub use transfer::{Gather, Scatter};
@@ -31,8 +41,10 @@ use crate::{Error, Result, Stream, Tensor, View, ViewMut};
 pub struct StateCache<'m> {
     config: CacheConfig,
     storage: Storage<'m>,
-    /// The address of each layer's states, for kernels that cover all layers.
+    pages: PageStore,
+    /// `[2, layers]`: the address of each layer's states and pages, for kernels that cover all layers.
     layer_addresses: Tensor,
+    rounding_key: Option<Tensor>,
     slots: Slots,
 }
 
@@ -65,7 +77,8 @@ impl<'m> StateCache<'m> {
     /// Lays a cache over the caller's memory, and leaves its contents as they are.
     ///
     /// Each layer is `[slots, heads, headdim, dstate]`, with dense states. All have one slot stride,
-    /// which may be longer than a state: the bytes in between are never touched.
+    /// which may be longer than a state: the bytes in between are never touched. Scales, rings and
+    /// conv states are still the cache's own.
     pub fn over(stream: &Stream, config: &CacheConfig, layers: Vec<ViewMut<'m>>) -> Result<Self> {
         config.check_layers(&layers)?;
         layers.iter().try_for_each(|layer| layer.view().check_device("layers", stream))?;
@@ -73,12 +86,17 @@ impl<'m> StateCache<'m> {
     }
 
     fn with_storage(stream: &Stream, config: &CacheConfig, storage: Storage<'m>) -> Result<Self> {
-        let address = |layer| Ok(storage.states(layer)?.address() as i64);
-        let addresses = (0..config.layers).map(address).collect::<Result<Vec<_>>>()?;
+        let pages = PageStore::for_slots(stream, config)?;
+        let states = (0..config.layers).map(|layer| storage.states(layer));
+        let views = states.chain((0..config.layers).map(|layer| pages.bytes().select(0, layer)));
+        let addresses = views.map(|view| Ok(view?.address() as i64)).collect::<Result<Vec<_>>>()?;
+        let key = |seed| Tensor::from_slice(stream, &[2], &[seed as i64, 0]);
         Ok(Self {
             config: config.clone(),
-            layer_addresses: Tensor::from_slice(stream, &[config.layers], &addresses)?,
+            layer_addresses: Tensor::from_slice(stream, &[2, config.layers], &addresses)?,
+            rounding_key: config.stochastic_rounding.map(key).transpose()?,
             storage,
+            pages,
             slots: Slots::new(config.slots, config.null_slot),
         })
     }
@@ -110,12 +128,12 @@ impl<'m> StateCache<'m> {
         self.slots.indices(slots)
     }
 
-    /// Enqueues zeroing a slot in every layer.
+    /// Enqueues zeroing all that a slot holds, in every layer.
     pub fn reset(&mut self, stream: &Stream, slot: Slot) -> Result<()> {
         self.fill(stream, None, self.slots.index(slot)?)
     }
 
-    /// Enqueues copying one slot over another in every layer.
+    /// Enqueues copying all that a slot holds over another, in every layer.
     pub fn copy(&mut self, stream: &Stream, from: Slot, to: Slot) -> Result<()> {
         let (from, to) = (self.slots.index(from)?, self.slots.index(to)?);
         if from == to { Ok(()) } else { self.fill(stream, Some(from), to) }
@@ -123,81 +141,65 @@ impl<'m> StateCache<'m> {
 
     fn fill(&mut self, stream: &Stream, from: Option<usize>, to: usize) -> Result<()> {
         let mut planner = Planner::new(stream);
-        let layers = self.config.layers as u32;
-        let state_bytes = self.config.state_bytes() as u64;
-        let stride_bytes =
-            (self.storage.states(0)?.strides()[0] * self.config.dtype.size_bytes()) as u64;
-        let mut address_bits = state_bytes | stride_bytes;
+        let (states, are_aligned) = self.bind_layers(&mut planner)?;
+        let pages = self.layer_addresses.view().select(0, 1)?;
+        let pages = planner.array("cache", pages, [self.config.layers as u32], INDICES)?;
+        planner.keep("cache", self.pages.bytes())?;
+        let copy = |layers, bytes: usize, stride_bytes: usize, aligned| {
+            let params = CopyParams {
+                layers,
+                from_bytes: (from.unwrap_or(0) * stride_bytes) as u64,
+                to_bytes: (to * stride_bytes) as u64,
+                state_bytes: bytes as u64,
+                blocks_per_layer: (bytes as u64).div_ceil(COPY_BLOCK_BYTES) as u32,
+                zero: from.is_none(),
+                aligned,
+            };
+            let blocks = grid("cache", &[self.config.layers as u32, params.blocks_per_layer])?;
+            Ok(Launch::new(&COPY_SLOT, blocks, params))
+        };
+        let page_bytes = self.pages.page_bytes();
+        let launches = vec![
+            copy(states, self.config.state_bytes(), self.slot_stride_bytes()?, are_aligned)?,
+            copy(pages, page_bytes, page_bytes, true)?,
+        ];
+        // SAFETY: both slots are the cache's, which is borrowed mutably.
+        unsafe { planner.finish(launches) }.launch()
+    }
+
+    fn slot_stride_bytes(&self) -> Result<usize> {
+        Ok(self.storage.states(0)?.strides()[0] * self.config.dtype.size_bytes())
+    }
+
+    /// The address of each layer's states, and whether all states are whole runs of 16 bytes.
+    pub(crate) fn bind_layers<'a>(&'a self, planner: &mut Planner<'a>) -> Result<(Array<1>, bool)> {
+        let mut address_bits = (self.config.state_bytes() | self.slot_stride_bytes()?) as u64;
         for layer in 0..self.config.layers {
             let states = self.storage.states(layer)?;
             planner.keep("cache", states)?;
             address_bits |= states.address();
         }
-        let params = CopyParams {
-            layers: planner.array("cache", self.layer_addresses.view(), [layers], INDICES)?,
-            from_bytes: from.unwrap_or(0) as u64 * stride_bytes,
-            to_bytes: to as u64 * stride_bytes,
-            state_bytes,
-            blocks_per_layer: state_bytes.div_ceil(COPY_BLOCK_BYTES) as u32,
-            zero: from.is_none(),
-            aligned: address_bits.is_multiple_of(16),
-        };
-        let blocks = grid("cache", &[layers, params.blocks_per_layer])?;
-        // SAFETY: both slots are the cache's, which is borrowed mutably.
-        unsafe { planner.finish(vec![Launch::new(&COPY_SLOT, blocks, params)]) }.launch()
+        let (table, layers) =
+            (self.layer_addresses.view().select(0, 0)?, self.config.layers as u32);
+        Ok((planner.array("cache", table, [layers], INDICES)?, address_bits.is_multiple_of(16)))
+    }
+
+    /// Stochastic rounding's seed and counter, as two i64. Each op that may round moves the counter
+    /// on, so putting both back repeats a run.
+    pub fn rounding_key(&mut self) -> Option<ViewMut<'_>> {
+        self.rounding_key.as_mut().map(Tensor::view_mut)
     }
 
     /// One layer, for an op that reads it.
     pub fn layer(&self, index: usize) -> Result<Layer<'_>> {
         let layers = self.config.layers;
         require!(index < layers, "layer", index, "be below the cache's {layers} layers");
-        Ok(Layer { states: self.storage.states(index)?, null_slot: self.config.null_slot })
+        Ok(Layer { cache: self, states: self.storage.states(index)?, index })
     }
 
     /// One layer, for an op that writes it.
     pub fn layer_mut(&mut self, index: usize) -> Result<LayerMut<'_>> {
         self.layer(index).map(LayerMut)
-    }
-}
-
-/// One layer of a [`StateCache`], to read.
-#[derive(Clone, Copy, Debug)]
-pub struct Layer<'a> {
-    states: View<'a>,
-    null_slot: Option<usize>,
-}
-
-impl<'a> Layer<'a> {
-    /// Every slot's state, as `[slots, heads, headdim, dstate]`.
-    pub fn states(self) -> View<'a> {
-        self.states
-    }
-
-    /// `[heads, headdim, dstate]`.
-    pub(crate) fn state_shape(&self) -> [u32; 3] {
-        [1, 2, 3].map(|axis| self.states.shape()[axis] as u32)
-    }
-
-    pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Pool> {
-        planner.keep("cache", self.states)?;
-        let dtype = self.states.dtype();
-        let stride_bytes = [self.states.strides()[0], 1].map(|s| (s * dtype.size_bytes()) as u64);
-        Ok(Pool {
-            states: Array { address: self.states.address(), stride_bytes, dtype },
-            slots: self.states.shape()[0] as u32,
-            null_slot: self.null_slot.map_or(-1, |slot| slot as i32),
-        })
-    }
-}
-
-/// One layer of a [`StateCache`], to write.
-#[derive(Debug)]
-pub struct LayerMut<'a>(pub(crate) Layer<'a>);
-
-impl<'a> LayerMut<'a> {
-    /// Every slot's state, as `[slots, heads, headdim, dstate]`.
-    pub fn states(self) -> ViewMut<'a> {
-        ViewMut::new(self.0.states)
     }
 }
 

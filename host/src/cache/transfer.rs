@@ -6,6 +6,7 @@ use ferromamba_kernels::ops::slots::{TRANSFER_BLOCK_ELEMENTS, TransferParams};
 
 use super::{Layer, LayerMut, not_dense};
 use crate::driver::Launch;
+use crate::error::require;
 use crate::plan::{FLAGS, FLOATS, INDICES, Planner, extents, grid, has_aligned_rows};
 use crate::{Plan, Result, Stream, View, ViewMut};
 
@@ -66,15 +67,16 @@ impl<'a> Transfer<'a> {
         let mut planner = Planner::new(stream);
         let [batch] = extents("state_indices", &self.state_indices, ["batch"])?;
         let [heads, headdim, dstate] = self.layer.state_shape();
-        let Array { address, stride_bytes: [row_bytes, ..], dtype } =
-            planner.array("states", self.states, [batch, heads, headdim, dstate], FLOATS)?;
-        if self.states.layout.dense_from() > 1 {
-            return Err(not_dense("states", &self.states));
-        }
-        let dense = Array { address, stride_bytes: [row_bytes, dtype.size_bytes() as u64], dtype };
+        let dtype = self.layer.config().dtype;
+        require!(
+            FLOATS.contains(&dtype),
+            "layer",
+            dtype,
+            "hold floats (`QuantizeStates` and `DequantizeStates` take 8 bits)"
+        );
+        let dense = bind_dense(&mut planner, self.states, batch, self.layer)?;
         let pool = self.layer.bind(&mut planner)?;
         let elements = heads * headdim * dstate;
-        let holds_runs = |array| has_aligned_rows(array, 4 * array.dtype.size_bytes() as u64);
         let params = TransferParams {
             pool,
             dense,
@@ -95,4 +97,25 @@ impl<'a> Transfer<'a> {
         // SAFETY: the arrays were checked above, and the side that is written came in mutably.
         Ok(unsafe { planner.finish(vec![Launch::new(&TRANSFER_STATES, blocks, params)]) })
     }
+}
+
+/// `rows` dense states of the layer's shape, by row and element.
+pub(super) fn bind_dense<'a>(
+    planner: &mut Planner<'a>,
+    states: View<'a>,
+    rows: u32,
+    layer: Layer<'_>,
+) -> Result<Array<2>> {
+    let [heads, headdim, dstate] = layer.state_shape();
+    let Array { address, stride_bytes: [row_bytes, ..], dtype } =
+        planner.array("states", states, [rows, heads, headdim, dstate], FLOATS)?;
+    if states.layout.dense_from() > 1 {
+        return Err(not_dense("states", &states));
+    }
+    Ok(Array { address, stride_bytes: [row_bytes, dtype.size_bytes() as u64], dtype })
+}
+
+/// Whether states start on runs of four elements.
+pub(super) fn holds_runs(states: &Array<2>) -> bool {
+    has_aligned_rows(states, 4 * states.dtype.size_bytes() as u64)
 }

@@ -189,7 +189,7 @@ impl Checkpoint {
                 format!("activation_scheme must be \"static\" or \"dynamic\", not {other:?}")
             }
         };
-        Err(file_error(&self.path.join("config.json"), problem))
+        Err(file_error(&self.config_path(), problem))
     }
 }
 

@@ -1,19 +1,28 @@
 //! Weights from safetensors files, laid out as Hugging Face saves them.
 
+mod families;
 mod linear;
+mod mixer;
 mod shard;
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+pub use families::Conventions;
+use half::{bf16, f16};
+pub use mixer::LoadOptions;
+use safetensors::Dtype;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 #[cfg(feature = "cli")]
 pub(crate) use shard::dtype_of;
+pub(crate) use shard::stored_as;
 use shard::{Shard, Stored};
 
-use crate::{Error, Result, Stream, Tensor};
+use crate::error::require;
+use crate::plan::FLOATS;
+use crate::{DType, Error, Result, Stream, Tensor};
 
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -25,6 +34,7 @@ struct Config {
 
 #[derive(Debug, Default, Deserialize)]
 struct Quantization {
+    quant_method: Option<String>,
     activation_scheme: Option<String>,
     weight_block_size: Option<Vec<usize>>,
     ignored_layers: Option<Vec<String>>,
@@ -96,6 +106,60 @@ impl Checkpoint {
         let mut tensor = Tensor::zeros(stream, stored.dtype()?, stored.shape)?;
         tensor.view_mut().write_bytes(stream, stored.bytes)?;
         Ok(tensor)
+    }
+
+    /// Uploads a float tensor as `dtype`. It must have `shape`, axes of one element aside, and that is
+    /// checked before anything is allocated.
+    pub fn floats(
+        &self,
+        stream: &Stream,
+        name: &str,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        require!(FLOATS.contains(&dtype), "dtype", dtype, "be one of {FLOATS:?}");
+        let stored = self.get(name)?;
+        let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
+        if !is_float
+            || stored
+                .shape
+                .iter()
+                .filter(|&&extent| extent != 1)
+                .ne(shape.iter().filter(|&&extent| extent != 1))
+        {
+            return Err(stored.error(format!("be F32, BF16 or F16, of {shape:?}")));
+        }
+        let mut tensor = Tensor::zeros(stream, dtype, shape)?;
+        let mut view = tensor.view_mut();
+        match dtype {
+            _ if stored.dtype()? == dtype => view.write_bytes(stream, stored.bytes),
+            DType::BF16 => view.copy_from_slice(
+                stream,
+                &stored.floats()?.into_iter().map(bf16::from_f32).collect::<Vec<_>>(),
+            ),
+            DType::F16 => view.copy_from_slice(
+                stream,
+                &stored.floats()?.into_iter().map(f16::from_f32).collect::<Vec<_>>(),
+            ),
+            _ => view.copy_from_slice(stream, &stored.floats()?),
+        }?;
+        Ok(tensor)
+    }
+
+    fn config_path(&self) -> PathBuf {
+        self.path.join("config.json")
+    }
+
+    /// Some of the keys of `config.json`.
+    pub(crate) fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        if !self.path.is_dir() {
+            return Err(file_error(
+                &self.path,
+                "a model must be opened as a folder, with its config.json",
+            ));
+        }
+        read_json(&self.config_path())?
+            .ok_or_else(|| file_error(&self.config_path(), "it is missing"))
     }
 
     fn get(&self, name: &str) -> Result<Stored<'_>> {

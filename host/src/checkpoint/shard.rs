@@ -113,15 +113,22 @@ impl Stored<'_> {
     }
 }
 
+const DTYPES: [(Dtype, DType); 9] = [
+    (Dtype::F32, DType::F32),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F16, DType::F16),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::I8, DType::I8),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
+    (Dtype::U8, DType::U8),
+    (Dtype::BOOL, DType::U8),
+];
+
 pub fn dtype_of(stored_as: Dtype) -> Option<DType> {
-    Some(match stored_as {
-        Dtype::F32 => DType::F32,
-        Dtype::BF16 => DType::BF16,
-        Dtype::F16 => DType::F16,
-        Dtype::F8_E4M3 => DType::F8E4M3,
-        Dtype::I32 => DType::I32,
-        Dtype::I64 => DType::I64,
-        Dtype::U8 | Dtype::BOOL => DType::U8,
-        _ => return None,
-    })
+    DTYPES.into_iter().find(|pair| pair.0 == stored_as).map(|pair| pair.1)
+}
+
+pub fn stored_as(dtype: DType) -> Dtype {
+    DTYPES.into_iter().find(|pair| pair.1 == dtype).expect("every type is listed").0
 }

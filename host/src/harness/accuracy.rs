@@ -5,6 +5,8 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 
+use super::HostTensor;
+
 /// The sums of squares behind one relative error.
 #[derive(Clone, Copy, Debug, Default)]
 struct Squares {
@@ -49,6 +51,16 @@ impl Comparison {
         }
     }
 
+    /// Compares two matrices of one shape, row by row.
+    pub fn by_row(result: &HostTensor, reference: &HostTensor) -> Self {
+        let (mut comparison, columns) = (Self::default(), reference.shape[1]);
+        for row in 0..reference.shape[0] {
+            let run = row * columns..(row + 1) * columns;
+            comparison.add(&[("row", row)], result.values(run.clone()).zip(reference.values(run)));
+        }
+        comparison
+    }
+
     /// The error over the whole tensor.
     pub fn error(&self) -> f64 {
         self.whole.relative()
@@ -89,6 +101,9 @@ pub struct Bound {
 impl Bound {
     /// For the recurrence's outputs, and for its state before that is rounded for storing.
     pub const SSM: Self = Self { whole: 3e-3, slice: 1e-2 };
+
+    /// For a whole layer in bf16 against f32, over each tensor.
+    pub const LAYER: f64 = 2e-2;
 
     /// The bound against a peer's result, which is itself `peer_error` from the truth.
     pub fn against_peer(self, peer_error: f64) -> Self {

@@ -1,21 +1,30 @@
 //! Case files: one op's inputs and what some other implementation made of them, as safetensors.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 
 use super::accuracy::Measured;
-use super::{HostTensor, fp8, ssd};
+use super::{HostTensor, conv, fp8, gated_norm, layers, ssd};
 use crate::checkpoint::dtype_of;
 use crate::{DType, Stream};
 
 type Checker = fn(&Stream, &CaseFile) -> Result<Vec<Measured>>;
 
 const OPS: &[(&str, Checker)] = &[
-    ("ssd_prefill", ssd::check_file),
+    ("ssd_prefill", ssd::check_prefill_file),
+    ("decode", ssd::check_decode_file),
+    ("replay_decode", ssd::check_replay_decode_file),
+    ("replay_ring", ssd::check_replay_ring_file),
+    ("recover_align", ssd::check_align_file),
+    ("conv_prefill", conv::check_file),
+    ("conv_update", conv::check_file),
+    ("gated_norm", gated_norm::check_file),
+    ("mixer", layers::check_mixer_file),
+    ("checkpoint", layers::check_checkpoint_file),
     ("quant", fp8::check_quantize_file),
     ("rmsnorm", fp8::check_quantize_file),
     ("silu_mul", fp8::check_quantize_file),
@@ -34,6 +43,7 @@ pub fn check(stream: &Stream, path: &Path) -> Result<Vec<Measured>> {
 }
 
 pub struct CaseFile {
+    pub path: PathBuf,
     metadata: HashMap<String, String>,
     tensors: HashMap<String, (Dtype, Vec<usize>, Vec<u8>)>,
 }
@@ -48,7 +58,7 @@ impl CaseFile {
             (name.to_owned(), (view.dtype(), view.shape().to_vec(), view.data().to_vec()))
         };
         let metadata = header.metadata().clone().unwrap_or_default();
-        Ok(Self { metadata, tensors: tensors.iter().map(own).collect() })
+        Ok(Self { path: path.into(), metadata, tensors: tensors.iter().map(own).collect() })
     }
 
     /// A metadata entry that is plain text.
@@ -101,6 +111,13 @@ impl CaseFile {
             tensor.shape
         );
         Ok(tensor)
+    }
+
+    /// Flags of any type as bytes, if they are there.
+    pub fn flags(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self
+            .optional(name)?
+            .map(|flags| flags.to_f32().into_iter().map(|flag| u8::from(flag != 0.0)).collect()))
     }
 
     /// A vector of i32 or i64.

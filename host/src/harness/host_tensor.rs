@@ -46,6 +46,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> f32 {
         DType::BF16 => read::<bf16>(bytes).into(),
         DType::F16 => read::<f16>(bytes).into(),
         DType::F8E4M3 => F8E4M3::from_bits(bytes[0]).to_f32(),
+        DType::I8 => (bytes[0] as i8).into(),
         DType::I32 => read::<i32>(bytes) as f32,
         DType::I64 => read::<i64>(bytes) as f32,
         _ => bytes[0].into(),
@@ -131,6 +132,28 @@ impl HostTensor {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let bytes = self.bytes[rows.start * self.row_bytes()..rows.end * self.row_bytes()].to_vec();
         Self { dtype: self.dtype, shape: [&[rows.len()], &self.shape[1..]].concat(), bytes }
+    }
+
+    /// This, `times` over along the first axis.
+    pub fn repeat(&self, times: usize) -> Self {
+        Self {
+            dtype: self.dtype,
+            shape: [&[times * self.shape[0]], &self.shape[1..]].concat(),
+            bytes: self.bytes.repeat(times),
+        }
+    }
+
+    /// Tensors of one type and row size, one after another along the first axis.
+    pub fn stack(parts: &[Self]) -> Self {
+        let rows = parts.iter().map(|part| part.shape[0]).sum();
+        let bytes = parts.iter().flat_map(|part| &part.bytes).copied().collect();
+        Self { dtype: parts[0].dtype, shape: [&[rows], &parts[0].shape[1..]].concat(), bytes }
+    }
+
+    /// Overwrites the rows from `first` on.
+    pub fn set_rows(&mut self, first: usize, rows: &Self) {
+        let start = first * self.row_bytes();
+        self.bytes[start..][..rows.bytes.len()].copy_from_slice(&rows.bytes);
     }
 
     /// The bytes of one index along the first axis.

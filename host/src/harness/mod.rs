@@ -6,10 +6,14 @@
 
 pub mod accuracy;
 pub mod case_file;
+pub mod conv;
 pub mod fp8;
+pub mod gated_norm;
 mod host_tensor;
+pub mod layers;
 pub mod probe;
 pub mod ssd;
+pub mod states;
 pub mod timing;
 
 pub use host_tensor::{HostTensor, Random};

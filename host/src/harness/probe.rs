@@ -76,7 +76,7 @@ pub fn tiles(
 /// The ragged map of a `[128, 128]` matrix of 16-bit values.
 fn map(stream: &Stream, address: u64) -> Result<TensorMap> {
     let array = Array { address, stride_bytes: [256, 0, 2], dtype: DType::BF16 };
-    stream.device().driver().encode(&ragged::spec(&array, [128, 1, 128]))
+    stream.device().driver().encode(&ragged::spec(&array, [128, 1, 128], ragged::ROWS))
 }
 
 /// Sustained e4m3 FLOPs in a microsecond, from a kernel that does nothing but multiply random codes.

@@ -1,25 +1,26 @@
 //! What each prefill kernel accepts, and how it is launched.
 
 use ferromamba_kernels::abi::{Array, TensorMap};
-use ferromamba_kernels::entry::{SSD_GENERAL, SSD_HOPPER};
-use ferromamba_kernels::ops::ssd::{Problem, Sizes, general, hopper};
+use ferromamba_kernels::entry::{SSD_64, SSD_128, SSD_256, SSD_GENERAL};
+use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, MAX_SORTED_ROWS, Partition};
+use ferromamba_kernels::ops::ssd::{Problem, Sizes, general};
 use ferromamba_kernels::tile::ragged;
 
+use super::{by_dstate, is_tuned_shape};
 use crate::driver::Launch;
 use crate::error::require;
 use crate::plan::{Verdict, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
+/// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
+const SILENT_COST: f64 = 0.5;
+/// Splitting pays from this many chunks in the mean sequence.
+const MIN_SPLIT_CHUNKS: u32 = 4;
+
 pub fn hopper_accepts(problem: &Problem) -> Verdict {
-    let Sizes { tokens, headdim, dstate, .. } = problem.sizes;
-    decline_unless!(
-        (headdim, dstate) == (hopper::HEADDIM, hopper::DSTATE),
-        "it takes headdim {} with dstate {}, not {headdim} with {dstate}",
-        hopper::HEADDIM,
-        hopper::DSTATE
-    );
+    is_tuned_shape(&problem.sizes, hopper::WARP_ROWS)?;
     decline_unless!(problem.x.dtype == DType::BF16, "it takes bf16, not {}", problem.x.dtype);
-    decline_unless!(tokens > 0, "TMA cannot address a tensor of no tokens");
+    decline_unless!(problem.packing.tokens > 0, "TMA cannot address a tensor of no tokens");
     let Problem { x, b, c, z, out, .. } = problem;
     for (argument, array) in [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)] {
         suits_tma(argument, array)?;
@@ -27,30 +28,62 @@ pub fn hopper_accepts(problem: &Problem) -> Verdict {
     suits_tma("layer", &problem.pool.states)
 }
 
-pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
-    let Sizes { tokens, heads, heads_per_group, headdim, dstate, .. } = problem.sizes;
-    let map = |array: &Array<3>, shape| match array.is_present() {
-        true => device.driver().encode(&ragged::spec(array, shape)),
-        false => Ok(TensorMap::ABSENT),
+/// How the tuned kernel's grid shares the work, and how many blocks it has.
+fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)> {
+    let (Sizes { heads, heads_per_group, headdim, .. }, packing) =
+        (problem.sizes, &problem.packing);
+    let strips = headdim.div_ceil(hopper::STRIP);
+    let (with_tail, items) =
+        (grid("state_indices", &[packing.rows(), heads, strips])?, packing.batch * heads * strips);
+    let is_long = items > 0 && packing.tokens / packing.batch >= MIN_SPLIT_CHUNKS * hopper::CHUNK;
+    // A GPU's SMs come in groups of an even size, so only pairs can fill it.
+    let fits = |parts: &u32| {
+        is_long
+            && items
+                <= (multiprocessors - if *parts == 2 { 0 } else { multiprocessors / 8 }) / parts
     };
-    let (by_head, by_group) = ([tokens, heads, headdim], [tokens, heads / heads_per_group, dstate]);
-    let params = hopper::Params {
-        x: map(&problem.x, by_head)?,
-        b: map(&problem.b, by_group)?,
-        c: map(&problem.c, by_group)?,
-        z: map(&problem.z, by_head)?,
-        out: map(&problem.out, by_head)?,
-        problem,
-        tune: crate::tune("TUNE", 1),
-    };
-    let cluster = if heads_per_group.is_multiple_of(hopper::CLUSTER) {
-        crate::tune("CLUSTER", hopper::CLUSTER)
+    let parts = (2..=MAX_PARTS as u32).rev().find(fits).unwrap_or(1).min(crate::tune("PARTS", 4));
+    let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) {
+        crate::tune("CLUSTER", 2)
     } else {
         1
     };
-    let resident = device.info().multiprocessors as u32 / cluster * cluster;
-    let blocks = grid("state_indices", &[problem.sizes.rows(), heads])?.min(resident);
-    Ok(Launch::new(&SSD_HOPPER, blocks, params).in_clusters_of(cluster).early())
+    let blocks =
+        if parts > 1 { items * parts } else { with_tail.min(multiprocessors / sharers * sharers) };
+
+    // Each part ends when the first does, so their lengths fall geometrically.
+    let silent = f64::from(crate::tune("SILENT", (SILENT_COST * 100.0) as u32)) / 100.0;
+    let before = |part: u32| 1.0 - (1.0 - silent).powi(part as i32);
+    let starts = std::array::from_fn(|part| {
+        (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32
+    });
+    let sorts = items > blocks && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
+    Ok((Partition { strips, sharers, parts, starts, sorts }, blocks))
+}
+
+/// The launch for a problem that the tuned kernel accepts.
+pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
+    let (Sizes { heads, heads_per_group, headdim, dstate }, tokens) =
+        (problem.sizes, problem.packing.tokens);
+    let map = |array: &Array<3>, shape, box_rows| match array.is_present() {
+        true => device.driver().encode(&ragged::spec(array, shape, box_rows)),
+        false => Ok(TensorMap::ABSENT),
+    };
+    let (by_head, by_group) = ([tokens, heads, headdim], [tokens, heads / heads_per_group, dstate]);
+    let (partition, blocks) = partition(&problem, device.info().multiprocessors as u32)?;
+    let params = hopper::Params {
+        x: map(&problem.x, by_head, hopper::CHUNK)?,
+        b: map(&problem.b, by_group, hopper::CHUNK)?,
+        c: map(&problem.c, by_group, hopper::CHUNK)?,
+        z: map(&problem.z, by_head, hopper::CHUNK)?,
+        out: map(&problem.out, by_head, hopper::WARP_ROWS)?,
+        problem,
+        partition,
+    };
+    let kernel = by_dstate([&SSD_64, &SSD_128, &SSD_256], &problem.sizes);
+    Ok(Launch::new(kernel, blocks, params)
+        .in_clusters_of(partition.sharers * partition.parts)
+        .early())
 }
 
 pub fn general(device: &Device, problem: Problem) -> Result<Launch> {
@@ -60,7 +93,7 @@ pub fn general(device: &Device, problem: Problem) -> Result<Launch> {
     require!(row_bytes <= room, "b", dstate, "have a dstate below {} on this device", room / 4);
     let rows_per_block = general::MAX_ROWS.min(headdim).min((room / row_bytes) as u32);
     let params = general::Params { problem, rows_per_block };
-    let blocks = grid("state_indices", &[problem.sizes.rows(), heads, params.blocks_per_head()])?;
+    let blocks = grid("state_indices", &[problem.packing.rows(), heads, params.blocks_per_head()])?;
     Ok(Launch::new(&SSD_GENERAL, blocks, params)
         .with_extra_shared(rows_per_block as usize * row_bytes))
 }

@@ -7,13 +7,35 @@
 //! ```
 //!
 //! Head `h` takes B and C from group `h / (heads / groups)`.
+//!
+//! | To | Use |
+//! |---|---|
+//! | take in a prompt | [`Prefill`] |
+//! | decode, storing the state at each step | [`Decode::new`] |
+//! | decode or speculate by ReplaySSM | [`Decode::replay`], [`Accept`], [`Materialize`] |
+//! | speculate by RecoverSSM | [`Decode::verify`], [`Commit`], [`Align`], or a [`Coordinator`] |
 
+mod coordinator;
+mod decode;
+mod fold;
 mod kernels;
+mod options;
 mod prefill;
+mod recover;
+mod replay;
 
+pub use coordinator::{Coordinator, Mamba2Group, Mamba2Step, Recoverable, RequestTables, Sampled};
+pub use decode::Decode;
+use ferromamba_kernels::ops::ssd::Sizes;
+use ferromamba_kernels::ops::ssd::decode::WARPS;
 pub use prefill::{Prefill, Snapshots};
+pub use recover::{Align, Blocks, Commit, Records, VerifiedRows};
+pub use replay::{Accept, Materialize};
 
-use crate::View;
+use crate::plan::{Verdict, decline_unless, grid};
+use crate::{Result, View};
+
+const TUNED_DSTATES: [u32; 3] = [64, 128, 256];
 
 /// The recurrence's required inputs. They may have any strides, such as those of column slices of
 /// one projection.
@@ -40,4 +62,30 @@ pub struct Batch<'a> {
     pub cu_seqlens: View<'a>,
     /// `[batch]`: each row's slot. A padding row changes no state, and its outputs are zero.
     pub state_indices: View<'a>,
+}
+
+/// The size of a grid with one warp for each combination of `factors`.
+fn warp_grid(factors: &[u32]) -> Result<u32> {
+    Ok(grid("state_indices", factors)?.div_ceil(WARPS))
+}
+
+/// Whether a tuned kernel, which takes rows of the state `rows` at a time, has this shape.
+fn is_tuned_shape(&Sizes { headdim, dstate, .. }: &Sizes, rows: u32) -> Verdict {
+    decline_unless!(
+        TUNED_DSTATES.contains(&dstate),
+        "it takes a dstate of {TUNED_DSTATES:?}, not {dstate}"
+    );
+    decline_unless!(
+        headdim.is_multiple_of(rows),
+        "it takes a headdim that is a multiple of {rows}, not {headdim}"
+    );
+    Ok(())
+}
+
+/// Picks among a kernel for each of the tuned dstates.
+fn by_dstate<T: Copy>(kernels: [T; 3], sizes: &Sizes) -> T {
+    kernels[TUNED_DSTATES
+        .iter()
+        .position(|&dstate| dstate == sizes.dstate)
+        .expect("the shape is a tuned one")]
 }

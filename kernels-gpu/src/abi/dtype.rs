@@ -15,6 +15,8 @@ pub enum DType {
     F16,
     /// OCP e4m3 (`float8_e4m3fn`): at most 448, with NaN but no infinity.
     F8E4M3,
+    /// A signed byte.
+    I8,
     /// A signed 32-bit integer.
     I32,
     /// A signed 64-bit integer.
@@ -24,11 +26,17 @@ pub enum DType {
 }
 
 impl DType {
+    /// The state type whose discriminant is `code`. An enum cannot be a const generic.
+    #[doc(hidden)]
+    pub const fn of_state(code: u32) -> Self {
+        [Self::F32, Self::BF16, Self::F16, Self::F8E4M3, Self::I8][code as usize]
+    }
+
     /// The size of one element.
     #[inline(always)]
     pub const fn size_bytes(self) -> usize {
         match self {
-            Self::U8 | Self::F8E4M3 => 1,
+            Self::U8 | Self::I8 | Self::F8E4M3 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -43,6 +51,7 @@ impl fmt::Display for DType {
             Self::BF16 => "bf16",
             Self::F16 => "f16",
             Self::F8E4M3 => "e4m3",
+            Self::I8 => "i8",
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",

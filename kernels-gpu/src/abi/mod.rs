@@ -1,10 +1,12 @@
 //! The types that cross from the host to a kernel. Each op's own parameters are in its module.
 
 mod dtype;
+mod pool;
 mod status;
 mod tensor_map;
 
 pub use dtype::DType;
+pub use pool::{Cursor, Lookup, Pages, Pool};
 pub use status::{Fault, Status};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 
@@ -38,42 +40,5 @@ impl<const RANK: usize> Array<RANK> {
             address += u64::from(index[axis]) * self.stride_bytes[axis];
         }
         address
-    }
-}
-
-/// One layer of a state cache: dense states, a fixed distance apart.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct Pool {
-    /// Indexed by slot, then by element of the slot's state.
-    pub states: Array<2>,
-    /// How many slots there are.
-    pub slots: u32,
-    /// A slot whose index means padding, or -1.
-    pub null_slot: i32,
-}
-
-/// What a slot index read on the device turns out to be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lookup {
-    /// A slot of the pool.
-    Slot(u32),
-    /// Negative, or the null slot.
-    Padding,
-    /// Past the pool's end.
-    OutOfRange,
-}
-
-impl Pool {
-    /// Classifies a slot index.
-    #[inline(always)]
-    pub fn lookup(&self, index: i64) -> Lookup {
-        if index < 0 || index == i64::from(self.null_slot) {
-            Lookup::Padding
-        } else if index < i64::from(self.slots) {
-            Lookup::Slot(index as u32)
-        } else {
-            Lookup::OutOfRange
-        }
     }
 }

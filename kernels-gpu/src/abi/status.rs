@@ -15,10 +15,20 @@ pub enum Fault {
     BadSequenceBounds = 2,
     /// `cu_snapshots` is out of order or range, or offsets decrease or pass the sequence's end.
     BadSnapshots = 3,
+    /// A decode row has more tokens than the call allows.
+    TooManyTokens = 4,
+    /// An index or count that is not a slot is out of range.
+    IndexOutOfRange = 5,
 }
 
 impl Fault {
-    const ALL: [Self; 3] = [Self::SlotOutOfRange, Self::BadSequenceBounds, Self::BadSnapshots];
+    const ALL: [Self; 5] = [
+        Self::SlotOutOfRange,
+        Self::BadSequenceBounds,
+        Self::BadSnapshots,
+        Self::TooManyTokens,
+        Self::IndexOutOfRange,
+    ];
 }
 
 impl fmt::Display for Fault {
@@ -27,6 +37,8 @@ impl fmt::Display for Fault {
             Self::SlotOutOfRange => "a slot index is past the end of the cache",
             Self::BadSequenceBounds => "cu_seqlens is negative, decreases or passes the last token",
             Self::BadSnapshots => "its snapshots are out of order or out of range",
+            Self::TooManyTokens => "it has more tokens than the step allows",
+            Self::IndexOutOfRange => "an index into another table is out of range",
         })
     }
 }

@@ -33,7 +33,7 @@ fn try_kernel(tweak: impl FnOnce(&mut Launch), kernel: fn(&World)) -> Result<Vec
     let mut words = vec![1u32; WORDS];
     let buffer = words.as_mut_ptr().expose_provenance() as u64;
     let array = Array { address: buffer, stride_bytes: [128, 128, 2], dtype: DType::BF16 };
-    let map = encode_tensor_map(&ragged::spec(&array, [64, 1, 64])).unwrap();
+    let map = encode_tensor_map(&ragged::spec(&array, [64, 1, 64], 64)).unwrap();
     let allocation = buffer..buffer + 4 * WORDS as u64;
     let mut launch = Launch {
         blocks: 1,

@@ -121,3 +121,40 @@ pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
         model: u32::from_le_bytes([a, b, c, d].map(crate::tile::e4m3::encode)),
     )
 }
+
+/// The largest integer that is at most `x`.
+#[inline(always)]
+pub fn floor(x: f32) -> f32 {
+    instruction!(ptx: pure!("cvt.rmi.f32.f32 {}, {};", in(reg32) x), model: x.floor())
+}
+
+/// Picks four of the eight bytes of `low` and `high`: a hex digit of `selector` for each, the lowest
+/// first.
+#[inline(always)]
+pub fn pick_bytes(low: u32, high: u32, selector: u32) -> u32 {
+    instruction!(
+        ptx: pure!("prmt.b32 {}, {}, {}, {};", in(reg32) low, in(reg32) high, in(reg32) selector),
+        model: {
+            let bytes: [u8; 8] = bytemuck::cast([low, high]);
+            u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 15) as usize]))
+        },
+    )
+}
+
+/// Widens the two e4m3 in the low half of `codes` to a pair of f16. Hopper only.
+#[inline(always)]
+pub fn e4m3_to_f16(codes: u32) -> u32 {
+    instruction!(
+        ptx: pure!("cvt.rn.f16x2.e4m3x2 {}, {};", in(reg16) codes as u16),
+        model: pack_f16([codes as u8, (codes >> 8) as u8].map(crate::tile::e4m3::decode)),
+    )
+}
+
+/// `value & mask | bits`. Given two constants, the compiler would take two instructions.
+#[inline(always)]
+pub fn mask_into(value: u32, mask: u32, bits: u32) -> u32 {
+    instruction!(
+        ptx: pure!("lop3.b32 {}, {}, {}, {}, 0xea;", in(reg32) value, in(reg32) mask, in(reg32) bits),
+        model: value & mask | bits,
+    )
+}

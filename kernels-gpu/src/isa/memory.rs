@@ -123,6 +123,16 @@ pub unsafe fn load<T: Pod>(address: u64) -> T {
     instruction!(ptx: load!("global", reg64, address), model: global::load(address))
 }
 
+/// As [`load`] if the value is `wanted`, and otherwise zeros.
+///
+/// # Safety
+/// If it is wanted, as for [`load`].
+#[inline(always)]
+pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
+    // SAFETY: the caller's promise.
+    if wanted { unsafe { load(address) } } else { T::zeroed() }
+}
+
 /// Writes global memory.
 ///
 /// # Safety
@@ -194,5 +204,22 @@ pub unsafe fn atomic_max(address: u64, value: u64) {
     instruction!(
         ptx: effect!("red.global.max.u64 [{}], {};", in(reg64) address, in(reg64) value),
         model: global::store(address, value.max(global::load(address))),
+    )
+}
+
+/// Adds 1 to a `u32` in global memory, or makes it 0 if it is `last`, atomically. Gives its old
+/// value.
+///
+/// # Safety
+/// The address must be writable and aligned to 4.
+#[inline(always)]
+pub unsafe fn atomic_count(address: u64, last: u32) -> u32 {
+    instruction!(
+        ptx: value!(reg32, "atom.global.inc.u32 {}, [{}], {};", in(reg64) address, in(reg32) last),
+        model: {
+            let old: u32 = global::load(address);
+            global::store(address, if old >= last { 0 } else { old + 1 });
+            old
+        },
     )
 }

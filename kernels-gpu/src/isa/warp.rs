@@ -15,6 +15,12 @@ pub fn shuffle(value: u32, source: u32) -> u32 {
     )
 }
 
+/// As [`shuffle`], for a float.
+#[inline(always)]
+pub fn shuffle_f32(value: f32, source: u32) -> f32 {
+    f32::from_bits(shuffle(value.to_bits(), source))
+}
+
 /// Returns a `value` that all lanes share, in a way that tells `ptxas` so.
 #[inline(always)]
 pub fn uniform(value: u32) -> u32 {
@@ -41,48 +47,70 @@ pub fn elect() -> bool {
     elected != 0
 }
 
-/// Loads four 8 x 8 matrices of 16-bit values, each transposed. Lanes `8i..8i + 8` give the shared
-/// addresses of matrix `i`'s rows.
-#[inline(always)]
-pub fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
-    instruction!(
-        ptx: {
-            let (a, b, c, d);
-            effect!(
-                "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{}, {}, {}, {}}}, [{}];",
-                out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) row_address
-            );
-            [a, b, c, d]
-        },
-        model: warp::load_matrices_transposed(row_address),
-    )
-}
-
-macro_rules! store_matrices {
+macro_rules! load_matrices {
     ($(#[$doc:meta])* $name:ident, $modifier:literal, $transposed:literal) => {
         $(#[$doc])*
         #[inline(always)]
-        pub fn $name(row_address: u32, matrices: [u32; 4]) {
+        pub fn $name(row_address: u32) -> [u32; 4] {
             instruction!(
-                ptx: effect!(
-                    concat!(
-                        "stmatrix.sync.aligned.m8n8.x4", $modifier,
-                        ".shared.b16 [{}], {{{}, {}, {}, {}}};"
-                    ),
-                    in(reg32) row_address, in(reg32) matrices[0], in(reg32) matrices[1],
-                    in(reg32) matrices[2], in(reg32) matrices[3]
-                ),
-                model: warp::store_matrices(row_address, matrices, $transposed),
+                ptx: {
+                    let (a, b, c, d);
+                    effect!(
+                        concat!(
+                            "ldmatrix.sync.aligned.m8n8.x4", $modifier,
+                            ".shared.b16 {{{}, {}, {}, {}}}, [{}];"
+                        ),
+                        out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) row_address
+                    );
+                    [a, b, c, d]
+                },
+                model: warp::load_matrices(row_address, $transposed),
             )
         }
     };
 }
 
-store_matrices! {
-    /// Stores four 8 x 8 matrices, addressed as in [`load_matrices_transposed`]. Hopper only.
-    store_matrices, "", false
+load_matrices! {
+    /// Loads four 8 x 8 matrices of 16-bit values. Lanes `8i..8i + 8` give the shared addresses of
+    /// matrix `i`'s rows.
+    load_matrices, "", false
 }
-store_matrices! {
-    /// The inverse of [`load_matrices_transposed`]. Hopper only.
-    store_matrices_transposed, ".trans", true
+
+load_matrices! {
+    /// As [`load_matrices`], with each transposed.
+    load_matrices_transposed, ".trans", true
+}
+
+/// The inverse of [`load_matrices`]. Hopper only.
+#[inline(always)]
+pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
+    instruction!(
+        ptx: effect!(
+            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) row_address, in(reg32) matrices[0], in(reg32) matrices[1],
+            in(reg32) matrices[2], in(reg32) matrices[3]
+        ),
+        model: warp::store_matrices(row_address, matrices),
+    )
+}
+
+/// `sums + a · b` for a 16 x 16 and a 16 x 8 matrix of bf16, laid out as one warp's share of a
+/// [fragment](crate::tile::fragment). Register `j` of `b` is column `lane / 4`, from row
+/// `8 * j + 2 * (lane % 4)`.
+#[inline(always)]
+pub fn multiply(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+    instruction!(
+        ptx: {
+            let mut d = sums;
+            effect!(
+                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+                    {{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
+                inout(reg32) d[0], inout(reg32) d[1], inout(reg32) d[2], inout(reg32) d[3],
+                in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
+                in(reg32) b[0], in(reg32) b[1]
+            );
+            d
+        },
+        model: warp::multiply(sums, a, b),
+    )
 }

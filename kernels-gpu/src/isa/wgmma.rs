@@ -65,6 +65,21 @@ pub fn pin_accumulator<const REGISTERS: usize>(d: &mut [f32; REGISTERS]) {
     )
 }
 
+/// An accumulator for a product that replaces it. It costs no instruction, and holds anything.
+#[inline(always)]
+pub fn unset<const REGISTERS: usize>() -> [f32; REGISTERS] {
+    instruction!(
+        ptx: {
+            let mut d = [0.0; REGISTERS];
+            for i in 0..REGISTERS {
+                effect!("// unset {}", out(reg32) d[i]);
+            }
+            d
+        },
+        model: [f32::NAN; REGISTERS],
+    )
+}
+
 /// Makes the compiler finish computing an A fragment before this point.
 #[inline(always)]
 pub fn pin_fragment(a: &mut [u32; 4]) {
@@ -146,7 +161,7 @@ macro_rules! bf16_accumulators {
     )+};
 }
 
-bf16_accumulators!(32 => 64, 64 => 128);
+bf16_accumulators!(4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192, 128 => 256);
 
 /// A thread's share of an f32 accumulator of e4m3 products: `N / 2` registers. K is 32.
 pub trait E4m3Accumulator {

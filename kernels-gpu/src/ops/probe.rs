@@ -31,6 +31,12 @@ pub enum Probe {
     FmaBf16x2,
     Rsqrt,
     PackE4m3,
+    Floor,
+    PickBytes,
+    MaskInto,
+    E4m3ToF16,
+    WarpMultiply,
+    AtomicCount,
     Softplus,
     Shuffle,
     WarpMax,
@@ -41,7 +47,7 @@ pub enum Probe {
     TmaStore,
     LoadTransposed,
     StoreFragment,
-    StoreTransposed,
+    LoadFragment,
     SharedByShared,
     RegistersByShared,
     RegistersByTransposed,
@@ -132,6 +138,23 @@ pub unsafe fn lanes(params: &Params) {
         Probe::FmaBf16x2 => math::fma_bf16x2(words[0], words[1], words[2]),
         Probe::Rsqrt => math::rsqrt(a).to_bits(),
         Probe::PackE4m3 => math::pack_e4m3([a, b, c, d]),
+        Probe::Floor => math::floor(a).to_bits(),
+        Probe::PickBytes => math::pick_bytes(words[0], words[1], words[2]),
+        Probe::MaskInto => math::mask_into(words[0], words[1], words[2]),
+        Probe::E4m3ToF16 => math::e4m3_to_f16(words[0]),
+        // The words are A's fragment, and the first two B's. Block `i` gives register `i`.
+        Probe::WarpMultiply => {
+            let [a, b, c, d] = warp::multiply([1.0; 4], words, [words[0], words[1]]);
+            match thread::block() {
+                0 => a,
+                1 => b,
+                2 => c,
+                _ => d,
+            }
+            .to_bits()
+        }
+        // SAFETY: the word is the input's last for thread 0, which nothing else uses.
+        Probe::AtomicCount => unsafe { memory::atomic_count(params.input + 12, words[0]) },
         Probe::Softplus => scalar::softplus(a).to_bits(),
         Probe::Shuffle => warp::shuffle(words[0], words[1]),
         Probe::WarpMax => warp::max(words[0]),
@@ -237,8 +260,8 @@ pub unsafe fn tiles(params: &Params) {
                     Probe::StoreFragment => {
                         right.store_fragment(seat, step, transposed[step as usize])
                     }
-                    Probe::StoreTransposed => {
-                        right.store_transposed(seat, step, transposed[step as usize])
+                    Probe::LoadFragment => {
+                        right.store_fragment(seat, step, left.load_fragment(seat, step))
                     }
                     _ => {}
                 }
@@ -293,7 +316,7 @@ unsafe fn load_slabs(params: &Params, shared: Smem<Shared>) {
     }
     sync::block();
     sync::cluster();
-    ready.at(0).arrive_as_warp_in_cluster();
+    ready.at(0).arrive_in_cluster();
     ready.wait(Turn::FIRST);
     if thread::index() == 0 {
         loaded.at(0).arrive_expecting(size_of::<[Tile<64>; 2]>());

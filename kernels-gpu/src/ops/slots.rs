@@ -1,7 +1,5 @@
 //! Copies of whole states: between slots, and between slots and a dense batch.
 
-use bytemuck::Pod;
-
 use crate::abi::{Array, DType, Fault, Lookup, Pool, Status};
 use crate::isa::{memory, thread};
 use crate::tile::global::{pack, unpack};
@@ -46,28 +44,31 @@ pub unsafe fn copy(params: &CopyParams) {
     let layer =
         unsafe { params.layers.integer([thread::block() / params.blocks_per_layer]) } as u64;
     let start = u64::from(thread::block() % params.blocks_per_layer) * COPY_BLOCK_BYTES;
-    // SAFETY: the caller's promise; a state's elements are at least 2 bytes wide.
+    // SAFETY: the caller's promise.
     unsafe {
         if params.aligned {
-            copy_pass::<[u32; 4]>(params, layer, start);
+            copy_vectors(params, layer, start);
         } else {
-            for pass in 0..8 {
-                copy_pass::<u16>(params, layer, start + pass * COPY_BLOCK_BYTES / 8);
+            let end = params.state_bytes.min(start + COPY_BLOCK_BYTES);
+            for offset in (start + u64::from(thread::index())..end).step_by(THREADS as usize) {
+                let byte = memory::load_narrow(
+                    layer + params.from_bytes + offset,
+                    u32::from(!params.zero),
+                );
+                memory::store_byte(layer + params.to_bytes + offset, byte as u8);
             }
         }
     }
 }
 
-/// Moves [`IN_FLIGHT`] units for each thread, from byte `start` of the state on.
+/// Moves [`IN_FLIGHT`] vectors for each thread, from byte `start` of the state on.
 ///
 /// # Safety
-/// As for [`copy`], with everything aligned to a `Unit`.
+/// As for [`copy`], with everything aligned to 16 bytes.
 #[inline(always)]
-unsafe fn copy_pass<Unit: Pod>(params: &CopyParams, layer: u64, start: u64) {
-    let offset = |i: usize| {
-        start + u64::from(i as u32 * THREADS + thread::index()) * size_of::<Unit>() as u64
-    };
-    let mut units = [Unit::zeroed(); IN_FLIGHT];
+unsafe fn copy_vectors(params: &CopyParams, layer: u64, start: u64) {
+    let offset = |i: usize| start + u64::from(i as u32 * THREADS + thread::index()) * 16;
+    let mut units = [[0u32; 4]; IN_FLIGHT];
     for i in 0..IN_FLIGHT {
         if !params.zero && offset(i) < params.state_bytes {
             // SAFETY: the offset is inside the source.
@@ -127,6 +128,10 @@ pub unsafe fn transfer(params: &TransferParams) {
         }
         _ => None,
     };
+    if let (Some(slot), true, 0, 0) = (slot, params.to_pool, start, thread::index()) {
+        // SAFETY: the slot was checked.
+        unsafe { params.pool.pages.clear_cursor(slot) };
+    }
     let (pool, dense) = (params.pool.states, params.dense);
     let ((from, from_row), (to, to_row)) = match (slot, params.to_pool) {
         (Some(slot), true) => ((dense, row), (pool, slot)),
@@ -164,7 +169,7 @@ pub unsafe fn transfer(params: &TransferParams) {
 /// # Safety
 /// The run must be inside the array and aligned to its size.
 #[inline(always)]
-unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
+pub(super) unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
     // SAFETY: the caller's promise.
     unsafe {
         if array.dtype == DType::F32 {
@@ -177,7 +182,7 @@ unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
 }
 
 #[inline(always)]
-fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
+pub(super) fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
     let ([a, b], [c, d]) = (unpack(dtype, bits[0]), unpack(dtype, bits[1]));
     if dtype == DType::F32 { bits.map(f32::from_bits) } else { [a, b, c, d] }
 }
@@ -185,7 +190,7 @@ fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
 /// # Safety
 /// As for [`load_run`], in a writable array.
 #[inline(always)]
-unsafe fn store_run(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
+pub(super) unsafe fn store_run(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
     // SAFETY: the caller's promise.
     unsafe {
         if array.dtype == DType::F32 {

@@ -110,6 +110,17 @@ impl<const RANK: usize> Array<RANK> {
         i64::from(high) << 32 | i64::from(low)
     }
 
+    /// As [`Self::integer`], but `default` if the array is absent.
+    ///
+    /// # Safety
+    /// As for [`Self::float`].
+    #[inline(always)]
+    pub unsafe fn integer_or(&self, index: [u32; RANK], default: i64) -> i64 {
+        // SAFETY: the caller's promise.
+        let value = unsafe { self.integer(index) };
+        if self.is_present() { value } else { default }
+    }
+
     /// Reads a byte as a flag, which is false if the array is absent.
     ///
     /// # Safety

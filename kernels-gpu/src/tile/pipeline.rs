@@ -24,6 +24,19 @@ impl<const STAGES: usize> Turn<STAGES> {
         self.stage
     }
 
+    /// The turn that comes `turns` after the first.
+    #[inline(always)]
+    pub fn after(turns: u32) -> Self {
+        Self { stage: turns % STAGES as u32, lap_parity: turns / STAGES as u32 % 2 }
+    }
+
+    /// The turn after this one.
+    #[inline(always)]
+    pub fn next(mut self) -> Self {
+        self.advance();
+        self
+    }
+
     /// Moves to the next stage.
     #[inline(always)]
     pub fn advance(&mut self) {
@@ -85,10 +98,10 @@ impl Smem<Barrier> {
         }
     }
 
-    /// As [`Self::arrive_as_warp`], in every block of the cluster.
+    /// Arrives once for the whole warp in every block of the cluster. The warp must have just met,
+    /// as it does in waiting for a product.
     #[inline(always)]
-    pub fn arrive_as_warp_in_cluster(self) {
-        warp::sync();
+    pub fn arrive_in_cluster(self) {
         if thread::lane() < thread::cluster_blocks() {
             mbarrier::arrive_at(self.address(), thread::lane());
         }

@@ -7,13 +7,14 @@
 
 use crate::abi::{Array, Swizzle, TensorMapSpec};
 
-/// Tokens in a box.
+/// The most tokens in a box.
 pub const ROWS: u32 = 64;
 /// 16-bit elements in a box's row.
 pub const COLUMNS: u32 = 64;
 
-/// The map of a 16-bit tensor of shape `[tokens, heads, width]` whose last axis is dense.
-pub fn spec(tensor: &Array<3>, [tokens, heads, width]: [u32; 3]) -> TensorMapSpec {
+/// The map of a 16-bit tensor of shape `[tokens, heads, width]` whose last axis is dense. A box
+/// has `box_rows` tokens, at most [`ROWS`].
+pub fn spec(tensor: &Array<3>, [tokens, heads, width]: [u32; 3], box_rows: u32) -> TensorMapSpec {
     let [token_stride, head_stride, _] = tensor.stride_bytes;
     TensorMapSpec {
         // The window that ends at token 0 lies before the tensor, but no box has a row in it.
@@ -22,12 +23,12 @@ pub fn spec(tensor: &Array<3>, [tokens, heads, width]: [u32; 3]) -> TensorMapSpe
         rank: 4,
         shape: [width, heads, ROWS, tokens + 1].map(u64::from),
         stride_bytes: [head_stride, token_stride, token_stride],
-        box_shape: [COLUMNS, 1, ROWS, 1],
+        box_shape: [COLUMNS, 1, box_rows, 1],
         swizzle: Swizzle::Bytes128,
     }
 }
 
-/// The box that holds tokens `start..start + len` of one head, from column `slab * COLUMNS`.
+/// The box that holds the first of one head's tokens `start..start + len`, from column `slab * COLUMNS`.
 #[inline(always)]
 pub fn coordinates(start: u32, len: u32, head: u32, slab: u32) -> [u32; 4] {
     [slab * COLUMNS, head, ROWS - len, start + len]

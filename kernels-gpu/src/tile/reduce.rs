@@ -39,6 +39,23 @@ pub fn run_amax(value: f32, lanes: u32) -> f32 {
     f32::from_bits(bits)
 }
 
+/// As [`run_amax`] of `magnitudes[lane % 4]`, for runs of at least four. Lanes trade halves of what
+/// they hold, so four reductions cost one more shuffle than one does.
+#[inline(always)]
+pub fn run_amax_of_four(magnitudes: [f32; 4], lanes: u32) -> f32 {
+    let trade = |[low, high]: [u32; 2], distance: u32| {
+        let (kept, given) = if thread::lane() & distance == 0 { (low, high) } else { (high, low) };
+        kept.max(of_lane_across(given, distance))
+    };
+    let [a, b, c, d] = magnitudes.map(f32::to_bits);
+    let mut bits = trade([trade([a, b], 1), trade([c, d], 1)], 2);
+    for level in 2..WARP.ilog2() {
+        let other = of_lane_across(bits, 1 << level);
+        bits = if 1 << level < lanes { bits.max(other) } else { bits };
+    }
+    f32::from_bits(bits)
+}
+
 /// Extends a reduction over a warp, for which 0 is neutral, to the block. A kernel uses each
 /// `scratch` once.
 #[inline(always)]

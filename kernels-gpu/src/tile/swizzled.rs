@@ -38,31 +38,30 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
         self.offset(row * ROW_BYTES)
     }
 
-    /// Stores a 64-row matrix's 16-bit columns `16 * step..` as they are.
+    /// Loads a 64-row matrix's 16-bit columns `16 * step..`.
+    #[inline(always)]
+    pub fn load_fragment(self, seat: Seat, step: u32) -> Fragment {
+        warp::load_matrices(self.fragment_address(seat, step))
+    }
+
+    /// The inverse of [`Self::load_fragment`].
     #[inline(always)]
     pub fn store_fragment(self, seat: Seat, step: u32, fragment: Fragment) {
-        let row = 16 * seat.warp + seat.lane % 16;
-        let offset = piece_offset(row, 2 * step + seat.lane / 16);
-        warp::store_matrices(self.address() + offset, fragment);
+        warp::store_matrices(self.fragment_address(seat, step), fragment);
+    }
+
+    #[inline(always)]
+    fn fragment_address(self, seat: Seat, step: u32) -> u32 {
+        self.address() + piece_offset(16 * seat.warp + seat.lane % 16, 2 * step + seat.lane / 16)
     }
 
     /// Loads columns `16 * step..` of the tile's transpose.
     #[inline(always)]
     pub fn load_transposed(self, seat: Seat, step: u32) -> Fragment {
-        warp::load_matrices_transposed(self.transposed_address(seat, step))
-    }
-
-    /// The inverse of [`Self::load_transposed`].
-    #[inline(always)]
-    pub fn store_transposed(self, seat: Seat, step: u32, fragment: Fragment) {
-        warp::store_matrices_transposed(self.transposed_address(seat, step), fragment);
-    }
-
-    #[inline(always)]
-    fn transposed_address(self, seat: Seat, step: u32) -> u32 {
-        let row = seat.lane / 16 * 8 + seat.lane % 8;
-        let piece = 2 * seat.warp + seat.lane / 8 % 2;
-        self.address() + piece_offset(row, piece) + step * 16 * ROW_BYTES
+        let (row, piece) = (seat.lane / 16 * 8 + seat.lane % 8, 2 * seat.warp + seat.lane / 8 % 2);
+        warp::load_matrices_transposed(
+            self.address() + piece_offset(row, piece) + step * 16 * ROW_BYTES,
+        )
     }
 }
 

@@ -40,7 +40,7 @@ fn inputs() -> impl Strategy<Value = Input> {
         1..9usize,
         units,
         0..3usize,
-        select(&[8, 32, 64, 128, 256]),
+        select(&[32, 64, 128, 256]),
     )
         .prop_map(|(dtype, rows, units, margin, group)| Input {
             tier: Tier::Tuned,

@@ -139,8 +139,12 @@ fn padding_rows_change_nothing_also_when_a_graph_is_replayed_with_new_ones() {
             pool: outcome.pool,
             ..first.clone()
         };
-        call.cu_seqlens.view_mut().copy_from_slice(&stream, &second.cu_seqlens).unwrap();
-        call.state_indices.view_mut().copy_from_slice(&stream, &second.state_indices).unwrap();
+        call.operands.cu_seqlens.view_mut().copy_from_slice(&stream, &second.cu_seqlens).unwrap();
+        call.operands
+            .state_indices
+            .view_mut()
+            .copy_from_slice(&stream, &second.state_indices)
+            .unwrap();
         graph.replay().unwrap();
         second.verify(&call.outcome(&stream).unwrap()).unwrap();
     }

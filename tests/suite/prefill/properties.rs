@@ -125,3 +125,58 @@ proptest! {
         check(&case, Placement { margin, slot_gap, wide_indices }, Tier::General, options.seed)?;
     }
 }
+
+#[test]
+fn every_published_shape_takes_the_tuned_kernel() {
+    for (headdim, dstate) in [(80, 128), (64, 64), (32, 64), (64, 256), (128, 256)] {
+        let mut case = Case::random(Model::new(2, headdim, dstate, 1), &[70, 0, 3, 9], 1, 0);
+        let mut random = Random::new(1);
+        (case.z, case.d) = (
+            Some(random.normal(DType::BF16, &case.x.shape, 0.0, 1.0)),
+            Some(random.normal(DType::F32, &case.x.shape[1..], 1.0, 1.0)),
+        );
+        case.state_indices[3] = -1;
+        case.verify(&super::run(&case, Tier::Tuned)).unwrap();
+    }
+}
+
+#[test]
+fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
+    // Alone, the row's heads leave most of the device idle. Among padding rows they do not.
+    let padding = crate::support::stream().device().info().multiprocessors;
+    for (model, len) in [
+        (Model::new(1, 64, 128, 1), 640),
+        (Model::new(2, 64, 128, 1), 450),
+        (Model::new(1, 80, 64, 1), 257),
+        (Model::new(1, 64, 256, 1), 300),
+    ] {
+        let snapshots = vec![vec![(1, 1), (200, 2), (256, 3)]];
+        let split = Case {
+            state_indices: vec![0],
+            snapshots: Some(snapshots),
+            ..Case::random(model, &[len], 3, 0)
+        };
+        let mut whole = split.clone();
+        whole.cu_seqlens.resize(2 + padding, len as i32);
+        whole.state_indices.resize(1 + padding, -1);
+        whole.has_initial_states.as_mut().unwrap().resize(1 + padding, 0);
+        whole.snapshots.as_mut().unwrap().resize(1 + padding, Vec::new());
+        let outcome = super::run(&split, Tier::Tuned);
+        split.verify(&outcome).unwrap();
+        assert_eq!(outcome, super::run(&whole, Tier::Tuned));
+    }
+}
+
+#[test]
+fn a_tokens_own_term_may_cancel_against_the_skip() {
+    let mut case = Case {
+        has_initial_states: None,
+        dt_softplus: false,
+        dt_bias: None,
+        ..Case::random(Model::new(1, 64, 128, 1), &[1], 0, 0)
+    };
+    case.dt.set(0, 0.1);
+    let own: f32 = (0..128).map(|n| case.b.get(n) * case.c.get(n)).sum::<f32>() * case.dt.get(0);
+    case.d = Some(ferromamba::harness::HostTensor::vector(&[-0.99 * own]));
+    super::verified(&case);
+}

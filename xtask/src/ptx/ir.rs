@@ -1,10 +1,11 @@
 //! Rewrites rustc's LLVM IR into the dialect that libNVVM takes.
 
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 
 use anyhow::{Result, ensure};
 use ferromamba_kernels::entry::Entry;
-use regex::{Captures, Regex};
+use regex::{Captures, Match, Regex};
 
 const DATA_LAYOUT: &str = "e-p:64:64:64-p6:32:32:32-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-\
     i128:128:128-f32:32:32-f64:64:64-f128:128:128-v16:16:16-v32:32:32-v64:64:64-v128:128:128-\
@@ -44,17 +45,46 @@ pub fn adapt(ir: &str) -> String {
     adapted + &format!("!nvvmir.version = !{{!{FIRST_NODE}}}\n!{FIRST_NODE} = !{{i32 2, i32 0}}\n")
 }
 
+/// Drops the functions that the given kernels cannot reach, which libNVVM would spend most of its
+/// time on.
+fn prune(ir: &str, entries: &[&Entry]) -> String {
+    let (definition, symbol) =
+        (pattern(r"(?ms)^define [^@\n]*(@[^(]+)\(.*?^\}$"), pattern(r#"@(?:"[^"]+"|[\w.$]+)"#));
+    let bodies: HashMap<_, _> = (definition.find_iter(ir))
+        .filter_map(|body| Some((symbol.find(body.as_str())?.as_str(), body)))
+        .collect();
+    let kernels: Vec<_> = entries.iter().map(|entry| format!("@{}", entry.name)).collect();
+    // A global's value may name a function too.
+    let globals = ir.lines().filter(|line| line.starts_with('@'));
+    let (mut unread, mut reached): (Vec<_>, _) =
+        (kernels.iter().map(String::as_str).chain(globals).collect(), HashSet::new());
+    while let Some(text) = unread.pop() {
+        let found = symbol.find_iter(text).filter_map(|name| bodies.get(name.as_str()));
+        unread.extend(found.filter(|body| reached.insert(body.start())).map(Match::as_str));
+    }
+
+    let mut dropped: Vec<_> =
+        bodies.values().filter(|body| !reached.contains(&body.start())).collect();
+    dropped.sort_by_key(|body| body.start());
+    let (mut pruned, mut done) = (String::new(), 0);
+    for body in dropped {
+        pruned.push_str(&ir[done..body.start()]);
+        done = body.end();
+    }
+    pruned + &ir[done..]
+}
+
 /// Keeps only the given kernels, and gives each its launch bounds and its parameter as a grid
-/// constant. Everything else becomes internal, so that libNVVM drops what they do not use.
+/// constant.
 pub fn select(ir: &str, entries: &[&Entry]) -> Result<String> {
+    let ir = &prune(ir, entries);
     let kernel = pattern(r"(?m)^define [^@\n]*ptx_kernel void @(\w+)\(ptr [^%\n]*(%\w+)\)");
     let mut found = 0;
     let mut selected = kernel
         .replace_all(ir, |captures: &Captures| {
             let (name, params) = (&captures[1], &captures[2]);
-            let Some(entry) = entries.iter().find(|entry| entry.name == name) else {
-                return format!("define internal void @{name}(ptr {params})");
-            };
+            let entry =
+                entries.iter().find(|entry| entry.name == name).expect("the rest are pruned");
             found += 1;
             let (bytes, align) = (entry.params_bytes, entry.params_align);
             format!(

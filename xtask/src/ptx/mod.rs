@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ferromamba_kernels::entry::{self, Entry, Module};
 use miniz_oxide::deflate::compress_to_vec_zlib;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
+use rayon::prelude::*;
 use regex::Regex;
 use xshell::{Cmd, Shell, cmd};
 
@@ -18,20 +19,31 @@ use crate::tools;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-/// Builds every module. With `check`, compares with the shipped ones instead of replacing them.
-pub fn build(sh: &Shell, check: bool) -> Result<()> {
+/// Builds the modules whose name contains `filter`. With `check`, compares with the shipped ones
+/// instead of replacing them.
+pub fn build(sh: &Shell, check: bool, filter: &str) -> Result<()> {
+    let modules: Vec<_> =
+        Module::ALL.iter().filter(|module| module.name().contains(filter)).collect();
+    ensure!(!modules.is_empty(), "no module's name contains `{filter}`");
     let compiler = nvvm::Compiler::load(&tools::LIBNVVM.get(sh)?)?;
     let ptxas = tools::PTXAS.get(sh)?;
     let ir = ir::adapt(&front_end(sh)?);
 
     let mut problems = Vec::new();
     println!("{}", ptxas::HEADING);
-    for &module in Module::ALL {
+    let compile = |&module: &Module| {
         let entries: Vec<&Entry> =
             entry::ALL.iter().copied().filter(|entry| entry.module == module).collect();
-        let ptx = compiler
-            .compile(&ir::select(&ir, &entries)?)
-            .with_context(|| format!("libNVVM refused the module {}", module.name()))?;
+        let ptx = compiler.compile(&ir::select(&ir, &entries)?);
+        Ok((
+            module,
+            entries,
+            ptx.with_context(|| format!("libNVVM refused the module {}", module.name()))?,
+        ))
+    };
+    for (module, entries, ptx) in
+        modules.into_par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?
+    {
         let ptx = retarget(&ptx, module);
         let file = scratch().join("kernels").join(module.name()).with_extension("ptx");
         sh.write_file(&file, &ptx)?;
@@ -132,6 +144,6 @@ mod tests {
     fn general_modules_target_ampere_and_tuned_ones_hopper() {
         let ptx = "// header\n.version 9.5\n.target sm_100\n.address_size 64\n";
         assert!(retarget(ptx, Module::Slots).contains(".version 8.4\n.target sm_80\n"));
-        assert!(retarget(ptx, Module::SsdHopper).contains(".version 8.4\n.target sm_90a\n"));
+        assert!(retarget(ptx, Module::Ssd128).contains(".version 8.4\n.target sm_90a\n"));
     }
 }

@@ -77,16 +77,16 @@ impl fmt::Display for Report<'_> {
 
 #[cfg(test)]
 mod tests {
-    use ferromamba_kernels::entry::SSD_HOPPER;
+    use ferromamba_kernels::entry::SSD_128;
 
     use super::*;
 
     fn problems(note: &str, local: u32, spill: u32) -> usize {
         let log = format!(
-            "{note}\nptxas info    : Function properties for ssd_hopper\n    {local} bytes stack \
+            "{note}\nptxas info    : Function properties for ssd_hopper_128\n    {local} bytes stack \
              frame, {spill} bytes spill stores, 0 bytes spill loads\nptxas info    : Used 168 registers"
         );
-        let report = Report::parse(&log, &SSD_HOPPER.entry).unwrap();
+        let report = Report::parse(&log, &SSD_128.entry).unwrap();
         assert_eq!(report.registers, 168);
         report.problems().len()
     }
@@ -101,7 +101,7 @@ mod tests {
         assert_eq!(problems("", 0, 0), 0);
         assert_eq!(problems("", 16, 0), 1);
         assert_eq!(problems("", 0, 8), 1);
-        assert_eq!(problems(&serialised("ssd_hopper"), 0, 0), 1);
+        assert_eq!(problems(&serialised("ssd_hopper_128"), 0, 0), 1);
         assert_eq!(problems(&serialised("another"), 0, 0), 0);
     }
 }

@@ -1,17 +1,22 @@
 //! What the program does with no command: each op at a real model's shape, checked and timed.
 
 use anyhow::Result;
+use ferromamba::cache::{ReplayConfig, StateCache};
 use ferromamba::fp8::Linear;
 use ferromamba::harness::accuracy::{self, Measured};
 use ferromamba::harness::fp8::LinearCase;
 use ferromamba::harness::ssd::{Case, Model, Placement};
-use ferromamba::{Plan, Stream};
+use ferromamba::harness::states::Stored;
+use ferromamba::ssd::Accept;
+use ferromamba::{DType, Plan, Stream, Tensor};
 
-use crate::bench::{self, Ceilings};
+use crate::bench::decode::{DRAFTED, Shape};
+use crate::bench::{self, Ceilings, Timed};
 
 pub fn run(stream: &Stream) -> Result<()> {
     let ceilings = Ceilings::measure(stream)?;
     prefill(stream, ceilings.bytes_per_us)?;
+    speculate(stream, ceilings.bytes_per_us)?;
     let shapes = match stream.device().info().is_emulator {
         true => [[4, 256, 512], [160, 256, 512]],
         false => [[4, 4096, 7168], [4096, 4096, 7168]],
@@ -56,12 +61,59 @@ fn prefill(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     launch(&call.op()?.plan(stream)?)?;
     report_errors(&case.verify(&call.outcome(stream)?)?);
 
-    let us = bench::ssd::time(stream, &case, call)?;
-    let floor_us = case.min_bytes() as f64 / bytes_per_us;
+    report_time(&bench::ssd::time(stream, &case, call)?, bytes_per_us);
+    Ok(())
+}
+
+/// Prefills into 8-bit slots and goes on from them, keeping some of each step's drafts.
+fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
+    let (model, batch) = if stream.device().info().is_emulator {
+        (Model::new(2, 64, 128, 1), 2)
+    } else {
+        (Model::new(128, 64, 128, 8), 16)
+    };
+    println!(
+        "\nSpeculative decode: {batch} prompts into INT8 slots, then ReplaySSM steps of {DRAFTED} tokens"
+    );
+    let prompts = Case { has_initial_states: None, ..Case::random(model, &vec![40; batch], 0, 0) };
+    let ring = ReplayConfig::new(model.groups).max_tokens(DRAFTED);
+    let mut cache = StateCache::new(stream, &prompts.cache_config().dtype(DType::I8).replay(ring))?;
+    launch(
+        &prompts
+            .upload_operands(stream, Placement::default())?
+            .prefill(cache.layer_mut(0)?)?
+            .plan(stream)?,
+    )?;
+
+    let counts: Vec<_> = (0..batch as i32).map(|row| 1 + row % DRAFTED as i32).collect();
+    let [slots, accepted] = [&prompts.state_indices, &counts]
+        .map(|values| Tensor::from_slice(stream, &[batch], values));
+    let (slots, accepted) = (slots?, accepted?);
+    let drafts = Case::random(model, &vec![DRAFTED; batch], 0, 1);
+    let pool = Stored::download(stream, cache.layer(0)?)?.values();
+    let mut step = Case { a: prompts.a, state_indices: prompts.state_indices, pool, ..drafts };
+    let mut operands = step.upload_operands(stream, Placement::default())?;
+    for _ in 0..2 {
+        launch(&operands.replay(cache.layer_mut(0)?)?.tokens(DRAFTED).plan(stream)?)?;
+        report_errors(&[step.verify_outputs(&operands.out(stream)?)?]);
+        Accept::new(&mut cache, slots.view(), accepted.view()).plan(stream)?.launch()?;
+        println!("  accepted {counts:?}");
+        for (row, &count) in counts.iter().enumerate() {
+            let state = step.state_after(row, count as usize);
+            step.pool.row_mut(step.state_indices[row] as usize).copy_from_slice(&state.bytes);
+        }
+    }
+    let (timed, _) =
+        bench::decode::replay(stream, Shape { model, batch, state: DType::I8 }, DRAFTED)?;
+    report_time(&timed, bytes_per_us);
+    Ok(())
+}
+
+fn report_time(&Timed { us, bytes, .. }: &Timed, bytes_per_us: f64) {
+    let floor_us = bytes as f64 / bytes_per_us;
     println!(
         "  time     {us:.1} us, {:.2} times the memory floor of {floor_us:.1} us at {:.2} TB/s",
         us / floor_us,
         bytes_per_us / 1e6
     );
-    Ok(())
 }

@@ -3,13 +3,16 @@
 mod bench;
 mod check;
 mod demo;
+mod generate;
 mod info;
+mod profile;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use ferromamba::harness::ssd::{Model, measure_drift};
 use ferromamba::{Device, Stream};
 
 /// GPU kernels for serving Mamba2 and FP8 models. With no command, runs a real model's shape, checks the
@@ -39,12 +42,18 @@ enum Command {
     },
     /// Times the ops, checking each result.
     Bench {
-        /// Only the cases whose `op/shape` contains this.
+        /// Only the cases whose `op/shape` contains this, or one of several parted by commas.
         filter: Option<String>,
         /// Print the records as JSON.
         #[arg(long)]
         json: bool,
     },
+    /// Prints as JSON how far 16,384 decoded tokens drift, for each way to store the state.
+    Drift,
+    /// Prints as JSON a layer's time by kernel, and tokens a second, at the size of Mamba2-2.7B.
+    Profile,
+    /// Continues prompts with a pure Mamba2 language model, greedily.
+    Generate(generate::Arguments),
 }
 
 impl Arguments {
@@ -72,9 +81,20 @@ impl Arguments {
             Some(Command::Info) => info::run(&stream)?,
             Some(Command::Check { files }) => return Ok(check::run(&stream, &files)),
             Some(Command::Bench { filter, json }) => bench::run(&stream, filter.as_deref(), json)?,
+            Some(Command::Drift) => drift(&stream)?,
+            Some(Command::Profile) => profile::run(&stream)?,
+            Some(Command::Generate(arguments)) => arguments.run(&stream)?,
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn drift(stream: &Stream) -> Result<()> {
+    let info = stream.device().info();
+    let (heads, tokens) = if info.is_emulator { (1, 64) } else { (16, 16_384) };
+    let runs = measure_drift(stream, Model::new(heads, 64, 128, 1), tokens)?;
+    println!("{}", serde_json::json!({ "gpu": info.name, "runs": runs }));
+    Ok(())
 }
 
 fn main() -> ExitCode {

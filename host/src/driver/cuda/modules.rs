@@ -13,19 +13,10 @@ use crate::{Error, Result};
 fn compressed_ptx(module: Module) -> &'static [u8] {
     macro_rules! shipped {
         ($name:literal) => {
-            include_bytes!(concat!("../../../ptx/", $name, ".ptx.zlib"))
+            include_bytes!(concat!("../../../ptx/", $name, ".ptx.zlib")).as_slice()
         };
     }
-    match module {
-        Module::Slots => shipped!("slots"),
-        Module::SsdGeneral => shipped!("ssd_general"),
-        Module::SsdHopper => shipped!("ssd_hopper"),
-        Module::Fp8General => shipped!("fp8_general"),
-        Module::Rowwise => shipped!("rowwise"),
-        Module::GemmNarrow => shipped!("gemm_narrow"),
-        Module::GemmWide => shipped!("gemm_wide"),
-        Module::Probes => shipped!("probes"),
-    }
+    ferromamba_kernels::each_module!(shipped)[module as usize]
 }
 
 struct Function {

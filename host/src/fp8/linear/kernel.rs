@@ -1,7 +1,7 @@
 //! How a linear layer chooses among kernels.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::ops::fp8::gemm::Problem;
+use ferromamba_kernels::ops::gemm::Problem;
 
 use super::LinearConfig;
 use crate::driver::Launch;

@@ -9,14 +9,16 @@ use std::fmt;
 
 pub use config::{LinearConfig, WeightScaling};
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::ops::fp8::{self, gemm};
+use ferromamba_kernels::ops::{fp8, gemm};
 use kernel::{DynamicKernel, LinearCall, LinearKernel};
 use kernels::{GeneralKernel, PersistentKernel, SwapAbKernel};
 pub use weights::{LinearParams, Weights};
 
 use super::quantize::op::bind_scales;
 use super::{Quantize, Quantized, QuantizedMut, Scaling};
+use crate::driver::Launch;
 use crate::error::require;
+use crate::norm::GatedNorm;
 use crate::plan::{CODES, FLOATS, Planner, SCALES, extents};
 use crate::tensor::Layout;
 use crate::{DType, Device, Error, Plan, Result, Stream, View, ViewMut};
@@ -38,7 +40,7 @@ impl Linear {
     /// The layer with the built-in kernels: [`SwapAbKernel`] for few tokens, [`PersistentKernel`]
     /// for many, and [`GeneralKernel`] for what those cannot take.
     pub fn new(device: &Device, config: LinearConfig) -> Result<Self> {
-        let threshold = kernels::swap_ab_threshold(device, &config);
+        let threshold = crate::gemm::narrow::threshold(device, config.n);
         let tuned =
             DynamicKernel::new(SwapAbKernel::default(), PersistentKernel::default(), threshold);
         Self::with_kernels(
@@ -106,16 +108,57 @@ impl Linear {
         let x = x.as_matrix("x")?;
         let [m, _] = extents("x", &x, ["tokens", "k"])?;
         let unquantized = planner.array("x", x, [m, config.k as u32], &[config.input_dtype])?;
-        let workspace = planner.workspace(workspace, self.workspace_bytes(m as usize)?)?;
+        let (quantized, launches) =
+            self.quantize(&mut planner, weights, m as usize, workspace, |out| {
+                Quantize::new(config.quant(), x, out)
+            })?;
+        let problem = self.bind(&mut planner, weights, quantized, out)?;
+        self.dispatch(LinearCall {
+            config: config.clone(),
+            planner,
+            problem,
+            unquantized: Some((unquantized, launches)),
+        })
+    }
+
+    /// As [`Self::plan`], for the result of a gated norm. `out` must be a matrix.
+    pub(crate) fn plan_gated<'a>(
+        &self,
+        weights: Weights<'a>,
+        norm: GatedNorm<'a>,
+        out: ViewMut<'a>,
+        workspace: ViewMut<'a>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let (mut planner, tokens) = (Planner::new(stream), out.view().shape()[0]);
+        let (quantized, launches) =
+            self.quantize(&mut planner, weights, tokens, workspace, |out| {
+                Quantize::gated_norm(self.config.quant(), norm, out)
+            })?;
+        // SAFETY: the quantiser checked its arrays, and writes only the workspace.
+        Ok(unsafe { planner.finish(launches) }
+            .then(self.plan_quantized(weights, quantized, out, stream)?))
+    }
+
+    /// The launches with which `producer` fills the workspace, and what they leave there.
+    fn quantize<'a>(
+        &self,
+        planner: &mut Planner<'a>,
+        weights: Weights<'a>,
+        tokens: usize,
+        workspace: ViewMut<'a>,
+        producer: impl FnOnce(QuantizedMut<'a>) -> Quantize<'a>,
+    ) -> Result<(Quantized<'a>, Vec<Launch>)> {
+        let workspace = planner.workspace(workspace, self.workspace_bytes(tokens)?)?;
         let from = |start| workspace.narrow(0, start..workspace.shape()[0]);
-        let (parts, end) = self.workspace_parts(m as usize)?;
+        let (parts, end) = self.workspace_parts(tokens)?;
         let [codes, scales] = parts.map(|(layout, start)| Ok(from(start)?.bytes_as(layout)));
         let (codes, scales): (View<'_>, View<'_>) = (codes?, scales?);
 
-        let quantized = QuantizedMut { codes: ViewMut::new(codes), scales: ViewMut::new(scales) };
-        let quantize = Quantize::new(config.quant(), x, quantized);
         let quantize =
-            match (config.activation_scaling, weights.input_scale, weights.input_scale_ub) {
+            producer(QuantizedMut { codes: ViewMut::new(codes), scales: ViewMut::new(scales) });
+        let quantize =
+            match (self.config.activation_scaling, weights.input_scale, weights.input_scale_ub) {
                 (Scaling::Static, None, _) => {
                     let rule = "be given for static activations";
                     return Err(Error::invalid("input_scale", rule, format_args!("none")));
@@ -125,14 +168,7 @@ impl Linear {
                 (Scaling::PerTensor, ..) => quantize.workspace(ViewMut::new(from(end)?)),
                 _ => quantize,
             };
-        let launches = quantize.launches(&mut planner)?;
-        let problem = self.bind(&mut planner, weights, Quantized { codes, scales }, out)?;
-        self.dispatch(LinearCall {
-            config: config.clone(),
-            planner,
-            problem,
-            unquantized: Some((unquantized, launches)),
-        })
+        Ok((Quantized { codes, scales }, quantize.launches(planner)?))
     }
 
     /// Plans multiplying activations that are already quantised, with the layer's scaling, as by a

@@ -7,7 +7,7 @@ use super::{QuantFp8, Scaling};
 use crate::driver::Launch;
 use crate::error::require;
 use crate::fp8::QuantizedMut;
-use crate::norm::RmsNorm;
+use crate::norm::{GatedNorm, RmsNorm};
 use crate::plan::{CODES, Planner, SCALES};
 use crate::stream::SCRATCH_BYTES;
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
@@ -16,6 +16,7 @@ use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 enum Source<'a> {
     Plain(View<'a>),
     RmsNorm(Box<RmsNorm<'a>>),
+    GatedNorm(Box<GatedNorm<'a>>),
     SiluMul(View<'a>),
 }
 
@@ -45,6 +46,11 @@ impl<'a> Quantize<'a> {
     /// does there: after adding the residual, and not before the weight.
     pub fn rms_norm(quant: QuantFp8, norm: RmsNorm<'a>, out: QuantizedMut<'a>) -> Self {
         Self { tier: norm.tier, ..Self::of(quant, Source::RmsNorm(Box::new(norm)), out) }
+    }
+
+    /// Quantises a gated norm's result without storing it. The codes are those of the stored result.
+    pub fn gated_norm(quant: QuantFp8, norm: GatedNorm<'a>, out: QuantizedMut<'a>) -> Self {
+        Self { tier: norm.tier, ..Self::of(quant, Source::GatedNorm(Box::new(norm)), out) }
     }
 
     /// Quantises `silu(gate) * up`, where each row of `x` is `gate` and then `up`.
@@ -139,6 +145,7 @@ impl<'a> Source<'a> {
         match self {
             Self::Plain(x) => rowwise::read(planner, x),
             Self::RmsNorm(norm) => norm.bind(planner),
+            Self::GatedNorm(norm) => norm.bind(planner),
             Self::SiluMul(x) => {
                 let both = rowwise::read(planner, x)?;
                 require!(

@@ -1,9 +1,8 @@
-//! Case files whose op is `ssd_prefill`.
+//! Case files whose op is `ssd_prefill`, and what the recurrence's other files share with them.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::verify::paired;
 use super::{Case, Model, Placement};
 use crate::Stream;
 use crate::harness::HostTensor;
@@ -17,83 +16,110 @@ struct Params {
     dt_limit: Option<(f32, Option<f32>)>,
 }
 
-pub fn check_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measured>> {
-    let (case, expected_pool) = read(file)?;
+pub fn check_prefill_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measured>> {
+    let cu_seqlens = file.indices("cu_seqlens")?;
+    let (pool, expected_pool, state_indices) = if file.optional("final_states")?.is_some() {
+        let expected = file.of_rank("final_states", 4)?;
+        let rows = 0..cu_seqlens.len() as i32 - 1;
+        (HostTensor::poisoned(expected.dtype, &expected.shape), expected, rows.collect())
+    } else {
+        let pool = file.of_rank("state_in", 4)?;
+        let expected = file.of_shape("state_out", &pool.shape)?;
+        (pool, expected, file.indices("state_indices")?)
+    };
+    let case = Case {
+        cu_seqlens,
+        state_indices,
+        has_initial_states: file.flags("has_initial_state")?,
+        ..read_call(file, 1, pool)?
+    };
     let expected_out = file.of_shape("out", &case.x.shape)?;
     let outcome = case.run(stream, Placement::default(), None)?;
     case.verify_untouched(&outcome)?;
 
-    let Model { heads, headdim, dstate, .. } = case.model();
-    let (mut out, mut state) = (Comparison::default(), Comparison::default());
-    let run = |tensor: &HostTensor, index: usize, len: usize| -> Vec<f32> {
-        tensor.values(index * len..(index + 1) * len).collect()
-    };
-    for head in 0..heads {
-        for token in case.live_rows().into_iter().flat_map(|row| row.tokens) {
-            let (index, slices) = (token * heads + head, [("token", token), ("head", head)]);
-            out.add(&slices, paired(&outcome.out, index, &run(&expected_out, index, headdim)));
-        }
-        for slot in 0..case.pool.shape[0] {
-            let (index, slices) = (slot * heads + head, [("slot", slot), ("head", head)]);
-            state.add(
-                &slices,
-                paired(&outcome.pool, index, &run(&expected_pool, index, headdim * dstate)),
-            );
-        }
-    }
+    let mut out = Comparison::default();
+    compare_outputs(&mut out, &case, &outcome.out, &expected_out, 0);
+    let state = compare_pools(&outcome.pool, &expected_pool);
     Ok(vec![
         out.check("out", Bound::SSM.against_peer(file.peer_error("out")?), None)?,
         state.check("state", Bound::SSM.against_peer(file.peer_error("state")?), None)?,
     ])
 }
 
-/// The call, and the pool that it should leave.
-fn read(file: &CaseFile) -> Result<(Case, HostTensor)> {
+/// A call with no rows yet, whose tokens are the file's `leading_axes` folded together.
+pub(super) fn read_call(file: &CaseFile, leading_axes: usize, pool: HostTensor) -> Result<Case> {
     let params: Params = file.json("params")?.unwrap_or_default();
-    let (x, b) = (file.of_rank("x", 3)?, file.of_rank("B", 3)?);
-    let (tokens, cu_seqlens) = (x.shape[0], file.indices("cu_seqlens")?);
-    let (b, c) = (file.of_shape("B", &[tokens, b.shape[1], b.shape[2]])?, b.shape);
-    let c = file.of_shape("C", &c)?;
-    ensure!(b.dtype == x.dtype && c.dtype == x.dtype, "`B` and `C` must have the type of `x`");
-    let pool_shape = |slots| [slots, x.shape[1], x.shape[2], b.shape[2]];
-
-    let batch = cu_seqlens.len().saturating_sub(1);
-    let (pool, expected_pool, state_indices) = if file.optional("final_states")?.is_some() {
-        let expected = file.of_shape("final_states", &pool_shape(batch))?;
-        (
-            HostTensor::poisoned(expected.dtype, &expected.shape),
-            expected,
-            (0..batch as i32).collect(),
-        )
-    } else {
-        let shape = pool_shape(file.of_rank("state_in", 4)?.shape[0]);
-        (
-            file.of_shape("state_in", &shape)?,
-            file.of_shape("state_out", &shape)?,
-            file.indices("state_indices")?,
-        )
+    let (x, b) = (file.of_rank("x", leading_axes + 2)?, file.of_rank("B", leading_axes + 2)?);
+    let (leading, by_head, by_group) =
+        (&x.shape[..leading_axes], &x.shape[leading_axes..], &b.shape[leading_axes..]);
+    let folded = |name, inner: &[usize]| {
+        let shape = [&[leading.iter().product()], inner].concat();
+        Ok::<_, anyhow::Error>(HostTensor {
+            shape,
+            ..file.of_shape(name, &[leading, inner].concat())?
+        })
     };
+    let (b, c, state) =
+        (folded("B", by_group)?, folded("C", by_group)?, [by_head[0], by_head[1], by_group[1]]);
+    ensure!(b.dtype == x.dtype && c.dtype == x.dtype, "`B` and `C` must have the type of `x`");
+    ensure!(
+        pool.shape[1..] == state,
+        "the states must have the shape {state:?}, not {:?}",
+        &pool.shape[1..]
+    );
     let (min, max) = params.dt_limit.unwrap_or((0.0, None));
-    let flags = file.optional("has_initial_state")?;
-    let case = Case {
-        dt: file.of_shape("dt", &x.shape[..2])?,
+    Ok(Case {
+        x: folded("x", by_head)?,
+        dt: folded("dt", &by_head[..1])?,
         a: file.tensor("A")?,
         d: file.optional("D")?,
-        z: file.optional("z")?.map(|_| file.of_shape("z", &x.shape)).transpose()?,
+        z: file.optional("z")?.map(|_| folded("z", by_head)).transpose()?,
         dt_bias: file.optional("dt_bias")?,
         dt_softplus: params.dt_softplus.unwrap_or(true),
         dt_limit: [min, max.unwrap_or(f32::INFINITY)],
-        has_initial_states: flags
-            .map(|flags| flags.to_f32().iter().map(|&flag| u8::from(flag != 0.0)).collect()),
+        cu_seqlens: vec![0],
+        state_indices: Vec::new(),
+        has_initial_states: None,
         destination_indices: None,
         snapshots: None,
         null_slot: None,
-        x,
         b,
         c,
-        cu_seqlens,
-        state_indices,
         pool,
+    })
+}
+
+/// Adds the outputs of a case's live rows, which `expected` has from `first_token` on.
+pub(super) fn compare_outputs(
+    comparison: &mut Comparison,
+    case: &Case,
+    out: &HostTensor,
+    expected: &HostTensor,
+    first_token: usize,
+) {
+    let Model { heads, headdim, .. } = case.model();
+    let run = |token: usize, head: usize| {
+        (token * heads + head) * headdim..(token * heads + head + 1) * headdim
     };
-    Ok((case, expected_pool))
+    for token in case.live_rows().into_iter().flat_map(|row| row.tokens) {
+        for head in 0..heads {
+            let pairs =
+                out.values(run(token, head)).zip(expected.values(run(first_token + token, head)));
+            comparison.add(&[("token", first_token + token), ("head", head)], pairs);
+        }
+    }
+}
+
+/// Compares two tensors of `[slots, heads, ..]`.
+pub(super) fn compare_pools(pool: &HostTensor, expected: &HostTensor) -> Comparison {
+    let (mut comparison, heads, len) =
+        (Comparison::default(), pool.shape[1], pool.shape[2..].iter().product::<usize>());
+    for index in 0..pool.shape[0] * heads {
+        let run = index * len..(index + 1) * len;
+        comparison.add(
+            &[("slot", index / heads), ("head", index % heads)],
+            pool.values(run.clone()).zip(expected.values(run)),
+        );
+    }
+    comparison
 }

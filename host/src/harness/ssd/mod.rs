@@ -1,5 +1,7 @@
-//! Prefill calls described on the host, to run on a device and to check.
+//! Calls of the recurrence described on the host, to run on a device and to check.
 
+mod decode_files;
+mod drift;
 mod file;
 mod on_device;
 mod reference;
@@ -8,11 +10,16 @@ mod verify;
 use std::fmt;
 use std::ops::Range;
 
-pub use file::check_file;
-pub use on_device::{OnDevice, Outcome, Placement};
+pub use decode_files::{
+    check_align_file, check_decode_file, check_replay_decode_file, check_replay_ring_file,
+};
+pub use drift::{Drift, measure_drift};
+pub use file::check_prefill_file;
+pub use on_device::{OnDevice, Operands, Outcome, Placement};
 
 use super::{HostTensor, Random};
 use crate::DType;
+use crate::cache::CacheConfig;
 
 /// The sizes of one layer.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +53,7 @@ impl fmt::Display for Model {
     }
 }
 
-/// Everything that one prefill call reads. The names are those of [`crate::ssd::Prefill`].
+/// Everything that one call reads. The names are those of [`crate::ssd::Prefill`].
 #[derive(Clone, Debug)]
 pub struct Case {
     pub x: HostTensor,
@@ -125,6 +132,22 @@ impl Case {
 
     pub fn tokens(&self) -> usize {
         self.x.shape[0]
+    }
+
+    /// The same call with only some of its tokens, and its rows as they are.
+    pub fn with_tokens(&self, tokens: Range<usize>) -> Self {
+        let [x, dt, b, c] =
+            [&self.x, &self.dt, &self.b, &self.c].map(|all| all.rows(tokens.clone()));
+        Self { x, dt, b, c, z: self.z.as_ref().map(|z| z.rows(tokens)), ..self.clone() }
+    }
+
+    /// A cache of one layer like the pool.
+    pub fn cache_config(&self) -> CacheConfig {
+        let Model { heads, headdim, dstate, .. } = self.model();
+        let mut config = CacheConfig::new(1, self.pool.shape[0], [heads, headdim, dstate])
+            .dtype(self.pool.dtype);
+        config.null_slot = self.null_slot;
+        config
     }
 
     /// The fewest bytes that the call can move, if each row reads and writes a state.

@@ -1,10 +1,12 @@
 //! A case's tensors on a device.
 
+use std::ops::Range;
+
 use super::{Case, Model, running_totals};
-use crate::cache::{CacheConfig, StateCache};
+use crate::cache::{Layer, LayerMut, StateCache};
 use crate::harness::HostTensor;
-use crate::ssd::{Batch, Inputs, Prefill, Snapshots};
-use crate::{DType, Result, Stream, Tensor, Tier, View};
+use crate::ssd::{Batch, Decode, Inputs, Prefill, Records, Snapshots};
+use crate::{Result, Stream, Tensor, Tier, View, ViewMut};
 
 /// Where the tensors lie. By default x, B and C are column slices of one aligned matrix.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +26,18 @@ pub struct Outcome {
     pub pool: HostTensor,
 }
 
+/// A case with a cache of its own.
 pub struct OnDevice {
+    pub operands: Operands,
+    pub cache: StateCache<'static>,
+}
+
+/// All of a case but its pool.
+pub struct Operands {
+    /// The tokens that a call takes: all of them, at first.
+    pub tokens: Range<usize>,
+    /// Decode is given `cu_seqlens`.
+    pub is_ragged: bool,
     model: Model,
     placement: Placement,
     dt_softplus: bool,
@@ -42,12 +55,21 @@ pub struct OnDevice {
     has_initial_states: Option<Tensor>,
     snapshots: Option<[Tensor; 3]>,
     out: Tensor,
-    pub cache: StateCache<'static>,
 }
 
 impl Case {
     /// Uploads the case. The outputs start as NaN.
     pub fn upload(&self, stream: &Stream, placement: Placement) -> Result<OnDevice> {
+        let slot_len = self.model().state_len() + placement.slot_gap;
+        let mut cache = StateCache::new(
+            stream,
+            &self.cache_config().slot_stride_bytes(slot_len * self.pool.dtype.size_bytes()),
+        )?;
+        self.pool.write_to(stream, cache.layer_mut(0)?.states())?;
+        Ok(OnDevice { operands: self.upload_operands(stream, placement)?, cache })
+    }
+
+    pub fn upload_operands(&self, stream: &Stream, placement: Placement) -> Result<Operands> {
         let model = self.model();
         let matrix = |parts: &[&HostTensor]| {
             HostTensor::side_by_side(parts, placement.margin, 0).upload(stream)
@@ -69,7 +91,9 @@ impl Case {
                 indices(&slots)?,
             ])
         };
-        Ok(OnDevice {
+        Ok(Operands {
+            tokens: 0..self.tokens(),
+            is_ragged: false,
             model,
             placement,
             dt_softplus: self.dt_softplus,
@@ -88,20 +112,7 @@ impl Case {
             )?,
             snapshots: self.snapshots.as_ref().map(snapshots).transpose()?,
             out: matrix(&[&HostTensor::poisoned(self.x.dtype, &self.x.shape)])?,
-            cache: self.upload_pool(stream, placement)?,
         })
-    }
-
-    fn upload_pool(&self, stream: &Stream, placement: Placement) -> Result<StateCache<'static>> {
-        let (model, dtype): (Model, DType) = (self.model(), self.pool.dtype);
-        let mut config =
-            CacheConfig::new(1, self.pool.shape[0], [model.heads, model.headdim, model.dstate])
-                .dtype(dtype)
-                .slot_stride_bytes((model.state_len() + placement.slot_gap) * dtype.size_bytes());
-        config.null_slot = self.null_slot;
-        let mut cache = StateCache::new(stream, &config)?;
-        self.pool.write_to(stream, cache.layer_mut(0)?.states())?;
-        Ok(cache)
     }
 
     /// Uploads the case, runs it once and downloads the results.
@@ -129,44 +140,51 @@ fn first_column(table: &Tensor) -> Result<View<'_>> {
     table.view().select(1, 0)
 }
 
-impl OnDevice {
-    /// The call.
-    pub fn op(&mut self) -> Result<Prefill<'_>> {
-        let Model { heads, headdim, dstate, groups } = self.model;
-        let (margin, inner) = (self.placement.margin, heads * headdim);
-        let inputs = Inputs {
-            x: columns(&self.xbc, margin, &[heads, headdim])?,
-            dt: columns(&self.dt, margin, &[heads])?,
-            a: self.a.view(),
-            b: columns(&self.xbc, margin + inner, &[groups, dstate])?,
-            c: columns(&self.xbc, margin + inner + groups * dstate, &[groups, dstate])?,
+/// Describes a call on some operands. `$new` makes the op from the inputs and the outputs, and this
+/// adds the options that prefill and decode share.
+macro_rules! call {
+    ($operands:ident, |$inputs:ident, $out:ident| $new:expr) => {{
+        let Model { heads, headdim, dstate, groups } = $operands.model;
+        let (margin, inner) = ($operands.placement.margin, heads * headdim);
+        let part = |matrix, start, extents: &[usize]| {
+            columns(matrix, margin + start, extents)?.narrow(0, $operands.tokens.clone())
         };
+        let $inputs = Inputs {
+            x: part(&$operands.xbc, 0, &[heads, headdim])?,
+            dt: part(&$operands.dt, 0, &[heads])?,
+            a: $operands.a.view(),
+            b: part(&$operands.xbc, inner, &[groups, dstate])?,
+            c: part(&$operands.xbc, inner + groups * dstate, &[groups, dstate])?,
+        };
+        let $out = ViewMut::new(part(&$operands.out, 0, &[heads, headdim])?);
+        let mut op = $new
+            .dt_softplus($operands.dt_softplus)
+            .dt_limit($operands.dt_limit[0], $operands.dt_limit[1]);
+        if let Some(d) = &$operands.d {
+            op = op.d(d.view());
+        }
+        if let Some(z) = &$operands.z {
+            op = op.z(part(z, 0, &[heads, headdim])?);
+        }
+        if let Some(bias) = &$operands.dt_bias {
+            op = op.dt_bias(bias.view());
+        }
+        if let Some(indices) = &$operands.destination_indices {
+            op = op.destination_indices(first_column(indices)?);
+        }
+        op
+    }};
+}
+
+impl Operands {
+    pub fn prefill<'a>(&'a mut self, layer: LayerMut<'a>) -> Result<Prefill<'a>> {
         let batch = Batch {
             cu_seqlens: first_column(&self.cu_seqlens)?,
             state_indices: first_column(&self.state_indices)?,
         };
-        let out = self
-            .out
-            .view_mut()
-            .narrow(1, margin..margin + inner)?
-            .unflatten(1, &[heads, headdim])?;
-        let mut op = Prefill::new(inputs, batch, self.cache.layer_mut(0)?, out)
-            .dt_softplus(self.dt_softplus)
-            .dt_limit(self.dt_limit[0], self.dt_limit[1]);
-        if let Some(d) = &self.d {
-            op = op.d(d.view());
-        }
-        if let Some(z) = &self.z {
-            op = op.z(columns(z, margin, &[heads, headdim])?);
-        }
-        if let Some(bias) = &self.dt_bias {
-            op = op.dt_bias(bias.view());
-        }
+        let mut op = call!(self, |inputs, out| Prefill::new(inputs, batch, layer, out));
         if let Some(flags) = &self.has_initial_states {
             op = op.has_initial_states(flags.view());
-        }
-        if let Some(indices) = &self.destination_indices {
-            op = op.destination_indices(first_column(indices)?);
         }
         if let Some(tables) = &self.snapshots {
             let [cu_snapshots, offsets, slots] = tables.each_ref().map(first_column);
@@ -179,17 +197,49 @@ impl OnDevice {
         Ok(op)
     }
 
-    /// Synchronises, and downloads the results. Panics if the outputs' margin was written.
+    fn step<'a>(
+        &'a mut self,
+        new: impl FnOnce(Inputs<'a>, View<'a>, ViewMut<'a>) -> Decode<'a>,
+    ) -> Result<Decode<'a>> {
+        let op = call!(self, |inputs, out| new(inputs, first_column(&self.state_indices)?, out));
+        Ok(if self.is_ragged { op.cu_seqlens(first_column(&self.cu_seqlens)?) } else { op })
+    }
+
+    pub fn decode<'a>(&'a mut self, layer: LayerMut<'a>) -> Result<Decode<'a>> {
+        self.step(|inputs, slots, out| Decode::new(inputs, slots, layer, out))
+    }
+
+    pub fn replay<'a>(&'a mut self, layer: LayerMut<'a>) -> Result<Decode<'a>> {
+        self.step(|inputs, slots, out| Decode::replay(inputs, slots, layer, out))
+    }
+
+    pub fn verify<'a>(
+        &'a mut self,
+        layer: Layer<'a>,
+        records: &'a mut Records,
+    ) -> Result<Decode<'a>> {
+        self.step(|inputs, slots, out| Decode::verify(inputs, slots, layer, records, out))
+    }
+
+    /// Synchronises, and downloads the outputs. Panics if their margin was written.
+    pub fn out(&self, stream: &Stream) -> Result<HostTensor> {
+        let (Model { heads, headdim, .. }, margin) = (self.model, self.placement.margin);
+        let before = HostTensor::download(stream, self.out.view().narrow(1, 0..margin)?)?;
+        assert!(before.bytes.iter().all(|&byte| byte == 0xff), "written between the rows of out");
+        HostTensor::download(stream, columns(&self.out, margin, &[heads, headdim])?)
+    }
+}
+
+impl OnDevice {
+    /// The prefill.
+    pub fn op(&mut self) -> Result<Prefill<'_>> {
+        self.operands.prefill(self.cache.layer_mut(0)?)
+    }
+
+    /// Synchronises, and downloads the results.
     pub fn outcome(&self, stream: &Stream) -> Result<Outcome> {
-        let Model { heads, headdim, .. } = self.model;
-        let margin =
-            HostTensor::download(stream, self.out.view().narrow(1, 0..self.placement.margin)?)?;
-        assert!(margin.bytes.iter().all(|&byte| byte == 0xff), "written between the rows of out");
         Ok(Outcome {
-            out: HostTensor::download(
-                stream,
-                columns(&self.out, self.placement.margin, &[heads, headdim])?,
-            )?,
+            out: self.operands.out(stream)?,
             pool: HostTensor::download(stream, self.cache.layer(0)?.states())?,
         })
     }

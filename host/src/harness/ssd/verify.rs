@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
-use super::{Case, Model, Outcome, reference};
+use super::{Case, LiveRow, Model, Outcome, reference};
 use crate::DType;
 use crate::harness::HostTensor;
 use crate::harness::accuracy::{Bound, Comparison, Measured};
@@ -57,6 +57,40 @@ impl Case {
         ])
     }
 
+    /// Checks every output, and no state.
+    pub fn verify_outputs(&self, out: &HostTensor) -> Result<Measured> {
+        let (Model { heads, headdim, .. }, mut comparison) = (self.model(), Comparison::default());
+        self.verify_untouched(&Outcome { out: out.clone(), pool: self.pool.clone() })?;
+        for row in self.live_rows() {
+            let scans: Vec<_> = (0..heads)
+                .into_par_iter()
+                .map(|head| reference::scan(self, &row, head).out)
+                .collect();
+            for (head, scan) in scans.iter().enumerate() {
+                for (token, expected) in row.tokens.clone().zip(scan.chunks(headdim)) {
+                    comparison.add(
+                        &[("token", token), ("head", head)],
+                        paired(out, token * heads + head, expected),
+                    );
+                }
+            }
+        }
+        comparison.check("out", Bound::SSM, None)
+    }
+
+    /// The reference's `[1, heads, headdim, dstate]` after a good row's first `count` tokens.
+    pub fn state_after(&self, row: usize, count: usize) -> HostTensor {
+        let start = self.cu_seqlens[row] as usize;
+        let continues = self.has_initial_states.as_ref().is_some_and(|all| all[row] != 0);
+        let source = continues.then_some(self.state_indices[row] as usize);
+        let row = LiveRow { tokens: start..start + count, source, stores: vec![(count, 0)] };
+        let heads: Vec<_> = (0..self.model().heads)
+            .into_par_iter()
+            .flat_map(|head| reference::scan(self, &row, head).states)
+            .collect();
+        HostTensor::new(&[&[1], &self.pool.shape[1..]].concat(), &heads.concat())
+    }
+
     /// The reference's outputs for a batch of one sequence.
     pub fn reference_outputs(&self) -> Vec<f32> {
         let (Model { heads, headdim, .. }, row) = (self.model(), &self.live_rows()[0]);
@@ -87,11 +121,7 @@ impl Case {
 }
 
 /// `(result, reference)` for the `index`-th run of a tensor.
-pub(super) fn paired(
-    tensor: &HostTensor,
-    index: usize,
-    expected: &[f32],
-) -> impl Iterator<Item = (f32, f32)> {
+fn paired(tensor: &HostTensor, index: usize, expected: &[f32]) -> impl Iterator<Item = (f32, f32)> {
     tensor
         .values(index * expected.len()..(index + 1) * expected.len())
         .zip(expected.iter().copied())

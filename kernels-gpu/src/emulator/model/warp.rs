@@ -62,22 +62,39 @@ fn half_of(word: u32, index: usize) -> u32 {
     word >> (16 * (index % 2)) & 0xffff
 }
 
-pub fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
+pub fn load_matrices(row_address: u32, transposed: bool) -> [u32; 4] {
     exchange("ldmatrix", shared::load(row_address), |rows, lane| {
-        let (column, first_row) = (lane / 4, 2 * (lane % 4));
         array::from_fn(|matrix| {
-            let at = |row: usize| half_of(rows[8 * matrix + row][column / 2], column);
-            at(first_row) | at(first_row + 1) << 16
+            let at = |pair: usize| {
+                let (row, column) = if transposed { (pair, lane / 4) } else { (lane / 4, pair) };
+                half_of(rows[8 * matrix + row][column / 2], column)
+            };
+            at(2 * (lane % 4)) | at(2 * (lane % 4) + 1) << 16
         })
     })
 }
 
-pub fn store_matrices(row_address: u32, matrices: [u32; 4], transposed: bool) {
-    let row: [u16; 8] = exchange("stmatrix", matrices, |all, lane| {
-        array::from_fn(|i| {
-            let (row, column) = if transposed { (i, lane % 8) } else { (lane % 8, i) };
-            half_of(all[4 * row + column / 2][lane / 8], column) as u16
-        })
+pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
+    let row: [u32; 4] = exchange("stmatrix", matrices, |all, lane| {
+        array::from_fn(|i| all[4 * (lane % 8) + i][lane / 8])
     });
     shared::store(row_address, row);
+}
+
+pub fn multiply(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+    let quad = |all: &[[u32; 4]; 32], index: usize| -> [[u32; 4]; 4] {
+        array::from_fn(|i| all[4 * index + i])
+    };
+    let rows = exchange("mma", a, |all, lane| quad(all, lane / 4));
+    let columns = exchange("mma", [b[0], b[1], 0, 0], |all, lane| {
+        [0, 1].map(|i| quad(all, 2 * (lane % 4) + i))
+    });
+    let widen = |word: u32, half: usize| f32::from_bits(half_of(word, half) << 16);
+    array::from_fn(|i| {
+        let term = |k: usize| {
+            let (owner, register) = (k % 8 / 2, k / 8);
+            widen(rows[owner][2 * register + i / 2], k) * widen(columns[i % 2][owner][register], k)
+        };
+        sums[i] + (0..16).map(term).sum::<f32>()
+    })
 }

@@ -1,6 +1,5 @@
 //! FP8 quantisation, its fused producers, and the scaled matrix product.
 
-pub mod gemm;
 pub mod rowwise;
 pub mod scale;
 pub mod weights;

@@ -1,6 +1,6 @@
 //! From the largest magnitude to a scale, and from values to codes, exact to the last bit.
 
-use crate::isa::math;
+use crate::isa::{math, warp};
 use crate::tile::e4m3;
 
 /// The smallest dynamic scale.
@@ -49,6 +49,15 @@ impl Scale {
     #[inline(always)]
     pub fn new(value: f32) -> Self {
         Self { value, reciprocal: 1.0 / value }
+    }
+
+    /// The scale that lane `source` has. A whole warp calls this.
+    #[inline(always)]
+    pub fn of_lane(self, source: u32) -> Self {
+        Self {
+            value: warp::shuffle_f32(self.value, source),
+            reciprocal: warp::shuffle_f32(self.reciprocal, source),
+        }
     }
 
     /// `x * (1 / scale)`, as the per-tensor and per-token modes define it.

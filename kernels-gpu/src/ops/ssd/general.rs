@@ -5,9 +5,11 @@
 //! elements through all 16, and the warps' shares of the outputs are then added in a fixed order.
 
 use super::Problem;
-use super::schedule::{Chunk, Row};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, sync};
+use crate::ops::schedule::{Chunk, Row};
+use crate::ops::state::dither::Dither;
+use crate::ops::state::row::StoredRow;
 use crate::tile::{Smem, scalar, shared_layout};
 
 /// Threads in a block.
@@ -90,26 +92,21 @@ pub unsafe fn run(params: &Params) {
         rows: params.rows_per_block.min(problem.sizes.headdim - first_row),
     };
     // SAFETY: the caller's promise, and the grid's size.
-    match unsafe { Row::read(problem, item / problem.sizes.heads) } {
+    match unsafe { Row::read(&problem.packing, &problem.pool, item / problem.sizes.heads) } {
         Row::Zero(tokens) => {
             for token in (tokens.start + warp()..tokens.end).step_by(WARPS as usize) {
                 block.write_output(token, 0.0);
             }
         }
         Row::Scan(mut sequence) => {
-            block.for_each_element(|index, element| {
-                // SAFETY: the schedule checked the slot.
-                let stored = |slot| unsafe { problem.pool.states.float([slot, index]) };
-                element.store(sequence.source.map_or(0.0, stored));
-            });
+            block.load_state(sequence.source);
             // SAFETY: the sequence came from this problem.
-            while let Some(chunk) = unsafe { sequence.next_chunk::<{ CHUNK as u32 }>(problem) } {
+            while let Some(chunk) =
+                unsafe { sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool) }
+            {
                 block.scan(chunk);
                 if let Some(slot) = chunk.store {
-                    // SAFETY: the schedule checked the slot.
-                    block.for_each_element(|index, element| unsafe {
-                        problem.pool.states.set_float([slot, index], element.load());
-                    });
+                    block.store_state(slot);
                 }
             }
         }
@@ -148,14 +145,36 @@ impl Block<'_> {
         [token, self.head, self.first_row + thread::lane()]
     }
 
-    /// Shares out the block's part of the state, giving each element's index within a slot.
+    /// A row's index among all the rows of a slot.
     #[inline(always)]
-    fn for_each_element(&self, visit: impl Fn(u32, Smem<f32>)) {
-        let sizes = &self.problem.sizes;
+    fn slot_row(&self, row: u32) -> u32 {
+        self.head * self.problem.sizes.headdim + self.first_row + row
+    }
+
+    #[inline(always)]
+    fn load_state(&self, source: Option<u32>) {
+        let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
         for row in (warp()..self.rows).step_by(WARPS as usize) {
-            let row_start = (self.head * sizes.headdim + self.first_row + row) * sizes.dstate;
-            for column in (thread::lane()..sizes.dstate).step_by(WARP as usize) {
-                visit(row_start + column, self.element(row, column));
+            // SAFETY: the schedule checked the slot.
+            let stored = source
+                .map(|slot| unsafe { StoredRow::new(pool, slot, self.slot_row(row), dstate) });
+            for column in (thread::lane()..dstate).step_by(WARP as usize) {
+                self.element(row, column).store(stored.map_or(0.0, |stored| stored.get(column)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store_state(&self, slot: u32) {
+        let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
+        // SAFETY: the schedule checked the slot.
+        unsafe {
+            for row in (warp()..self.rows).step_by(WARPS as usize) {
+                let value = |column| self.element(row, column).load();
+                StoredRow::new(pool, slot, self.slot_row(row), dstate).set(Dither::NONE, value);
+            }
+            if self.slot_row(0) == 0 && thread::index() == 0 {
+                pool.pages.clear_cursor(slot);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Mamba2 prefill over packed sequences. For each sequence, head and token `t`:
+//! The Mamba2 recurrence over packed sequences. For each sequence, head and token `t`:
 //!
 //! ```text
 //! δ = clamp(softplus(dt + dt_bias))
@@ -7,13 +7,15 @@
 //! ```
 //!
 //! [`hopper`] is tuned for the common shape and [`general`] takes any. Both get their work from
-//! `schedule`, which reads and checks the batch's layout on the device.
+//! [`schedule`](super::schedule), which reads and checks the batch's layout on the device. [`decode`] is the same
+//! recurrence for a few tokens.
 
+pub mod decode;
 pub mod general;
 pub mod hopper;
-mod schedule;
 
-use crate::abi::{Array, Pool, Status};
+use super::schedule::Packing;
+use crate::abi::{Array, Pool};
 use crate::isa::math;
 use crate::tile::scalar;
 
@@ -39,24 +41,10 @@ pub struct Problem {
     pub dt_bias: Array<1>,
     /// `[heads, headdim]`, optional.
     pub d: Array<2>,
-    /// `[batch + 1]`.
-    pub cu_seqlens: Array<1>,
-    /// `[batch]`: the slots that initial states come from.
-    pub sources: Array<1>,
-    /// `[batch]`: the slots that final states go to.
-    pub destinations: Array<1>,
-    /// `[batch]`, optional.
-    pub has_initial_states: Array<1>,
-    /// `[batch + 1]`, optional: each sequence's range of the next two.
-    pub cu_snapshots: Array<1>,
-    /// `[snapshots]`: after how many of its sequence's tokens each is taken.
-    pub snapshot_offsets: Array<1>,
-    /// `[snapshots]`.
-    pub snapshot_slots: Array<1>,
+    /// The rows.
+    pub packing: Packing,
     /// States of `[heads, headdim, dstate]`, read and written.
     pub pool: Pool,
-    /// Where skipped rows are reported.
-    pub status: Status,
     /// The extents named above.
     pub sizes: Sizes,
     /// Bounds on the step size.
@@ -65,26 +53,15 @@ pub struct Problem {
     pub softplus: bool,
 }
 
-/// The extents of a [`Problem`]'s arrays.
+/// The extents of a layer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "these are the field's own words")]
 pub struct Sizes {
-    pub tokens: u32,
-    pub batch: u32,
-    pub snapshots: u32,
     pub heads: u32,
     pub heads_per_group: u32,
     pub headdim: u32,
     pub dstate: u32,
-}
-
-impl Sizes {
-    /// Rows that the kernels visit: the sequences, and then the tokens that follow the last one.
-    #[inline(always)]
-    pub fn rows(&self) -> u32 {
-        self.batch + 1
-    }
 }
 
 impl Problem {

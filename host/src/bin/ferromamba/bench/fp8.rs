@@ -53,7 +53,7 @@ fn gemm(shape @ [m, n, k]: [usize; 3]) -> Benchmark {
         let us = time_linear(stream, &layer, &case, call, true)?;
         Ok(Timed { us, bytes: case.input_bytes() + 2 * m * n, fp8_flops: 2 * m * n * k })
     };
-    Benchmark { op: "gemm", shape: format!("{m}x{n}x{k}"), run: Box::new(run) }
+    Benchmark::new("gemm", format!("{m}x{n}x{k}"), run)
 }
 
 /// Microseconds for one call of `case`, of which `first` is one copy on the device.
@@ -125,5 +125,5 @@ fn quantizer(op: &'static str, quant: QuantFp8, values: Values, [m, k]: [usize; 
             fp8_flops: 0,
         })
     };
-    Benchmark { op, shape: format!("{m}x{k}"), run: Box::new(run) }
+    Benchmark::new(op, format!("{m}x{k}"), run)
 }

@@ -1,6 +1,8 @@
 //! `ferromamba bench`.
 
+pub mod decode;
 pub mod fp8;
+mod pointwise;
 pub mod ssd;
 
 use anyhow::{Context, Result, ensure};
@@ -20,10 +22,37 @@ pub struct Benchmark {
 type Run = dyn Fn(&Stream) -> Result<Timed>;
 
 pub struct Timed {
-    us: f64,
+    pub us: f64,
     /// Each input read once and each output written once.
-    bytes: usize,
+    pub bytes: usize,
     fp8_flops: usize,
+}
+
+impl Benchmark {
+    fn new(
+        op: &'static str,
+        shape: String,
+        run: impl Fn(&Stream) -> Result<Timed> + 'static,
+    ) -> Self {
+        Self { op, shape, run: Box::new(run) }
+    }
+}
+
+impl Timed {
+    /// Times `launch(0)` to `launch(calls - 1)` in turn, each of which moves `bytes`.
+    fn in_rotation(
+        stream: &Stream,
+        calls: usize,
+        bytes: usize,
+        mut launch: impl FnMut(usize) -> ferromamba::Result<()>,
+    ) -> Result<Self> {
+        // TUNE
+        for variant in std::env::var("VARIANTS").unwrap_or_default().split_whitespace() {
+            let _set = Tuned::new(variant);
+            print!("{:7.1}", timing::time_rotation(stream, calls, bytes, &mut launch)?);
+        }
+        Ok(Self { us: timing::time_rotation(stream, calls, bytes, launch)?, bytes, fp8_flops: 0 })
+    }
 }
 
 /// What the device was measured to do at best.
@@ -64,11 +93,13 @@ struct Record {
 pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
     let info = stream.device().info();
     let mut benchmarks = ssd::benchmarks(info.is_emulator);
+    benchmarks.extend(decode::benchmarks(info.is_emulator));
+    benchmarks.extend(pointwise::benchmarks(info.is_emulator));
     benchmarks.extend(fp8::benchmarks(info.is_emulator));
     let name = |benchmark: &Benchmark| format!("{}/{}", benchmark.op, benchmark.shape);
     let example = name(&benchmarks[0]);
     let filter = filter.unwrap_or_default();
-    benchmarks.retain(|benchmark| name(benchmark).contains(filter));
+    benchmarks.retain(|benchmark| filter.split(',').any(|part| name(benchmark).contains(part)));
     ensure!(!benchmarks.is_empty(), "no case's name contains `{filter}`; one is {example}");
 
     let ceilings = Ceilings::measure(stream)?;
@@ -90,4 +121,27 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
         println!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }));
     }
     Ok(())
+}
+
+// TUNE
+pub struct Tuned(Vec<String>);
+impl Tuned {
+    pub fn new(variant: &str) -> Self {
+        let pairs = variant.split(',').map(|p| p.split_once('=').unwrap());
+        // SAFETY: TUNE
+        Self(
+            pairs
+                .map(|(k, v)| {
+                    unsafe { std::env::set_var(k, v) };
+                    k.to_owned()
+                })
+                .collect(),
+        )
+    }
+}
+impl Drop for Tuned {
+    fn drop(&mut self) {
+        // SAFETY: TUNE
+        self.0.iter().for_each(|k| unsafe { std::env::remove_var(k) });
+    }
 }

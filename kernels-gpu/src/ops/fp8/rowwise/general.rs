@@ -4,11 +4,11 @@
 use core::iter::StepBy;
 use core::ops::Range;
 
-use super::{Mode, Problem, Producer, Recipe, block_amax};
+use super::{Mode, Problem, Producer, Recipe, Shared, block_amax, block_sum};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{math, memory};
+use crate::isa::{math, memory, sync};
 use crate::ops::fp8::scale::Scale;
-use crate::tile::{e4m3, reduce};
+use crate::tile::{Smem, e4m3, reduce};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
@@ -46,12 +46,24 @@ pub unsafe fn run(problem: &Problem) {
         return;
     }
 
-    let recipe = Recipe { producer, dtype: problem.x.dtype, is_static: mode == Mode::Static };
+    let recipe = Recipe { producer, dtype: problem.x.dtype, is_static: problem.rounds_as_static() };
     let mut row = Row { problem, recipe, index, inverse_rms: 0.0 };
     if producer == Producer::RmsNorm {
-        let squares =
-            own.clone().map(|column| row.combined(column)).fold(0.0, |sum, h| math::fma(h, h, sum));
-        row.inverse_rms = problem.inverse_rms(squares);
+        row.inverse_rms = problem.inverse_rms(block_sum(row.squares(own.clone())));
+    } else if producer == Producer::GatedNorm {
+        for group in (thread::index() / WARP..columns / problem.norm_group)
+            .step_by((THREADS / WARP) as usize)
+        {
+            let start = group * problem.norm_group;
+            let squares = row.squares(
+                (start + thread::lane()..start + problem.norm_group).step_by(WARP as usize),
+            );
+            let inverse_rms = problem.inverse_rms(reduce::warp_sum(squares));
+            if thread::lane() == 0 {
+                Smem::<Shared>::whole().inverse_rms().at(group).store(inverse_rms);
+            }
+        }
+        sync::block();
     }
     match mode {
         Mode::Token => {
@@ -87,12 +99,21 @@ impl Row<'_> {
 
     #[inline(always)]
     fn value(&self, combined: f32, column: u32) -> f32 {
-        if self.recipe.producer != Producer::RmsNorm {
-            return combined;
-        }
+        let inverse_rms = match self.recipe.producer {
+            Producer::RmsNorm => self.inverse_rms,
+            Producer::GatedNorm => {
+                Smem::<Shared>::whole().inverse_rms().at(column / self.problem.norm_group).load()
+            }
+            _ => return combined,
+        };
         // SAFETY: see `Row`.
         let weight = unsafe { self.problem.weight.float([column]) };
-        self.recipe.normalize(combined, self.inverse_rms, weight)
+        self.recipe.normalize(combined, inverse_rms, weight)
+    }
+
+    #[inline(always)]
+    fn squares(&self, columns: Columns) -> f32 {
+        columns.map(|column| self.combined(column)).fold(0.0, |sum, h| math::fma(h, h, sum))
     }
 
     #[inline(always)]

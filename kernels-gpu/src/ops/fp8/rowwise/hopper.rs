@@ -1,17 +1,17 @@
 //! One pass over aligned 16-bit rows, which stay in registers between reading and writing.
 //!
 //! A *unit* is eight neighbouring columns: one 16-byte load. A thread takes up to four, a block's
-//! width apart, and starts all its loads before it uses one. A block takes a whole row if the op
-//! needs a sum or maximum over it, and otherwise a segment of one.
+//! width apart, and starts all its loads before it uses one. A block takes a segment of a row:
+//! all that a sum or maximum is over, if the op has one.
 
 use core::array;
 
-use super::{Mode, Problem, Producer, Recipe, block_amax};
+use super::{Mode, NEGATIVE_ZEROS, Problem, Producer, Recipe, block_amax, block_sum};
 use crate::abi::{Array, DType};
 use crate::isa::{math, memory, sync, thread};
 use crate::ops::fp8::scale::{amax_of_eight, encode_eight};
 use crate::tile::global::{pack_eight, unpack_eight};
-use crate::tile::{reduce, unrolled};
+use crate::tile::{fragment, reduce, unrolled};
 
 /// The most threads in a block.
 pub const MAX_THREADS: u32 = 1024;
@@ -21,11 +21,9 @@ pub const UNIT: u32 = 8;
 pub const MAX_UNITS: u32 = 4;
 
 const UNITS: usize = MAX_UNITS as usize;
-/// Adding these changes no value, not even -0.
-const NEGATIVE_ZEROS: [u32; 4] = [0x8000_8000; 4];
 
 /// The kernels' parameter. Rows are dense and aligned, whole units long, and groups are a power of
-/// two of at most 32 units.
+/// two of 4 to 32 units.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
@@ -35,6 +33,8 @@ pub struct Params {
     pub units: u32,
     /// Blocks that a row takes. The grid has this many for each padded row.
     pub segments: u32,
+    /// Columns in a segment: whole units and whole groups.
+    pub segment_columns: u32,
 }
 
 macro_rules! producers {
@@ -56,7 +56,7 @@ macro_rules! producers {
     )+};
 }
 
-producers!(plain => Plain, rms_norm => RmsNorm, silu_mul => SiluMul);
+producers!(plain => Plain, rms_norm => RmsNorm, silu_mul => SiluMul, gated_norm => GatedNorm);
 
 /// One thread's units of one row. Only [`run`] makes one, so the row is in range.
 #[derive(Clone, Copy)]
@@ -64,7 +64,7 @@ struct Share {
     row: u32,
     first_column: u32,
     units: u32,
-    columns: u32,
+    end_column: u32,
 }
 
 impl Share {
@@ -75,7 +75,7 @@ impl Share {
 
     #[inline(always)]
     fn has(self, unit: usize) -> bool {
-        (unit as u32) < self.units && self.column(unit) < self.columns
+        (unit as u32) < self.units && self.column(unit) < self.end_column
     }
 
     #[inline(always)]
@@ -89,8 +89,36 @@ impl Share {
         array::from_fn(|unit| match self.has(unit) && array.is_present() {
             // SAFETY: the unit is inside the row, and aligned.
             true => unsafe { memory::load(self.address(array, unit, 2)) },
-            false => NEGATIVE_ZEROS,
+            false => [NEGATIVE_ZEROS; 4],
         })
+    }
+
+    /// The units of an f32 array plus `x`, which also replace them.
+    #[inline(always)]
+    fn add_to_wide(
+        self,
+        array: &Array<2>,
+        dtype: DType,
+        x: [[u32; 4]; UNITS],
+    ) -> [[f32; 8]; UNITS] {
+        let address = |i: usize| self.address(array, i / 2, 4) + 16 * (i as u64 % 2);
+        let mut halves = [[0.0; 4]; 2 * UNITS];
+        // SAFETY: each unit is inside the row, and aligned.
+        unrolled::<{ 2 * UNITS }>(|i| {
+            halves[i] = unsafe { memory::load_if(self.has(i / 2), address(i)) }
+        });
+        let mut sums = [[0.0; 8]; UNITS];
+        unrolled::<{ 2 * UNITS }>(|i| {
+            for j in 0..4 {
+                halves[i][j] += unpack_eight(dtype, x[i / 2])[4 * (i % 2) + j];
+                sums[i / 2][4 * (i % 2) + j] = halves[i][j];
+            }
+            if self.has(i / 2) {
+                // SAFETY: as for the load.
+                unsafe { memory::store(address(i), halves[i]) };
+            }
+        });
+        sums
     }
 
     #[inline(always)]
@@ -121,19 +149,21 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
     let problem = &params.problem;
     // Backwards, because what the previous kernel touched last is likeliest to be in L2.
     let block = thread::blocks() - 1 - thread::block();
-    let segment_start = block % params.segments * params.units * thread::threads();
+    let segment_start = block % params.segments * params.segment_columns;
     let share = Share {
         row: block / params.segments,
-        first_column: (segment_start + thread::index()) * UNIT,
+        first_column: segment_start + thread::index() * UNIT,
         units: params.units,
-        columns: problem.columns,
+        end_column: problem.columns.min(segment_start + params.segment_columns),
     };
     sync::launch_dependents();
     sync::wait_for_prior_kernels();
 
     let values = if share.row >= problem.rows {
         [[0.0; 8]; UNITS]
-    } else if problem.mode == Mode::Static && producer != Producer::Plain {
+    } else if matches!(producer, Producer::RmsNorm | Producer::SiluMul)
+        && problem.rounds_as_static()
+    {
         produce(problem, share, Recipe { producer, dtype, is_static: true })
     } else {
         produce(problem, share, Recipe { producer, dtype, is_static: false })
@@ -141,7 +171,7 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
     // SAFETY: the caller's promise.
     unsafe {
         match problem.mode {
-            Mode::Unquantized if producer == Producer::RmsNorm => {
+            Mode::Unquantized if producer.is_norm() => {
                 share.store_floats(&problem.out, dtype, &values);
             }
             Mode::Group => store_groups(problem, share, &values),
@@ -151,10 +181,19 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
 }
 
 #[inline(always)]
-fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
+fn combine(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
     let x = share.load(&problem.x);
-    let second = if recipe.producer == Producer::Plain { x } else { share.load(&problem.second) };
+    if recipe.producer == Producer::RmsNorm && !recipe.is_static && problem.has_wide_residual() {
+        return share.add_to_wide(&problem.second, recipe.dtype, x);
+    }
     let mut values = [[0.0; 8]; UNITS];
+    if recipe.producer == Producer::Plain
+        || recipe.producer == Producer::RmsNorm && !problem.second.is_present()
+    {
+        unrolled::<UNITS>(|unit| values[unit] = unpack_eight(recipe.dtype, x[unit]));
+        return values;
+    }
+    let second = share.load(&problem.second);
     unrolled::<UNITS>(|unit| {
         let (x, second) =
             (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
@@ -162,12 +201,17 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
             values[unit][i] = recipe.combine(x[i], second[i]);
         }
     });
-    if recipe.producer != Producer::RmsNorm {
-        return values;
-    }
-
-    if problem.second.is_present() {
+    if recipe.producer == Producer::RmsNorm {
         share.store_floats(&problem.second, recipe.dtype, &values);
+    }
+    values
+}
+
+#[inline(always)]
+fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
+    let mut values = combine(problem, share, recipe);
+    if !recipe.producer.is_norm() {
+        return values;
     }
     let weights = share.load(&Array {
         address: problem.weight.address,
@@ -178,12 +222,12 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
     for i in 0..8 * UNITS {
         squares = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares);
     }
-    let inverse_rms = problem.inverse_rms(squares);
-    unrolled::<UNITS>(|unit| {
-        let weight = unpack_eight(recipe.dtype, weights[unit]);
-        for i in 0..8 {
-            values[unit][i] = recipe.normalize(values[unit][i], inverse_rms, weight[i]);
-        }
+    let inverse_rms = problem.inverse_rms(block_sum(squares));
+    unrolled::<{ 4 * UNITS }>(|i| {
+        let (unit, pair) = (&mut values[i / 4], i % 4);
+        let normalized =
+            recipe.normalize_pair(fragment::pair(unit, pair), inverse_rms, weights[i / 4][pair]);
+        fragment::set_pair(unit, pair, normalized);
     });
     values
 }
@@ -192,18 +236,22 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
 /// The problem must be as its fields say.
 #[inline(always)]
 unsafe fn store_groups(problem: &Problem, share: Share, values: &[[f32; 8]; UNITS]) {
+    // Each of four lanes works out one unit's scale, and lends it to the others.
+    let (lane, lanes) = (thread::lane(), problem.group / UNIT);
+    let amax = reduce::run_amax_of_four(array::from_fn(|unit| amax_of_eight(values[unit])), lanes);
     // SAFETY: the caller's promise.
-    let rule = unsafe { problem.rule() };
+    let (own_scale, own_unit) = (unsafe { problem.rule() }.scale(amax), lane as usize % UNITS);
+    // A ragged last group may end before this lane's own column does.
+    let leader = Share { first_column: share.first_column - lane % MAX_UNITS * UNIT, ..share };
+    if leader.has(own_unit) && lane & (lanes - 1) < MAX_UNITS {
+        let group = leader.column(own_unit) >> problem.group.trailing_zeros();
+        // SAFETY: the group starts inside the row.
+        unsafe { memory::store(problem.scales.at([share.row, group]), own_scale.value) };
+    }
     unrolled::<UNITS>(|unit| {
         if (unit as u32) < share.units {
-            let scale =
-                rule.scale(reduce::run_amax(amax_of_eight(values[unit]), problem.group / UNIT));
+            let scale = own_scale.of_lane(lane & !3 | unit as u32);
             share.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
-            if share.has(unit) && share.column(unit) & (problem.group - 1) == 0 {
-                let group = share.column(unit) >> problem.group.trailing_zeros();
-                // SAFETY: the group starts inside the row.
-                unsafe { memory::store(problem.scales.at([share.row, group]), scale.value) };
-            }
         }
     });
 }

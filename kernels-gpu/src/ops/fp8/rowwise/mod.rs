@@ -7,8 +7,10 @@
 //! | plain | `x` | `x` |
 //! | RMSNorm | `T(z w)`, with `h = T(x + residual)` | `T(T(z) w)`, with `h = x + residual` |
 //! | SiLU-mul | `T(T(silu(x)) up)` | `silu(x) up` |
+//! | gated norm | the same | `T(z w)`, with `h = x silu(gate)` |
 //!
 //! where `z = h / sqrt(mean(h²) + ε)`, and `T(h)` replaces the residual. These are vLLM's roundings.
+//! An f32 residual is never rounded, and the gated norm's means are over each `norm_group` columns.
 
 pub mod general;
 pub mod hopper;
@@ -17,7 +19,7 @@ use super::scale::{Rule, Scale};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory};
-use crate::tile::global::round_to;
+use crate::tile::global::{pack, round_to, unpack};
 use crate::tile::{Smem, reduce, scalar, shared_layout};
 
 /// What makes the values.
@@ -28,6 +30,15 @@ pub enum Producer {
     Plain,
     RmsNorm,
     SiluMul,
+    GatedNorm,
+}
+
+impl Producer {
+    /// Whether it divides by a root mean square.
+    #[inline(always)]
+    pub fn is_norm(self) -> bool {
+        matches!(self, Self::RmsNorm | Self::GatedNorm)
+    }
 }
 
 /// How the values are stored.
@@ -52,10 +63,10 @@ pub enum Mode {
 pub struct Problem {
     /// `[rows, columns]`.
     pub x: Array<2>,
-    /// `[rows, columns]`, of the type of `x`: RMSNorm's optional residual, which is also written,
-    /// or SiLU-mul's `up`.
+    /// `[rows, columns]`, of the type of `x`: SiLU-mul's `up`, the gate, or RMSNorm's optional
+    /// residual, which is also written and may be f32.
     pub second: Array<2>,
-    /// `[columns]`, of the type of `x`: RMSNorm's weight.
+    /// `[columns]`, of the type of `x`: a norm's weight.
     pub weight: Array<1>,
     /// `[padded_rows, columns]`, written.
     pub out: Array<2>,
@@ -73,9 +84,11 @@ pub struct Problem {
     pub columns: u32,
     /// Columns in a group.
     pub group: u32,
+    /// Columns that a norm takes each mean over. It divides the row.
+    pub norm_group: u32,
     /// Elements of `given`.
     pub given_len: u32,
-    /// RMSNorm's ε.
+    /// A norm's ε.
     pub epsilon: f32,
     /// What makes the values.
     pub producer: Producer,
@@ -92,6 +105,8 @@ shared_layout! {
         sums: reduce::Scratch,
         /// For the largest magnitude.
         maxima: reduce::Scratch,
+        /// In the general kernel, the gated norm's factor for each group.
+        inverse_rms: [f32; 0],
     }
 }
 
@@ -104,7 +119,7 @@ struct Recipe {
 }
 
 impl Recipe {
-    /// RMSNorm's `h`, or another producer's value.
+    /// A norm's `h`, or another producer's value.
     #[inline(always)]
     fn combine(self, x: f32, second: f32) -> f32 {
         let round = |value| if self.is_static { round_to(self.dtype, value) } else { value };
@@ -112,23 +127,65 @@ impl Recipe {
             Producer::Plain => x,
             Producer::RmsNorm => round(x + second),
             Producer::SiluMul => round(round(scalar::silu(x)) * second),
+            Producer::GatedNorm => x * scalar::silu(second),
         }
     }
 
-    /// RMSNorm's value.
+    #[inline(always)]
+    fn rounds_before_weight(self) -> bool {
+        self.producer == Producer::RmsNorm && !self.is_static
+    }
+
+    /// A norm's value.
     #[inline(always)]
     fn normalize(self, h: f32, inverse_rms: f32, weight: f32) -> f32 {
         let z = h * inverse_rms;
-        round_to(self.dtype, if self.is_static { z } else { round_to(self.dtype, z) } * weight)
+        round_to(
+            self.dtype,
+            if self.rounds_before_weight() { round_to(self.dtype, z) } else { z } * weight,
+        )
+    }
+
+    /// The same for a pair of 16 bits, with a quarter of the conversions.
+    #[inline(always)]
+    fn normalize_pair(self, h: [f32; 2], inverse_rms: f32, weights: u32) -> [f32; 2] {
+        let z = h.map(|h| h * inverse_rms);
+        unpack(
+            self.dtype,
+            if self.rounds_before_weight() && self.dtype == DType::BF16 {
+                math::fma_bf16x2(math::pack_bf16(z), weights, NEGATIVE_ZEROS)
+            } else {
+                let z = if self.rounds_before_weight() {
+                    unpack(self.dtype, pack(self.dtype, z))
+                } else {
+                    z
+                };
+                let weights = unpack(self.dtype, weights);
+                pack(self.dtype, [z[0] * weights[0], z[1] * weights[1]])
+            },
+        )
     }
 }
 
+/// A pair that changes no value when it is added, not even -0.
+const NEGATIVE_ZEROS: u32 = 0x8000_8000;
+
 impl Problem {
-    /// `1 / sqrt(mean(h²) + ε)`, given this thread's share of the squares.
+    #[inline(always)]
+    fn has_wide_residual(&self) -> bool {
+        self.second.is_present() && self.second.dtype != self.x.dtype
+    }
+
+    /// Whether the table's first column applies.
+    #[inline(always)]
+    fn rounds_as_static(&self) -> bool {
+        self.mode == Mode::Static && !self.has_wide_residual()
+    }
+
+    /// `1 / sqrt(mean(h²) + ε)`, given the sum of the squares.
     #[inline(always)]
     fn inverse_rms(&self, squares: f32) -> f32 {
-        let sum = reduce::over_block(Smem::<Shared>::whole().sums(), squares, reduce::warp_sum);
-        math::rsqrt(sum / self.columns as f32 + self.epsilon)
+        math::rsqrt(squares / self.norm_group as f32 + self.epsilon)
     }
 
     /// # Safety
@@ -195,4 +252,9 @@ pub const MAX_PARTIAL_MAXIMA: u32 = 160;
 #[inline(always)]
 fn block_amax(amax: f32) -> f32 {
     reduce::over_block(Smem::<Shared>::whole().maxima(), amax, reduce::warp_amax)
+}
+
+#[inline(always)]
+fn block_sum(share: f32) -> f32 {
+    reduce::over_block(Smem::<Shared>::whole().sums(), share, reduce::warp_sum)
 }

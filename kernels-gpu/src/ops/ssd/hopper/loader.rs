@@ -1,233 +1,234 @@
-//! Fills the stages. All four warps walk the block's whole schedule, and each fills its own stage,
-//! which gives it four chunks' time to wait for `dt`.
+//! Fills the stages. Each warp walks the block's whole schedule and fills one stage of the ring. It
+//! asks for a chunk's `dt` a lap early, so that it never waits for memory.
 
-use core::f32::consts::LOG2_E;
 use core::ops::Range;
 
-use super::{
-    CHUNK, ChunkTile, DSTATE, HEADDIM, Layout, MixerPair, Notes, Order, Params, SLABS, STAGES,
-    ScannerPair, Turn, WARPS,
-};
+use super::items::{Item, Items};
+use super::notes::{CarrierOrder, Decays, NONE, WriterOrder, ZEROS};
+use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{math, memory, tma, warp};
+use crate::isa::{memory, tma, warp};
+use crate::ops::schedule::Row;
 use crate::ops::ssd::Problem;
-use crate::ops::ssd::schedule::{Chunk, Row};
 use crate::tile::fragment::Seat;
+use crate::tile::global::Fetched;
+use crate::tile::pipeline::Turn;
 use crate::tile::{Smem, ragged};
 
-const _: () = assert!(STAGES as u32 == WARPS && CHUNK == 2 * WARP);
+/// A chunk whose stage is not yet filled.
+#[derive(Clone, Copy)]
+struct Pending<const STAGES: usize> {
+    turn: Turn<STAGES>,
+    start: u32,
+    item: Item,
+    order: CarrierOrder,
+    dt: [Fetched; 2],
+}
 
-/// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there
-/// keeps the running sum small enough for f32 to tell its neighbours apart.
-const LOG_DECAY_FLOOR: f32 = -64.0;
-
-/// # Safety
-/// As for [`super::run`].
-#[inline(always)]
-pub(super) unsafe fn run(params: &Params, shared: Smem<Layout>, seat: Seat) {
-    let problem = &params.problem;
-    let heads = problem.sizes.heads;
-    let mut turn = Turn::FIRST;
-    let mut item = thread::block();
-    while item < problem.sizes.rows() * heads {
-        let head = item % heads;
-        // SAFETY: the caller's promise, and the loop's bound; the schedule checks the rest.
+impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<SLABS, STAGES, WRITERS>>
+{
+    /// # Safety
+    /// As for [`super::run`].
+    #[inline(always)]
+    pub(super) unsafe fn load_chunks(self, params: &Params, seat: Seat) {
+        let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
+        let (mut turn, mut pending) = (Turn::FIRST, None);
+        // SAFETY: the caller's promise; the schedule checks the rest.
         unsafe {
-            match Row::read(problem, item / heads) {
-                Row::Zero(tokens) => zero_outputs(problem, tokens, head, seat),
-                Row::Scan(mut sequence) => {
-                    let mut load = sequence.source.unwrap_or(Order::ZEROS);
-                    while let Some(chunk) = sequence.next_chunk::<CHUNK>(problem) {
-                        if turn.stage() == seat.warp {
-                            fill(params, shared, turn, chunk, head, load);
-                        }
-                        load = Order::NONE;
-                        turn.advance();
+            let mut items = Items::new(partition, packing);
+            while let Some(item) = items.next(partition, packing, problem.sizes.heads) {
+                let mut sequence = match Row::read(packing, &problem.pool, item.row) {
+                    Row::Scan(sequence) => sequence,
+                    Row::Zero(tokens) => {
+                        zero_outputs(
+                            problem,
+                            if partition.part() == 0 { tokens } else { 0..0 },
+                            item,
+                            seat,
+                        );
+                        continue;
                     }
+                };
+                let (own, mut load) =
+                    (partition.own_tokens(sequence.tokens()), sequence.source.unwrap_or(ZEROS));
+                while let Some(chunk) = sequence.next_chunk::<CHUNK>(packing, &problem.pool) {
+                    if chunk.start >= own.end || own.is_empty() {
+                        break;
+                    }
+                    if turn.stage() == seat.warp {
+                        let (outputs, store) = if chunk.start < own.start {
+                            (0, None)
+                        } else {
+                            (chunk.len, chunk.store)
+                        };
+                        let order = CarrierOrder {
+                            len: chunk.len,
+                            outputs,
+                            load,
+                            store: store.unwrap_or(NONE),
+                        };
+                        if let Some(earlier) =
+                            pending.replace(Pending::fetch(params, turn, chunk.start, item, order))
+                        {
+                            self.fill(params, earlier);
+                        }
+                    }
+                    load = NONE;
+                    turn.advance();
                 }
             }
+            if let Some(last) = pending {
+                self.fill(params, last);
+            }
         }
-        item += thread::blocks();
+        for _ in 0..WRITERS {
+            if turn.stage() == seat.warp {
+                self.stop(turn);
+            }
+            turn.advance();
+        }
     }
-    if turn.stage() == seat.warp {
-        shared.drained().wait_previous_lap(turn);
+
+    /// # Safety
+    /// As for [`super::run`], with the chunk from the schedule.
+    #[inline(always)]
+    unsafe fn fill(self, params: &Params, chunk: Pending<STAGES>) {
+        let (problem, Pending { turn, start, item: Item { head, strip, .. }, order, dt }) =
+            (&params.problem, chunk);
+        // SAFETY: the caller's promise.
+        let (bias, a, skip) = unsafe {
+            (
+                problem.dt_bias.fetch_if(true, [head]),
+                problem.a.fetch_if(true, [head]),
+                problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
+            )
+        };
+        let notes = self.notes().at(turn.stage());
+        self.drained().wait_previous_lap(turn);
         if warp::elect() {
-            let stop = Order { start: 0, len: Order::STOP, load: Order::NONE, store: Order::NONE };
-            shared.notes().at(turn.stage()).order().store(stop);
-            shared.loaded().of(turn).arrive_expecting(0);
+            // SAFETY: the caller's promise.
+            unsafe { self.load_tiles(params, chunk) };
+            notes.carrier_order().store(order);
+            notes.writer_order().store(WriterOrder { start, outputs: order.outputs, head, strip });
+            notes.skip().store(skip.get());
         }
-        shared.loaded().of(turn).arrive_as_warp();
+        Decays::new(
+            a.get(),
+            dt.map(|dt| problem.step_size(dt.get() + bias.get())),
+            live(order.len),
+        )
+        .store(notes);
+        self.loaded().of(turn).arrive_as_warp();
+    }
+
+    /// # Safety
+    /// As for [`Self::fill`].
+    #[inline(always)]
+    unsafe fn load_tiles(
+        self,
+        params: &Params,
+        Pending { turn, start, item, order, .. }: Pending<STAGES>,
+    ) {
+        let (tiles, loaded) = (self.tiles().at(turn.stage()), self.loaded().of(turn));
+        let at = |head, slab| ragged::coordinates(start, order.len, head, slab);
+        let (group, has_c) = (item.head / params.problem.sizes.heads_per_group, order.outputs > 0);
+        loaded
+            .arrive_expecting((1 + SLABS + if has_c { SLABS } else { 0 }) * size_of::<ChunkTile>());
+        // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
+        unsafe {
+            tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), loaded.address());
+            for slab in 0..SLABS as u32 {
+                let (b, c, at) =
+                    (tiles.b().at(slab).address(), tiles.c().at(slab).address(), at(group, slab));
+                match (params.partition.sharers, thread::cluster_rank()) {
+                    (1, _) => {
+                        tma::load(b, &params.b, at, loaded.address());
+                        if has_c {
+                            tma::load(c, &params.c, at, loaded.address());
+                        }
+                    }
+                    (_, 0) => tma::load_multicast(b, &params.b, at, loaded.address(), 0b11),
+                    _ if has_c => tma::load_multicast(c, &params.c, at, loaded.address(), 0b11),
+                    _ => {}
+                }
+            }
+            if has_c && params.problem.z.is_present() {
+                tma::prefetch(&params.z, at(item.head, item.strip));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn stop(self, turn: Turn<STAGES>) {
+        self.drained().wait_previous_lap(turn);
+        if warp::elect() {
+            let notes = self.notes().at(turn.stage());
+            notes.carrier_order().store(CarrierOrder {
+                len: NONE,
+                outputs: NONE,
+                load: NONE,
+                store: NONE,
+            });
+            notes.writer_order().store(WriterOrder { start: 0, outputs: NONE, head: 0, strip: 0 });
+            self.loaded().of(turn).arrive_expecting(0);
+        }
+        self.loaded().of(turn).arrive_as_warp();
+    }
+}
+
+/// Which of the lane's two tokens a chunk has.
+#[inline(always)]
+fn live(len: u32) -> [bool; 2] {
+    [0, 1].map(|i| 2 * thread::lane() + i < len)
+}
+
+impl<const STAGES: usize> Pending<STAGES> {
+    /// Starts loading `dt`, and asks L2 for the initial state.
+    ///
+    /// # Safety
+    /// As for [`super::run`], with the chunk from the schedule.
+    #[inline(always)]
+    unsafe fn fetch(
+        params: &Params,
+        turn: Turn<STAGES>,
+        start: u32,
+        item: Item,
+        order: CarrierOrder,
+    ) -> Self {
+        let (Problem { dt, pool, sizes, .. }, first) =
+            (&params.problem, start + 2 * thread::lane());
+        // SAFETY: the caller's promise; only the chunk's tokens and the strip's rows are read.
+        unsafe {
+            let dt = [0, 1].map(|i| dt.fetch_if(live(order.len)[i], [first + i as u32, item.head]));
+            if order.load < ZEROS && warp::elect() {
+                let (first_row, rows) = (
+                    item.head * sizes.headdim + item.strip * STRIP,
+                    STRIP.min(sizes.headdim - item.strip * STRIP),
+                );
+                tma::prefetch_range(
+                    pool.states.at([order.load, first_row * sizes.dstate]),
+                    rows * sizes.dstate * pool.states.stride_bytes[1] as u32,
+                );
+            }
+            Self { turn, start, item, order, dt }
+        }
     }
 }
 
 /// # Safety
-/// As for [`super::run`], with `tokens` and `head` in range.
+/// As for [`super::run`], with `tokens` and the item in range.
 #[inline(always)]
-unsafe fn zero_outputs(problem: &Problem, tokens: Range<u32>, head: u32, seat: Seat) {
-    const LANES_PER_TOKEN: u32 = HEADDIM / 8;
+unsafe fn zero_outputs(problem: &Problem, tokens: Range<u32>, item: Item, seat: Seat) {
+    const LANES_PER_TOKEN: u32 = STRIP / 8;
     let thread = seat.warp * WARP + seat.lane;
-    let mut token = tokens.start + thread / LANES_PER_TOKEN;
-    while token < tokens.end {
-        let address = problem.out.at([token, head, thread % LANES_PER_TOKEN * 8]);
+    let (mut token, column) = (
+        tokens.start + thread / LANES_PER_TOKEN,
+        item.strip * STRIP + thread % LANES_PER_TOKEN * 8,
+    );
+    while token < tokens.end && column < problem.sizes.headdim {
         // SAFETY: the caller's promise.
-        unsafe { memory::store(address, [0u16; 8]) };
+        unsafe { memory::store(problem.out.at([token, item.head, column]), [0u16; 8]) };
         token += WARPS * WARP / LANES_PER_TOKEN;
     }
-}
-
-/// Fills one stage.
-///
-/// # Safety
-/// As for [`super::run`], with `chunk`, `head` and `load` in range.
-#[inline(always)]
-unsafe fn fill(
-    params: &Params,
-    shared: Smem<Layout>,
-    turn: Turn,
-    chunk: Chunk,
-    head: u32,
-    load: u32,
-) {
-    let problem = &params.problem;
-    let first = 2 * thread::lane();
-    let live = [first < chunk.len, first + 1 < chunk.len];
-    // SAFETY: the caller's promise; only the chunk's tokens are read.
-    let (dt, bias, a) = unsafe {
-        (
-            [0, 1].map(|i| problem.dt.fetch_if(live[i], [chunk.start + first + i as u32, head])),
-            problem.dt_bias.fetch_if(true, [head]),
-            problem.a.fetch_if(true, [head]),
-        )
-    };
-    if warp::elect() {
-        // SAFETY: the caller's promise.
-        unsafe { prefetch(params, chunk, head, load) };
-    }
-
-    shared.drained().wait_previous_lap(turn);
-    let notes = shared.notes().at(turn.stage());
-    if warp::elect() {
-        // SAFETY: the caller's promise.
-        unsafe { load_tiles(params, shared, turn, chunk, head) };
-        let store = chunk.store.unwrap_or(Order::NONE);
-        notes.order().store(Order { start: chunk.start, len: chunk.len, load, store });
-        notes.head().store(head);
-    }
-    let step = [0, 1].map(|i| {
-        let step = problem.step_size(dt[i].get() + bias.get());
-        if live[i] { step } else { 0.0 }
-    });
-    let rate = a.get() * LOG2_E;
-    write_decays(notes, step, [0, 1].map(|i| if live[i] { rate * step[i] } else { 0.0 }));
-    shared.loaded().of(turn).arrive_as_warp();
-}
-
-/// Asks L2 for what the chunk will need, up to a lap of the ring before there is room for it.
-///
-/// # Safety
-/// As for [`fill`].
-#[inline(always)]
-unsafe fn prefetch(params: &Params, chunk: Chunk, head: u32, load: u32) {
-    let states = &params.problem.pool.states;
-    let at = ragged::coordinates(chunk.start, chunk.len, head, 0);
-    // SAFETY: the caller's promise.
-    unsafe {
-        if load < Order::ZEROS && params.tune & 4 == 0 {
-            let bytes = HEADDIM * DSTATE * states.stride_bytes[1] as u32;
-            tma::prefetch_range(states.at([load, head * HEADDIM * DSTATE]), bytes);
-        }
-        if params.tune & 1 != 0 {
-            tma::prefetch(&params.x, at);
-        }
-        let hpg = params.problem.sizes.heads_per_group;
-        if params.tune & 2 != 0 && head % hpg < 2 {
-            let at = ragged::coordinates(chunk.start, chunk.len, head / hpg, head % hpg);
-            tma::prefetch(&params.b, at);
-            tma::prefetch(&params.c, at);
-        }
-        if params.problem.z.is_present() {
-            tma::prefetch(&params.z, at);
-        }
-    }
-}
-
-/// # Safety
-/// As for [`fill`].
-#[inline(always)]
-unsafe fn load_tiles(params: &Params, shared: Smem<Layout>, turn: Turn, chunk: Chunk, head: u32) {
-    let tiles = shared.tiles().at(turn.stage());
-    let loaded = shared.loaded().of(turn);
-    let group = head / params.problem.sizes.heads_per_group;
-    let at = |head, slab| ragged::coordinates(chunk.start, chunk.len, head, slab);
-
-    loaded.arrive_expecting((1 + 2 * SLABS) * size_of::<ChunkTile>());
-    let barrier = loaded.address();
-    // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
-    unsafe {
-        if thread::cluster_blocks() == 1 {
-            for slab in 0..SLABS as u32 {
-                tma::load(tiles.c().at(slab).address(), &params.c, at(group, slab), barrier);
-                tma::load(tiles.b().at(slab).address(), &params.b, at(group, slab), barrier);
-            }
-        } else {
-            let (slab, both) = (thread::cluster_rank(), 0b11);
-            let at = at(group, slab);
-            tma::load_multicast(tiles.c().at(slab).address(), &params.c, at, barrier, both);
-            tma::load_multicast(tiles.b().at(slab).address(), &params.b, at, barrier, both);
-        }
-        tma::load(tiles.x().address(), &params.x, at(head, 0), barrier);
-    }
-}
-
-/// Writes the chunk's tables, given δ and `A δ log2(e)` of this lane's two tokens.
-#[inline(always)]
-fn write_decays(notes: Smem<Notes>, step: [f32; 2], log_step_decay: [f32; 2]) {
-    let [first, second] =
-        log_step_decay.map(|value| on_grid(math::max_nan(value, LOG_DECAY_FLOOR)));
-    let through_second = running_sum(first + second);
-    let exact = [through_second - second, through_second];
-    let total = shuffle_f64(through_second, WARP - 1);
-
-    let log_decay = exact.map(|sum| sum as f32);
-    let decay = log_decay.map(math::exp2);
-    let weight = [0, 1].map(|i| math::exp2((total - exact[i]) as f32) * step[i]);
-    let rounded = math::pack_bf16(weight);
-    let residue = [0, 1].map(|i| weight[i] - math::unpack_bf16(rounded)[i]);
-
-    let lane = thread::lane();
-    notes.mixer_pairs().at(lane).store(MixerPair { log_decay, step });
-    notes.scanner_pairs().at(lane).store(ScannerPair {
-        decay,
-        weight: rounded,
-        weight_residue: math::pack_bf16(residue),
-    });
-    if lane == WARP - 1 {
-        notes.chunk_decay().store(decay[1]);
-    }
-}
-
-/// Rounds to a multiple of `2^-38`. Sums of a chunk's worth of these are exact in any order, so the
-/// running sum never rises by rounding, and no decay comes out above 1.
-#[inline(always)]
-fn on_grid(value: f32) -> f64 {
-    const SHIFT: f64 = 1.5 * (1 << 14) as f64;
-    (f64::from(value) + SHIFT) - SHIFT
-}
-
-/// The sum of `value` over this lane and those before it.
-#[inline(always)]
-fn running_sum(mut value: f64) -> f64 {
-    for level in 0..WARP.ilog2() {
-        let distance = 1 << level;
-        let earlier = shuffle_f64(value, thread::lane().wrapping_sub(distance));
-        value += if thread::lane() >= distance { earlier } else { 0.0 };
-    }
-    value
-}
-
-#[inline(always)]
-fn shuffle_f64(value: f64, source: u32) -> f64 {
-    let low = warp::shuffle(value.to_bits() as u32, source);
-    let high = warp::shuffle((value.to_bits() >> 32) as u32, source);
-    f64::from_bits(u64::from(high) << 32 | u64::from(low))
 }

@@ -1,62 +1,63 @@
-//! The single-pass scan for bf16, headdim 64 and dstate 128.
+//! The single-pass scan for bf16, with a dstate of 64, 128 or 256.
 //!
 //! In a chunk of 64 tokens, with `a` the running sum of `A δ` and `Λ` its last value:
 //!
 //! ```text
 //! M[t, s] = (C Bᵀ)[t, s] exp(a[t] - a[s]) δ[s]     for s <= t
-//! Yᵀ      = (S Cᵀ) diag(exp(a)) + Xᵀ Mᵀ + D Xᵀ
+//! Y       = diag(exp(a)) C Sᵀ + M X + D X
 //! S       = exp(Λ) S + Xᵀ diag(exp(Λ - a) δ) B
 //! ```
 //!
-//! Computing `Yᵀ` lets S stay in registers, as the A operand. One block on each SM takes
-//! (sequence, head) items in turn, and its ring of four stages runs on from one item to the next.
+//! Only the last line links one chunk to the next, so it has a warpgroup to itself. One block on each
+//! SM takes *items* in turn: 64 rows of one head's state, over one sequence. Its ring of stages runs
+//! on from one item to the next.
 //!
-//! | Warpgroup | Job | Registers |
+//! | Warpgroup | Job | Registers (dstate 256) |
 //! |---|---|---|
-//! | `scanner` | owns S; computes and stores Y | 232 |
-//! | `mixer` | computes M, ahead of the scanner | 136 |
-//! | `loader` | one warp a stage: schedule, TMA loads, δ and the decays | 136 |
+//! | `carrier` | owns S, and leaves a bf16 copy for each chunk's writer | 144 (232) |
+//! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (136) |
+//! | `loader` | one warp a stage: TMA loads, and the `notes` of δ and the decays | 112 (136) |
 //!
-//! A cluster of two blocks takes two heads of one group, and each loads half of B and C for both.
-//! Shared memory is 213 KiB.
+//! A cluster's blocks either share B and C between two items, or split one: see `items`. Shared memory
+//! is 216 KiB at dstate 128.
 
+mod carrier;
+mod items;
 mod loader;
-mod mixer;
-mod scanner;
+mod notes;
 mod state;
+mod writer;
 
-use bytemuck::{Pod, Zeroable};
+pub use items::{MAX_PARTS, MAX_SORTED_ROWS, Partition};
+use notes::Notes;
 
 use super::Problem;
 use crate::abi::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Seat;
-use crate::tile::pipeline::{self, Barrier};
+use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, ragged, shared_layout};
 
-/// Threads in a block.
-pub const THREADS: u32 = 3 * WARPGROUP;
-/// The one head size that the kernel takes.
-pub const HEADDIM: u32 = 64;
-/// The one state size that the kernel takes.
-pub const DSTATE: u32 = 128;
 /// Tokens in a full chunk.
 pub const CHUNK: u32 = ragged::ROWS;
-/// Blocks in a cluster that shares B and C. It needs a multiple of this many heads in a group.
-pub const CLUSTER: u32 = SLABS as u32;
+/// Rows of the state in an item.
+pub const STRIP: u32 = ragged::COLUMNS;
+/// Rows of the state that a warp has, of which the headdim must be a multiple. It is also how many
+/// tokens a warp stores.
+pub const WARP_ROWS: u32 = 16;
 
-const STAGES: usize = 4;
 const WARPS: u32 = WARPGROUP / WARP;
-/// Tiles that a chunk of B or C takes.
-const SLABS: usize = (DSTATE / ragged::COLUMNS) as usize;
-/// Products that it takes to sum over a chunk's tokens.
-const TOKEN_STEPS: usize = CHUNK as usize / 16;
-/// Products that it takes to sum over the state's columns.
-const STATE_STEPS: usize = DSTATE as usize / 16;
+/// Products that it takes to sum over a chunk's tokens, or over one slab of the state's columns.
+const STEPS: usize = 4;
 
-type Turn = pipeline::Turn<STAGES>;
 type ChunkTile = Tile<{ CHUNK as usize }>;
+
+/// Threads in a block that has this many writers.
+pub const fn threads(writers: u32) -> u32 {
+    (2 + writers) * WARPGROUP
+}
 
 /// The kernel's parameter. The maps are those of [`ragged::spec`].
 #[repr(C)]
@@ -70,112 +71,83 @@ pub struct Params {
     pub c: TensorMap,
     /// The map of `problem.z`, if that is present.
     pub z: TensorMap,
-    /// The map of `problem.out`.
+    /// The map of `problem.out`, with boxes of [`WARP_ROWS`].
     pub out: TensorMap,
     /// The call.
     pub problem: Problem,
-    /// TUNE
-    pub tune: u32,
-}
-
-/// What the loader tells the others about a stage.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Order {
-    start: u32,
-    /// The chunk's length, or [`Self::STOP`].
-    len: u32,
-    /// The slot to take S from first, or [`Self::ZEROS`], or [`Self::NONE`] to carry it on.
-    load: u32,
-    /// The slot to put S in afterwards, or [`Self::NONE`].
-    store: u32,
-}
-
-impl Order {
-    const STOP: u32 = u32::MAX;
-    const NONE: u32 = u32::MAX;
-    const ZEROS: u32 = u32::MAX - 1;
-}
-
-/// What the mixer needs to know about two neighbouring tokens.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct MixerPair {
-    /// `a`, in base 2.
-    log_decay: [f32; 2],
-    /// δ.
-    step: [f32; 2],
-}
-
-/// What the scanner needs to know about two neighbouring tokens.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct ScannerPair {
-    /// `exp(a)`.
-    decay: [f32; 2],
-    /// `exp(Λ - a) δ` as a pair of bf16.
-    weight: u32,
-    /// What rounding took from `weight`, likewise.
-    weight_residue: u32,
+    /// Which block does what.
+    pub partition: Partition,
 }
 
 shared_layout! {
-    struct Tiles {
-        x: ChunkTile,
+    /// A chunk's inputs. A *slab* is 64 of the state's columns.
+    struct Tiles<const SLABS: usize> {
+        x: [ChunkTile; 1],
         b: [ChunkTile; SLABS],
         c: [ChunkTile; SLABS],
-        m: ChunkTile,
     }
 }
 
 shared_layout! {
-    #[repr(align(16))]
-    struct Notes {
-        mixer_pairs: [MixerPair; CHUNK as usize / 2],
-        scanner_pairs: [ScannerPair; CHUNK as usize / 2],
-        order: Order,
-        head: u32,
-        /// `exp(Λ)`.
-        chunk_decay: f32,
+    /// A writer's own tiles.
+    struct Desk<const SLABS: usize> {
+        /// S as its chunk finds it.
+        state: [Tile<{ STRIP as usize }>; SLABS],
+        /// Y on its way out.
+        out: ChunkTile,
     }
 }
 
 shared_layout! {
-    struct Layout {
-        tiles: [Tiles; STAGES],
-        /// Y on its way out. If there is a z, it arrives here first.
-        out: [ChunkTile; 2],
+    struct Layout<const SLABS: usize, const STAGES: usize, const WRITERS: usize> {
+        tiles: [Tiles<SLABS>; STAGES],
+        desks: [Desk<SLABS>; WRITERS],
         notes: [Notes; STAGES],
-        /// The stage's notes, x, B and C are there.
+        /// The stage's notes and tiles are there.
         loaded: [Barrier; STAGES],
-        /// The stage's M is there.
-        mixed: [Barrier; STAGES],
-        /// Every scanner of the cluster is done with the stage.
+        /// Its carrier and writer are done with it, in every block that shares B and C.
         drained: [Barrier; STAGES],
-        /// z is in `out`.
-        gate_loaded: [Barrier; 2],
+        /// The writer's S is there.
+        published: [Barrier; WRITERS],
+        /// The writer is done with it.
+        consumed: [Barrier; WRITERS],
+        /// Every block that has a part of the item has read its initial state.
+        started: [Barrier; 1],
     }
 }
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared(Layout);
+pub struct Shared<const SLABS: usize, const STAGES: usize, const WRITERS: usize>(
+    Layout<SLABS, STAGES, WRITERS>,
+);
 
-/// The kernel. Any grid will do, in clusters of 1 or [`CLUSTER`].
+/// The kernel, for a dstate of `64 * SLABS`. `STATE` is half of that.
 ///
 /// # Safety
-/// The problem must be as its fields say, with this kernel's sizes, bf16 activations, and `out`
-/// and the pool aligned to 16 bytes.
+/// The parameter must be as its fields say, with this kernel's sizes, bf16 activations, and `z`,
+/// `out` and the pool aligned to 16 bytes.
 #[inline(always)]
-pub unsafe fn run(params: &Params) {
-    let shared = Smem::<Layout>::whole();
+pub unsafe fn run<
+    const SLABS: usize,
+    const STATE: usize,
+    const STAGES: usize,
+    const WRITERS: usize,
+>(
+    params: &Params,
+) where
+    [f32; STATE]: Bf16Accumulator,
+{
+    const { assert!(STATE == 32 * SLABS && STAGES <= WARPS as usize && STAGES.is_multiple_of(WRITERS)) };
+    let shared = Smem::<Layout<SLABS, STAGES, WRITERS>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     if thread::index() == 0 {
         // A loader warp arrives twice: with the bytes to expect, and with its notes.
         shared.loaded().init(2);
-        shared.mixed().init(WARPS);
-        shared.drained().init(WARPS * thread::cluster_blocks());
-        shared.gate_loaded().init(1);
+        shared.drained().init(2 * WARPS * params.partition.sharers);
+        shared.published().init(WARPS);
+        shared.consumed().init(WARPS);
+        shared.started().init(WARPS * thread::cluster_blocks());
         mbarrier::fence_init();
     } else if thread::index() == WARP {
         tma::prefetch_map(&params.x);
@@ -188,19 +160,46 @@ pub unsafe fn run(params: &Params) {
     sync::launch_dependents();
     sync::wait_for_prior_kernels();
 
-    let seat = Seat::in_warp(warp);
-    if warp < WARPS {
-        thread::claim_registers::<232>();
-        // SAFETY: the caller's promise.
-        unsafe { scanner::run(params, shared, seat) };
-    } else if warp < 2 * WARPS {
-        thread::release_registers::<136>();
-        mixer::run(shared, seat);
-    } else {
-        thread::release_registers::<136>();
-        // SAFETY: the caller's promise.
-        unsafe { loader::run(params, shared, seat) };
+    let (seat, warpgroup) = (Seat::in_warp(warp), warp / WARPS);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if warpgroup == 0 {
+            if WRITERS == 1 {
+                thread::claim_registers::<232>()
+            } else {
+                thread::claim_registers::<144>()
+            }
+            shared.carry::<STATE>(params, seat);
+        } else if warpgroup <= WRITERS as u32 {
+            if WRITERS == 1 {
+                thread::release_registers::<136>()
+            } else {
+                thread::release_registers::<128>()
+            }
+            shared.write(params, warpgroup - 1, seat);
+        } else {
+            if WRITERS == 1 {
+                thread::release_registers::<136>()
+            } else {
+                thread::release_registers::<112>()
+            }
+            shared.load_chunks(params, seat);
+        }
     }
-    // A block must outlive the arrivals that its peer sends it.
+    // A block must outlive the arrivals that its peers send it.
     sync::cluster();
+}
+
+impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<SLABS, STAGES, WRITERS>>
+{
+    /// Gives a stage back. The warp must have just met.
+    #[inline(always)]
+    fn release(self, params: &Params, stage: u32) {
+        let sharers = params.partition.sharers;
+        if thread::lane() < sharers {
+            let rank = if sharers == 1 { thread::cluster_rank() } else { thread::lane() };
+            mbarrier::arrive_at(self.drained().at(stage).address(), rank);
+        }
+    }
 }

@@ -1,88 +1,159 @@
-//! Moves one head's state between a slot and the scanner's registers.
+//! Moves a strip of one head's state between a slot and the carrier's registers.
 
-use super::{DSTATE, HEADDIM};
+use super::notes::WriterOrder;
+use super::{STRIP, WARP_ROWS};
 use crate::abi::{DType, Pool};
-use crate::isa::memory;
+use crate::isa::{math, memory};
+use crate::ops::ssd::Problem;
+use crate::ops::state::codes::{self, RowScale};
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::{pack, unpack};
+use crate::tile::{reduce, unrolled};
 
-/// A thread's share of S.
-pub type State = [f32; DSTATE as usize / 2];
-
-const PAIRS: usize = DSTATE as usize / 4;
-
-/// The address of the thread's first pair.
-#[inline(always)]
-fn origin(pool: &Pool, slot: u32, head: u32, seat: Seat) -> u64 {
-    pool.states.at([slot, (head * HEADDIM + seat.row(0)) * DSTATE + seat.column(0)])
+/// A thread's two rows, of which it holds `STATE` values. The `unsafe` methods need their slot in
+/// range, and the pool aligned to 8 bytes with a dstate of `2 * STATE`.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pool: &'a Pool,
+    /// The first among all of a slot's. The second is 8 on.
+    row: u32,
+    seat: Seat,
+    /// A warp past the headdim has zeros, and stores nothing.
+    exist: bool,
 }
 
-/// How far a pair is from the thread's first, which is the same for every seat.
+/// Runs `body` for each of a thread's pairs, as straight code.
 #[inline(always)]
-fn offset_bytes(pair: usize, dtype: DType) -> u64 {
-    let seat = Seat { warp: 0, lane: 0 };
-    u64::from(seat.row(pair) * DSTATE + seat.column(pair)) * dtype.size_bytes() as u64
-}
-
-/// # Safety
-/// The pool must be aligned to 8 bytes, with `slot` and `head` in range.
-#[inline(always)]
-pub unsafe fn load(state: &mut State, pool: &Pool, slot: u32, head: u32, seat: Seat) {
-    let origin = origin(pool, slot, head, seat);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match pool.states.dtype {
-            DType::F32 => load_as(state, origin, DType::F32),
-            DType::BF16 => load_as(state, origin, DType::BF16),
-            _ => load_as(state, origin, DType::F16),
-        }
-    }
-}
-
-/// # Safety
-/// As for [`load`].
-#[inline(always)]
-pub unsafe fn store(state: &State, pool: &Pool, slot: u32, head: u32, seat: Seat) {
-    let origin = origin(pool, slot, head, seat);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match pool.states.dtype {
-            DType::F32 => store_as(state, origin, DType::F32),
-            DType::BF16 => store_as(state, origin, DType::BF16),
-            _ => store_as(state, origin, DType::F16),
-        }
-    }
-}
-
-/// # Safety
-/// `origin` must be this thread's, in a state of `dtype`.
-#[inline(always)]
-unsafe fn load_as(state: &mut State, origin: u64, dtype: DType) {
-    for pair in 0..PAIRS {
-        let address = origin + offset_bytes(pair, dtype);
-        // SAFETY: the caller's promise.
-        let values = unsafe {
-            match dtype {
-                DType::F32 => memory::load(address),
-                _ => unpack(dtype, memory::load(address)),
+fn each_pair<const STATE: usize>(mut body: impl FnMut(usize)) {
+    unrolled::<16>(|run| {
+        unrolled::<4>(|i| {
+            if i < STATE / 32 {
+                body(run * (STATE / 32) + i);
             }
-        };
-        fragment::set_pair(state, pair, values);
-    }
+        });
+    });
 }
 
-/// # Safety
-/// As for [`load_as`].
-#[inline(always)]
-unsafe fn store_as(state: &State, origin: u64, dtype: DType) {
-    for pair in 0..PAIRS {
-        let (address, values) = (origin + offset_bytes(pair, dtype), fragment::pair(state, pair));
+#[allow(clippy::missing_safety_doc, reason = "the type's comment covers all its methods")]
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn new(
+        problem: &'a Problem,
+        WriterOrder { head, strip, .. }: WriterOrder,
+        seat: Seat,
+    ) -> Self {
+        let headdim = problem.sizes.headdim;
+        Self {
+            pool: &problem.pool,
+            row: head * headdim + strip * STRIP + seat.row(0),
+            seat,
+            exist: strip * STRIP + seat.warp * WARP_ROWS < headdim,
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn load<const STATE: usize>(self, state: &mut [f32; STATE], slot: u32) {
         // SAFETY: the caller's promise.
         unsafe {
-            match dtype {
-                DType::F32 => memory::store(address, values),
-                _ => memory::store(address, pack(dtype, values)),
+            match self.pool.states.dtype {
+                _ if !self.exist => *state = [0.0; STATE],
+                DType::F32 => self.load_as(state, slot, DType::F32),
+                DType::BF16 => self.load_as(state, slot, DType::BF16),
+                DType::F16 => self.load_as(state, slot, DType::F16),
+                DType::I8 => self.load_as(state, slot, DType::I8),
+                _ => self.load_as(state, slot, DType::F8E4M3),
             }
         }
+    }
+
+    #[inline(always)]
+    pub unsafe fn store<const STATE: usize>(self, state: &[f32; STATE], slot: u32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.pool.states.dtype {
+                _ if !self.exist => {}
+                DType::F32 => self.store_as(state, slot, DType::F32),
+                DType::BF16 => self.store_as(state, slot, DType::BF16),
+                DType::F16 => self.store_as(state, slot, DType::F16),
+                DType::I8 => self.store_as(state, slot, DType::I8),
+                _ => self.store_as(state, slot, DType::F8E4M3),
+            }
+            if self.row == 0 && self.seat.lane == 0 {
+                self.pool.pages.clear_cursor(slot);
+            }
+        }
+    }
+
+    /// The address of a pair. Its distance from the first is the same for every seat.
+    #[inline(always)]
+    fn address<const STATE: usize>(self, slot: u32, pair: usize, dtype: DType) -> u64 {
+        let (dstate, corner) = (2 * STATE as u32, Seat { warp: 0, lane: 0 });
+        let first = self.pool.states.at([slot, self.row * dstate + self.seat.column(0)]);
+        first
+            + u64::from(corner.row(pair) * dstate + corner.column(pair)) * dtype.size_bytes() as u64
+    }
+
+    #[inline(always)]
+    fn scale(self, slot: u32, second: usize) -> u64 {
+        self.pool.pages.scale(slot, self.row + 8 * second as u32)
+    }
+
+    #[inline(always)]
+    unsafe fn load_as<const STATE: usize>(self, state: &mut [f32; STATE], slot: u32, dtype: DType) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let scales: [f32; 2] = [0, 1]
+                .map(|second| memory::load_if(codes::is_scaled(dtype), self.scale(slot, second)));
+            each_pair::<STATE>(|pair| {
+                let address = self.address::<STATE>(slot, pair, dtype);
+                let values = match dtype.size_bytes() {
+                    4 => memory::load(address),
+                    2 => unpack(dtype, memory::load(address)),
+                    _ => {
+                        let [first, second, ..] =
+                            codes::decode_four(dtype, memory::load::<u16>(address).into());
+                        [first * scales[pair % 2], second * scales[pair % 2]]
+                    }
+                };
+                fragment::set_pair(state, pair, values);
+            });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_as<const STATE: usize>(self, state: &[f32; STATE], slot: u32, dtype: DType) {
+        let mut factors = [1.0; 2];
+        if codes::is_scaled(dtype) {
+            let mut amax = [0.0; 2];
+            each_pair::<STATE>(|pair| {
+                let [first, second] = fragment::pair(state, pair);
+                amax[pair % 2] =
+                    math::max_nan(amax[pair % 2], math::max_nan(first.abs(), second.abs()));
+            });
+            unrolled::<2>(|second| {
+                let scale = RowScale::new(dtype, reduce::run_amax(amax[second], 4));
+                factors[second] = scale.factor;
+                // SAFETY: the caller's promise. A row's four lanes write the same scale.
+                unsafe { memory::store(self.scale(slot, second), scale.stored) };
+            });
+        }
+        each_pair::<STATE>(|pair| {
+            let (address, values @ [first, second]) =
+                (self.address::<STATE>(slot, pair, dtype), fragment::pair(state, pair));
+            // SAFETY: the caller's promise.
+            unsafe {
+                match dtype.size_bytes() {
+                    4 => memory::store(address, values),
+                    2 => memory::store(address, pack(dtype, values)),
+                    _ => memory::store(
+                        address,
+                        codes::encode_four(
+                            dtype,
+                            [first * factors[pair % 2], second * factors[pair % 2], 0.0, 0.0],
+                        ) as u16,
+                    ),
+                }
+            }
+        });
     }
 }

@@ -1,0 +1,278 @@
+//! The decode benchmarks: the shapes and values of `peers/ssm_peers.py`, and the ops with no peer.
+
+use anyhow::Result;
+use ferromamba::cache::{CacheConfig, DequantizeStates, QuantizeStates, ReplayConfig, StateCache};
+use ferromamba::harness::accuracy::Measured;
+use ferromamba::harness::fp8::verify_exact;
+use ferromamba::harness::ssd::{Case, Model, Operands, Placement};
+use ferromamba::harness::states::Stored;
+use ferromamba::harness::{HostTensor, Random, timing};
+use ferromamba::ssd::{Commit, Records, VerifiedRows};
+use ferromamba::{DType, Stream, Tensor};
+
+use super::ssd::OTHER_MODELS;
+use super::{Benchmark, Timed};
+
+const WINDOW: usize = 16;
+/// Tokens in a speculative step.
+pub const DRAFTED: usize = 4;
+const STATES: [(&str, DType); 4] =
+    [("fp32", DType::F32), ("bf16", DType::BF16), ("int8", DType::I8), ("fp8", DType::F8E4M3)];
+
+type Run = fn(&Stream, Shape) -> Result<Timed>;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub model: Model,
+    pub batch: usize,
+    pub state: DType,
+}
+
+pub fn benchmarks(small: bool) -> Vec<Benchmark> {
+    let (model, batches): (_, &[usize]) = match small {
+        true => (Model::new(2, 64, 128, 1), &[2]),
+        false => (Model::new(128, 64, 128, 8), &[1, 16, 64, 256]),
+    };
+    let largest = &batches[batches.len() - 1..];
+    let ops: [(_, _, _, Run); 6] = [
+        ("decode", &STATES[..2], batches, plain),
+        ("replay_decode", &STATES[..], batches, |stream, shape| Ok(replay(stream, shape, 1)?.0)),
+        ("replay_verify", &STATES[..], batches, |stream, shape| {
+            Ok(replay(stream, shape, DRAFTED)?.0)
+        }),
+        ("state_quantize", &STATES[2..], largest, |stream, shape| convert(stream, shape, true)),
+        ("state_dequantize", &STATES[2..], largest, |stream, shape| convert(stream, shape, false)),
+        ("recover_commit", &STATES[..], largest, commit),
+    ];
+    let mut benchmarks = Vec::new();
+    for (index, (op, states, batches, run)) in ops.into_iter().enumerate() {
+        for (&(name, state), &batch) in
+            states.iter().flat_map(|state| batches.iter().map(move |batch| (state, batch)))
+        {
+            let shape = Shape { model, batch, state };
+            benchmarks.push(Benchmark::new(
+                op,
+                format!("{model}/b{batch}/{name}"),
+                move |stream| run(stream, shape),
+            ));
+        }
+        // The other models' shapes, for the plain step and ReplaySSM's.
+        for &model in OTHER_MODELS.iter().filter(|_| index < 2 && !small) {
+            let shape = Shape { model, batch: 64, state: DType::F32 };
+            benchmarks.push(Benchmark::new(op, format!("{model}/b64/fp32"), move |stream| {
+                run(stream, shape)
+            }));
+        }
+    }
+    benchmarks
+}
+
+/// Sets of rows with slots of their own, in one cache. All start from one state and, to keep the
+/// reference cheap, have the same tokens at every step.
+struct Sets {
+    shape: Shape,
+    /// One row for a whole window and a step more, from the stored state.
+    reference: Case,
+    cache: StateCache<'static>,
+    slots: Vec<Vec<i32>>,
+    operands: Vec<Operands>,
+}
+
+impl Shape {
+    fn state_bytes(self) -> usize {
+        let Model { heads, headdim, dstate, .. } = self.model;
+        heads
+            * headdim
+            * (dstate * self.state.size_bytes() + if self.state.size_bytes() == 1 { 4 } else { 0 })
+    }
+
+    /// x and B in 16 bits, and δ in 32.
+    fn entry_bytes(self) -> usize {
+        let Model { heads, headdim, dstate, groups } = self.model;
+        2 * (heads * headdim + groups * dstate) + 4 * heads
+    }
+
+    fn sets(self, stream: &Stream, tokens: usize, ring: Option<ReplayConfig>) -> Result<Sets> {
+        let (Self { model, batch, state }, count) =
+            (self, timing::set_count(stream, self.batch * self.state_bytes()));
+        let mut config =
+            CacheConfig::new(1, count * batch, [model.heads, model.headdim, model.dstate])
+                .dtype(state);
+        config.replay = ring;
+        let (one, mut cache) =
+            (Case::random(model, &[tokens], 0, 0), StateCache::new(stream, &config)?);
+        let stored = Stored::round(&one.pool, state);
+        stored.write_to(stream, cache.layer_mut(0)?)?;
+        let first = cache.allocate()?;
+        while let Ok(slot) = cache.allocate() {
+            cache.copy(stream, first, slot)?;
+        }
+
+        let repeated = |times: usize| {
+            let [x, dt, b, c] =
+                [&one.x, &one.dt, &one.b, &one.c].map(|tokens| tokens.repeat(times));
+            Case {
+                x,
+                dt,
+                b,
+                c,
+                cu_seqlens: vec![0, (times * tokens) as i32],
+                pool: stored.values(),
+                ..one.clone()
+            }
+        };
+        let slots: Vec<_> =
+            Random::new(0).permutation(count * batch).chunks(batch).map(<[i32]>::to_vec).collect();
+        let mut step = repeated(batch);
+        let upload = |slots: &Vec<i32>| {
+            step.state_indices.clone_from(slots);
+            step.upload_operands(stream, Placement::default())
+        };
+        let operands = slots.iter().map(upload).collect::<Result<_, _>>()?;
+        Ok(Sets { shape: self, reference: repeated(WINDOW / tokens + 1), cache, slots, operands })
+    }
+}
+
+impl Sets {
+    /// Holds the first set's last slot to the reference after `tokens`.
+    fn verify_state(&self, stream: &Stream, tokens: usize) -> Result<Measured> {
+        self.last_slot(stream)?.verify(&self.reference.state_after(0, tokens), self.cache.config())
+    }
+
+    fn last_slot(&self, stream: &Stream) -> Result<Stored> {
+        let slot = self.slots[0][self.shape.batch - 1] as usize;
+        Ok(Stored::download_slots(stream, self.cache.layer(0)?, slot..slot + 1)?)
+    }
+
+    /// Holds the first set's last row to the reference's tokens `done..done + tokens`.
+    fn verify_outputs(&self, stream: &Stream, done: usize, tokens: usize) -> Result<Measured> {
+        let pool = self.reference.state_after(0, done);
+        let step = Case {
+            cu_seqlens: vec![0, tokens as i32],
+            pool,
+            ..self.reference.with_tokens(0..tokens)
+        };
+        step.verify_outputs(
+            &self.operands[0]
+                .out(stream)?
+                .rows((self.shape.batch - 1) * tokens..self.shape.batch * tokens),
+        )
+    }
+}
+
+fn plain(stream: &Stream, shape: Shape) -> Result<Timed> {
+    let mut sets = shape.sets(stream, 1, None)?;
+    let step = |sets: &mut Sets, set: usize| {
+        sets.operands[set].decode(sets.cache.layer_mut(0)?)?.plan(stream)?.launch()
+    };
+    step(&mut sets, 0)?;
+    sets.verify_outputs(stream, 0, 1)?;
+    sets.verify_state(stream, 1)?;
+    let bytes = shape.batch * (2 * shape.state_bytes() + shape.model.token_bytes());
+    Timed::in_rotation(stream, sets.slots.len(), bytes, |set| step(&mut sets, set))
+}
+
+/// The mean step of a cycle with one flush, and the errors at that flush.
+pub fn replay(stream: &Stream, shape: Shape, tokens: usize) -> Result<(Timed, [Measured; 2])> {
+    let ring = ReplayConfig::new(shape.model.groups).window(WINDOW).max_tokens(tokens);
+    let mut sets = shape.sets(stream, tokens, Some(ring))?;
+    let (count, steps) = (sets.slots.len(), WINDOW / tokens);
+    let step = |sets: &mut Sets, call: usize| {
+        sets.operands[call % count]
+            .replay(sets.cache.layer_mut(0)?)?
+            .tokens(tokens)
+            .accept_all(true)
+            .plan(stream)?
+            .launch()
+    };
+    (0..(steps + 1) * count).try_for_each(|call| step(&mut sets, call))?;
+    let errors = [sets.verify_outputs(stream, WINDOW, tokens)?, sets.verify_state(stream, WINDOW)?];
+
+    let entries = (WINDOW + 3 * tokens) * shape.entry_bytes() / 2;
+    let bytes = shape.batch
+        * (shape.state_bytes() * (steps + 1) / steps
+            + tokens * shape.model.token_bytes()
+            + entries);
+    Ok((Timed::in_rotation(stream, steps * count, bytes, |call| step(&mut sets, call))?, errors))
+}
+
+fn convert(stream: &Stream, shape: Shape, times_quantize: bool) -> Result<Timed> {
+    let mut sets = shape.sets(stream, 1, None)?;
+    let dense_shape = [&[shape.batch], &sets.reference.pool.shape[1..]].concat();
+    let of_set = |slots: &Vec<i32>| {
+        Ok((
+            Tensor::from_slice(stream, &[shape.batch], slots)?,
+            Tensor::zeros(stream, DType::F32, &dense_shape)?,
+        ))
+    };
+    let mut tensors = sets.slots.iter().map(of_set).collect::<Result<Vec<_>>>()?;
+    let count = tensors.len();
+    let launch = |cache: &mut StateCache<'_>,
+                  (slots, dense): &mut (Tensor, Tensor),
+                  quantizes: bool| match quantizes {
+        true => QuantizeStates::new(dense.view(), slots.view(), cache.layer_mut(0)?)
+            .plan(stream)?
+            .launch(),
+        false => DequantizeStates::new(cache.layer(0)?, slots.view(), dense.view_mut())
+            .plan(stream)?
+            .launch(),
+    };
+    tensors.iter_mut().try_for_each(|set| launch(&mut sets.cache, set, false))?;
+    let last =
+        HostTensor::download(stream, tensors[0].1.view().narrow(0, shape.batch - 1..shape.batch)?)?;
+    verify_exact("the dequantised state", &last, &sets.reference.pool)?;
+    if times_quantize {
+        let poison = HostTensor::poisoned(shape.state, &dense_shape[1..]);
+        poison.write_to(
+            stream,
+            sets.cache.layer_mut(0)?.states().select(0, sets.slots[0][shape.batch - 1] as usize)?,
+        )?;
+        launch(&mut sets.cache, &mut tensors[0], true)?;
+        verify_exact(
+            "the codes",
+            &sets.last_slot(stream)?.states,
+            &Stored::round(&last, shape.state).states,
+        )?;
+    }
+    let bytes = shape.batch * (shape.state_bytes() + 4 * shape.model.state_len());
+    Timed::in_rotation(stream, count, bytes, |set| {
+        launch(&mut sets.cache, &mut tensors[set], times_quantize)
+    })
+}
+
+fn commit(stream: &Stream, shape: Shape) -> Result<Timed> {
+    let (Shape { model, batch, .. }, mut sets) = (shape, shape.sets(stream, DRAFTED, None)?);
+    let mut steps = Vec::new();
+    for (operands, slots) in sets.operands.iter_mut().zip(&sets.slots) {
+        let mut records =
+            Records::new(stream, sets.cache.config(), batch, DRAFTED, model.groups, DType::BF16)?;
+        operands
+            .verify(sets.cache.layer(0)?, &mut records)?
+            .tokens(DRAFTED)
+            .plan(stream)?
+            .launch()?;
+        steps.push((records, Tensor::from_slice(stream, &[batch], slots)?));
+    }
+    let (a, counts) = (
+        sets.reference.a.upload(stream)?,
+        Tensor::from_slice(stream, &[batch], &vec![DRAFTED as i32; batch])?,
+    );
+    let a = a.view().unflatten(0, &[1, model.heads])?;
+    let launch = |sets: &mut Sets, set: usize| {
+        Commit::new(
+            &mut sets.cache,
+            &steps[set].0,
+            a,
+            VerifiedRows::new(steps[set].1.view()),
+            counts.view(),
+        )
+        .plan(stream)?
+        .launch()
+    };
+    launch(&mut sets, 0)?;
+    sets.verify_outputs(stream, 0, DRAFTED)?;
+    sets.verify_state(stream, DRAFTED)?;
+    Timed::in_rotation(stream, steps.len(), 2 * batch * shape.state_bytes(), |set| {
+        launch(&mut sets, set)
+    })
+}

@@ -1,0 +1,78 @@
+//! The linear layer for weights that are not quantised.
+
+use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::ops::gemm::Problem;
+
+use crate::error::require;
+use crate::gemm::{self, narrow, wide};
+use crate::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
+use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
+
+/// `out = x · weightᵀ + bias`, summed in f32. It is tuned for bf16, on the FP8 layer's kernels.
+#[derive(Debug)]
+#[must_use]
+pub struct DenseLinear<'a> {
+    x: View<'a>,
+    weight: View<'a>,
+    out: View<'a>,
+    bias: Option<View<'a>>,
+    batch_invariant: bool,
+    tier: Option<Tier>,
+}
+
+impl<'a> DenseLinear<'a> {
+    /// Describes the call. `x` is `[.., k]`, `weight` is `[n, k]` and `out` is `[.., n]`, all bf16 or
+    /// all f16.
+    pub fn new(x: View<'a>, weight: View<'a>, out: ViewMut<'a>) -> Self {
+        Self { x, weight, out: out.into_view(), bias: None, batch_invariant: false, tier: None }
+    }
+
+    /// Adds `[n]` of any float type, before the output is rounded.
+    pub fn bias(self, bias: View<'a>) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Makes a row's bits independent of the rest of the batch, at some cost for few tokens.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
+
+    /// Uses this kernel or fails, instead of choosing.
+    pub fn tier(self, tier: Tier) -> Self {
+        Self { tier: Some(tier), ..self }
+    }
+
+    /// Checks the call and picks a kernel.
+    pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
+        let (mut planner, device, x) =
+            (Planner::new(stream), stream.device(), self.x.as_matrix("x")?);
+        let ([m, _], [n, k]) =
+            (extents("x", &x, ["tokens", "k"])?, extents("weight", &self.weight, ["n", "k"])?);
+        require!(n > 0 && k > 0, "weight", self.weight.shape(), "not be empty");
+        let problem = Problem {
+            activations: planner.array("x", x, [m, k], ACTIVATIONS)?,
+            activation_scales: Array::ABSENT,
+            weights: planner.array("weight", self.weight, [n, k], &[x.dtype()])?,
+            block_scales: Array::ABSENT,
+            channel_scales: Array::ABSENT,
+            bias: planner.optional("bias", self.bias, [n], FLOATS)?,
+            out: planner.array("out", self.out.as_matrix("out")?, [m, n], &[x.dtype()])?,
+            m,
+            n,
+            k,
+        };
+        let tier = planner.choose(self.tier, || {
+            decline_unless!(x.dtype() == DType::BF16, "it takes bf16, not {}", x.dtype());
+            gemm::tuned_takes(n as usize, k as usize, DType::BF16)
+                .and(gemm::tuned_reaches(&problem, ["x", "weight"]))
+        })?;
+        let is_few = (m as usize) < narrow::threshold(device, n as usize) && !self.batch_invariant;
+        let launch = match tier {
+            Tier::Tuned if m > 0 && is_few => narrow::launch(device, problem, None, None)?,
+            Tier::Tuned if m > 0 => wide::launch(device, problem, None)?,
+            _ => gemm::general(problem)?,
+        };
+        // SAFETY: every array was checked, the tuned kernel has accepted, and `out` is borrowed mutably.
+        Ok(unsafe { planner.finish(vec![launch]) })
+    }
+}

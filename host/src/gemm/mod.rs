@@ -1,0 +1,41 @@
+//! How the matrix products are launched, for e4m3 and for bf16 alike.
+
+pub mod narrow;
+pub mod wide;
+
+use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::entry::GEMM_GENERAL;
+use ferromamba_kernels::ops::gemm::{self, Problem, general};
+
+use crate::driver::Launch;
+use crate::plan::{Verdict, decline_unless, grid, suits_tma};
+use crate::{DType, Device, Result};
+
+/// The general kernel, which needs nothing of the problem's arrays.
+pub fn general(problem: Problem) -> Result<Launch> {
+    let blocks = grid("out", &[problem.m, problem.n].map(|extent| extent.div_ceil(general::TILE)))?;
+    Ok(Launch::new(&GEMM_GENERAL, blocks, problem))
+}
+
+/// What both tuned kernels need of a layer, so that its rows can be aligned to 16 bytes.
+pub fn tuned_takes(n: usize, k: usize, operands: DType) -> Verdict {
+    let unit = 16 / operands.size_bytes();
+    decline_unless!(k.is_multiple_of(unit), "k must be a multiple of {unit}, not {k}");
+    decline_unless!(n.is_multiple_of(8), "n must be a multiple of 8, not {n}");
+    Ok(())
+}
+
+/// What both tuned kernels need of a call, given what its two operands are called.
+pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
+    suits_tma(x, &problem.activations)?;
+    suits_tma(weight, &problem.weights)?;
+    suits_tma("out", &problem.out)
+}
+
+fn is_scaled(problem: &Problem) -> bool {
+    problem.weights.dtype == DType::F8E4M3
+}
+
+fn encode(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<TensorMap> {
+    device.driver().encode(&gemm::map_spec(matrix, shape, box_rows))
+}

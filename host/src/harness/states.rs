@@ -1,0 +1,107 @@
+//! Stored states of every type, on the host: rounding them, reading them back, and their bounds.
+
+use anyhow::Result;
+
+use super::HostTensor;
+use super::accuracy::{Bound, Comparison, Measured};
+use crate::cache::{CacheConfig, Layer, LayerMut};
+use crate::{DType, Stream};
+
+/// Every type that a state can have.
+pub const STATE_TYPES: [DType; 5] = [DType::F32, DType::BF16, DType::F16, DType::I8, DType::F8E4M3];
+
+/// States as a cache stores them: `[.., dstate]`, with a scale for each row if they are codes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored {
+    pub states: HostTensor,
+    pub scales: Option<HostTensor>,
+}
+
+impl Stored {
+    /// Rounds to nearest, by the definition. Rows of 8 bits must be finite.
+    pub fn round(values: &HostTensor, dtype: DType) -> Self {
+        let largest: f32 = match dtype {
+            DType::I8 => 127.0,
+            DType::F8E4M3 => 448.0,
+            _ => return Self { states: values.cast(dtype), scales: None },
+        };
+        let (&dstate, rows) = values.shape.split_last().expect("a state has an axis");
+        let factors = HostTensor::from_fn(DType::F32, rows, |row| {
+            match values
+                .values(row * dstate..(row + 1) * dstate)
+                .fold(0.0, |amax, value| value.abs().max(amax))
+            {
+                0.0 => 1.0,
+                amax if dtype == DType::I8 => (largest / amax).min(2f32.powi(126)),
+                amax => largest / amax.max(largest * 2f32.powi(-117)),
+            }
+        });
+        let code = |i: usize| {
+            let scaled = (values.get(i) * factors.get(i / dstate)).clamp(-largest, largest);
+            if dtype == DType::I8 { scaled.round_ties_even() } else { scaled }
+        };
+        let scales = HostTensor::from_fn(DType::F32, rows, |row| factors.get(row).recip());
+        Self { states: HostTensor::from_fn(dtype, &values.shape, code), scales: Some(scales) }
+    }
+
+    /// The values, in f32.
+    pub fn values(&self) -> HostTensor {
+        let dstate = self.states.shape[self.states.shape.len() - 1];
+        let scale = |i: usize| self.scales.as_ref().map_or(1.0, |scales| scales.get(i / dstate));
+        HostTensor::from_fn(DType::F32, &self.states.shape, |i| self.states.get(i) * scale(i))
+    }
+
+    /// One slot, as a pool of one.
+    pub fn slot(&self, slot: usize) -> Self {
+        Self {
+            states: self.states.rows(slot..slot + 1),
+            scales: self.scales.as_ref().map(|all| all.rows(slot..slot + 1)),
+        }
+    }
+
+    /// Reads some of a layer's slots.
+    pub fn download_slots(
+        stream: &Stream,
+        layer: Layer<'_>,
+        slots: std::ops::Range<usize>,
+    ) -> crate::Result<Self> {
+        let download =
+            |all: crate::View<'_>| HostTensor::download(stream, all.narrow(0, slots.clone())?);
+        Ok(Self {
+            states: download(layer.states())?,
+            scales: layer.scales().map(download).transpose()?,
+        })
+    }
+
+    pub fn download(stream: &Stream, layer: Layer<'_>) -> crate::Result<Self> {
+        Self::download_slots(stream, layer, 0..layer.config().slots)
+    }
+
+    /// Overwrites a layer's first slots.
+    pub fn write_to(&self, stream: &Stream, mut layer: LayerMut<'_>) -> crate::Result<()> {
+        let slots = 0..self.states.shape[0];
+        self.states.write_to(stream, layer.reborrow().states().narrow(0, slots.clone())?)?;
+        match (&self.scales, layer.scales()) {
+            (Some(scales), Some(view)) => scales.write_to(stream, view.narrow(0, slots)?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Holds one stored state, `[1, heads, headdim, dstate]`, to its unrounded reference. `cache` says
+    /// how it may have been rounded.
+    pub fn verify(&self, expected: &HostTensor, cache: &CacheConfig) -> Result<Measured> {
+        let by_head = |values: &HostTensor| {
+            let (mut comparison, len) =
+                (Comparison::default(), values.len() / cache.state_shape[0]);
+            for head in 0..cache.state_shape[0] {
+                let run = head * len..(head + 1) * len;
+                comparison
+                    .add(&[("head", head)], values.values(run.clone()).zip(expected.values(run)));
+            }
+            comparison
+        };
+        let factor = if cache.stochastic_rounding.is_some() { 1.6 } else { 1.1 };
+        let rounding = by_head(&Self::round(expected, cache.dtype).values());
+        by_head(&self.values()).check("state", Bound::SSM, Some((factor, &rounding)))
+    }
+}

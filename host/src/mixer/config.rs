@@ -1,0 +1,98 @@
+//! What a mixer is, apart from its weights.
+
+use crate::Result;
+use crate::cache::{CacheConfig, ConvConfig, ReplayConfig};
+use crate::error::require;
+use crate::plan::MAX_COUNT;
+
+/// A mixer's sizes and options.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[must_use]
+pub struct MixerConfig {
+    /// Features that go in and come out.
+    pub hidden: usize,
+    /// One state: `[heads, headdim, dstate]`.
+    pub state_shape: [usize; 3],
+    /// Groups of B and C.
+    pub groups: usize,
+    /// Taps of the convolution.
+    pub conv_width: usize,
+    /// The gated norm's.
+    pub epsilon: f32,
+    /// How many means the gated norm takes in a row.
+    pub norm_groups: usize,
+    /// Bounds on the step size in prefill rows.
+    pub prefill_dt_limit: [f32; 2],
+    /// Bounds on the step size in decode rows.
+    pub decode_dt_limit: [f32; 2],
+    /// Whether a row's bits must not depend on the rest of the batch.
+    pub batch_invariant: bool,
+}
+
+impl MixerConfig {
+    /// A mixer as vLLM runs it: four taps, an epsilon of 1e-5, a norm for each group and no limit on
+    /// the step size.
+    pub fn new(hidden: usize, state_shape: [usize; 3], groups: usize) -> Self {
+        Self {
+            hidden,
+            state_shape,
+            groups,
+            conv_width: 4,
+            epsilon: 1e-5,
+            norm_groups: groups,
+            prefill_dt_limit: [0.0, f32::INFINITY],
+            decode_dt_limit: [0.0, f32::INFINITY],
+            batch_invariant: false,
+        }
+    }
+
+    /// A cache of f32 states for `layers` such mixers, whose decode rows have up to `max_tokens`.
+    pub fn cache_config(&self, layers: usize, slots: usize, max_tokens: usize) -> CacheConfig {
+        CacheConfig::new(layers, slots, self.state_shape)
+            .replay(ReplayConfig::new(self.groups).max_tokens(max_tokens))
+            .conv(ConvConfig::new(self.conv_channels(), self.conv_width).max_tokens(max_tokens))
+    }
+
+    /// Columns of z, and of x.
+    pub(crate) fn inner(&self) -> usize {
+        self.state_shape[0].saturating_mul(self.state_shape[1])
+    }
+
+    /// Columns of x, B and C.
+    pub(crate) fn conv_channels(&self) -> usize {
+        self.inner()
+            .saturating_add(self.groups.saturating_mul(self.state_shape[2]).saturating_mul(2))
+    }
+
+    /// Columns of z, x, B, C and dt.
+    pub(crate) fn projected(&self) -> usize {
+        self.inner().saturating_add(self.conv_channels()).saturating_add(self.state_shape[0])
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let counts = 1..=MAX_COUNT;
+        require!(counts.contains(&self.hidden), "hidden", self.hidden, "be in {counts:?}");
+        require!(
+            counts.contains(&self.projected()),
+            "state_shape",
+            self.state_shape,
+            "need a projection of {counts:?} columns"
+        );
+        self.cache_config(1, 1, 1).check()?;
+        let divides = self.norm_groups > 0 && self.inner().is_multiple_of(self.norm_groups);
+        require!(divides, "norm_groups", self.norm_groups, "divide the {} channels", self.inner());
+        require!(
+            self.epsilon >= 0.0 && self.epsilon.is_finite(),
+            "epsilon",
+            self.epsilon,
+            "be finite and not negative"
+        );
+        for (argument, limit @ [min, max]) in
+            [("prefill_dt_limit", self.prefill_dt_limit), ("decode_dt_limit", self.decode_dt_limit)]
+        {
+            require!(min <= max, argument, limit, "be a minimum and a maximum, in that order");
+        }
+        Ok(())
+    }
+}

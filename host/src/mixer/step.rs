@@ -1,0 +1,223 @@
+//! One step on the device: its tables, and the activations that its layers share.
+
+use std::ops::Range;
+
+use super::{Mamba2Mixer, MixerConfig};
+use crate::ssd::{Batch, Snapshots};
+use crate::tensor::Layout;
+use crate::{DType, Result, Stream, Tensor, View};
+
+/// All that a step's launches depend on. Decode rows' tokens come first, and then prefill rows'.
+/// Each count may be more than the step needs: the rest is padding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[must_use]
+pub struct StepShape {
+    /// Decode rows.
+    pub decode_rows: usize,
+    /// Their tokens together.
+    pub decode_tokens: usize,
+    /// The most tokens in one of them.
+    pub row_tokens: usize,
+    /// Prefill rows.
+    pub prefill_rows: usize,
+    /// Their tokens together.
+    pub prefill_tokens: usize,
+}
+
+impl StepShape {
+    /// Makes room for `rows` decode rows of `row_tokens` each.
+    pub fn decode(self, rows: usize, row_tokens: usize) -> Self {
+        Self {
+            decode_rows: rows,
+            decode_tokens: rows.saturating_mul(row_tokens),
+            row_tokens,
+            ..self
+        }
+    }
+
+    /// Makes room for `rows` prefill rows of `tokens` together.
+    pub fn prefill(self, rows: usize, tokens: usize) -> Self {
+        Self { prefill_rows: rows, prefill_tokens: tokens, ..self }
+    }
+
+    /// Rows of the activations.
+    pub fn tokens(&self) -> usize {
+        self.decode_tokens.saturating_add(self.prefill_tokens)
+    }
+
+    /// Whether decode rows' tokens are left pending. A single one is always kept.
+    pub(super) fn speculates(&self) -> bool {
+        self.row_tokens > 1
+    }
+
+    pub(super) fn holds(&self, other: &Self) -> bool {
+        let counts = |shape: &Self| {
+            [
+                shape.decode_rows,
+                shape.decode_tokens,
+                shape.row_tokens,
+                shape.prefill_rows,
+                shape.prefill_tokens,
+            ]
+        };
+        counts(self).into_iter().zip(counts(other)).all(|(room, needed)| room >= needed)
+    }
+}
+
+/// Where a step's rows are in its activations.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its shape.
+    pub shape: StepShape,
+    /// The tokens of each row, in the order that they were given.
+    pub rows: Vec<Range<usize>>,
+}
+
+/// A step's columns of i32.
+#[derive(Clone, Copy)]
+pub(super) enum Table {
+    DecodeSlots,
+    DecodeBounds,
+    PrefillSlots,
+    PrefillBounds,
+    Continues,
+    SnapshotBounds,
+    SnapshotOffsets,
+    SnapshotSlots,
+}
+
+/// The contents of each [`Table`].
+#[derive(Default)]
+pub(super) struct Tables([Vec<i32>; TABLES]);
+
+const TABLES: usize = 8;
+
+impl Tables {
+    pub fn push(&mut self, table: Table, value: usize) {
+        self.0[table as usize].push(value as i32);
+    }
+
+    /// Ends a row of a table of bounds, `len` after the last.
+    pub fn push_run(&mut self, table: Table, len: usize) -> Range<usize> {
+        let start = self.end(table);
+        self.push(table, start + len);
+        start..start + len
+    }
+
+    pub fn end(&self, table: Table) -> usize {
+        self.0[table as usize].last().map_or(0, |&end| end as usize)
+    }
+
+    /// One table as `len` values, whose extra rows are padding.
+    fn padded(&self, table: usize, len: usize) -> impl Iterator<Item = i32> {
+        let is_bounds = [Table::DecodeBounds, Table::PrefillBounds, Table::SnapshotBounds]
+            .iter()
+            .any(|&bounds| bounds as usize == table);
+        let padding = if is_bounds { self.0[table].last().copied().unwrap_or(0) } else { -1 };
+        is_bounds
+            .then_some(0)
+            .into_iter()
+            .chain(self.0[table].iter().copied())
+            .chain(std::iter::repeat(padding))
+            .take(len)
+    }
+}
+
+/// A step's tables, as the ops take them.
+pub(super) struct Views<'a> {
+    pub shape: StepShape,
+    pub decode: Batch<'a>,
+    pub prefill: Batch<'a>,
+    pub continues: View<'a>,
+    pub snapshots: Snapshots<'a>,
+}
+
+/// What passes between a layer's ops, with a row for each of a step's tokens.
+pub(super) struct Activations<'a> {
+    pub projected: View<'a>,
+    pub convolved: View<'a>,
+    pub scanned: View<'a>,
+    /// Bytes for either projection.
+    pub workspace: View<'a>,
+}
+
+/// Memory for the largest step. It never moves, so that a graph sees each new step.
+#[derive(Debug)]
+pub(super) struct Buffers {
+    /// `[TABLES, len]`.
+    tables: Tensor,
+    projected: Tensor,
+    convolved: Tensor,
+    scanned: Tensor,
+    workspace: Tensor,
+}
+
+impl Buffers {
+    pub fn new(
+        stream: &Stream,
+        mixers: &[Mamba2Mixer],
+        table_len: usize,
+        tokens: usize,
+    ) -> Result<Self> {
+        let config = &mixers[0].config;
+        // Rows start on 128 bytes, whatever the number of heads.
+        let matrix = |columns: usize| {
+            Tensor::zeros(stream, DType::BF16, &[tokens, columns.next_multiple_of(64)])
+        };
+        let mut projections = mixers.iter().flat_map(|mixer| [&mixer.in_proj, &mixer.out_proj]);
+        let bytes = projections.try_fold(0, |most, projection| {
+            projection.workspace_bytes(tokens).map(|bytes| bytes.max(most))
+        })?;
+        Ok(Self {
+            tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
+            projected: matrix(config.projected())?,
+            convolved: matrix(config.conv_channels())?,
+            scanned: matrix(config.inner())?,
+            workspace: Tensor::zeros(stream, DType::U8, &[bytes])?,
+        })
+    }
+
+    /// The most snapshots that a step can have.
+    pub fn table_len(&self) -> usize {
+        self.tables.view().shape()[1] - 1
+    }
+
+    pub fn upload(&mut self, stream: &Stream, tables: &Tables) -> Result<()> {
+        let values: Vec<_> =
+            (0..TABLES).flat_map(|table| tables.padded(table, self.table_len() + 1)).collect();
+        self.tables.view_mut().copy_from_slice(stream, &values)
+    }
+
+    pub fn views(&self, shape: StepShape) -> Result<Views<'_>> {
+        let table =
+            |table: Table, len| self.tables.view().select(0, table as usize)?.narrow(0, 0..len);
+        let batch = |bounds, slots, rows| {
+            Ok(Batch { cu_seqlens: table(bounds, rows + 1)?, state_indices: table(slots, rows)? })
+        };
+        let low_bytes = Layout::strided(DType::U8, &[shape.prefill_rows], &[size_of::<i32>()])?;
+        Ok(Views {
+            shape,
+            decode: batch(Table::DecodeBounds, Table::DecodeSlots, shape.decode_rows)?,
+            prefill: batch(Table::PrefillBounds, Table::PrefillSlots, shape.prefill_rows)?,
+            continues: table(Table::Continues, shape.prefill_rows)?.bytes_as(low_bytes),
+            snapshots: Snapshots {
+                cu_snapshots: table(Table::SnapshotBounds, shape.prefill_rows + 1)?,
+                offsets: table(Table::SnapshotOffsets, self.table_len())?,
+                slots: table(Table::SnapshotSlots, self.table_len())?,
+            },
+        })
+    }
+
+    pub fn activations(&self, config: &MixerConfig, tokens: usize) -> Result<Activations<'_>> {
+        let part =
+            |matrix, columns| Tensor::view(matrix).narrow(0, 0..tokens)?.narrow(1, 0..columns);
+        Ok(Activations {
+            projected: part(&self.projected, config.projected())?,
+            convolved: part(&self.convolved, config.conv_channels())?,
+            scanned: part(&self.scanned, config.inner())?,
+            workspace: self.workspace.view(),
+        })
+    }
+}

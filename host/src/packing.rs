@@ -1,0 +1,132 @@
+//! How a call's tokens are packed into rows, for the ops that run over slots.
+
+use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::ops::schedule::Packing;
+
+use crate::error::require;
+use crate::plan::{FLAGS, INDICES, Planner, extents};
+use crate::ssd::{Batch, Snapshots};
+use crate::{Result, View};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rows<'a> {
+    pub state_indices: View<'a>,
+    pub destination_indices: Option<View<'a>>,
+    pub cu_seqlens: Option<View<'a>>,
+    pub has_initial_states: Option<View<'a>>,
+    pub snapshots: Option<Snapshots<'a>>,
+    /// The most tokens in a row, unless this is prefill.
+    pub max_tokens: Option<usize>,
+}
+
+/// The builder methods of a prefill op whose `$rows` are these.
+macro_rules! prefill_options {
+    ($a:lifetime, $($rows:tt).+) => {
+        /// `[batch]`, u8: the rows that start from their slot. The others, and all rows by default,
+        /// start from zero whatever the slot holds.
+        pub fn has_initial_states(mut self, flags: View<$a>) -> Self {
+            self.$($rows).+.has_initial_states = Some(flags);
+            self
+        }
+
+        /// `[batch]`, i32 or i64: stores the last states in these slots instead, so that several rows
+        /// can start from one. A row is padding if either of its indices is.
+        pub fn destination_indices(mut self, indices: View<$a>) -> Self {
+            self.$($rows).+.destination_indices = Some(indices);
+            self
+        }
+
+        /// Also stores states from inside the sequences.
+        pub fn snapshots(mut self, snapshots: $crate::ssd::Snapshots<$a>) -> Self {
+            self.$($rows).+.snapshots = Some(snapshots);
+            self
+        }
+    };
+}
+
+/// The builder methods of a decode op whose `$rows` are these.
+macro_rules! decode_options {
+    ($a:lifetime, $($rows:tt).+) => {
+        /// Gives each row this many consecutive tokens, or with `cu_seqlens` at most this many.
+        pub fn tokens(mut self, max_tokens: usize) -> Self {
+            self.$($rows).+.max_tokens = Some(max_tokens);
+            self
+        }
+
+        /// Gives rows their own lengths, as in a [`Batch`](crate::ssd::Batch).
+        pub fn cu_seqlens(mut self, cu_seqlens: View<$a>) -> Self {
+            self.$($rows).+.cu_seqlens = Some(cu_seqlens);
+            self
+        }
+    };
+}
+
+pub(crate) use {decode_options, prefill_options};
+
+impl<'a> Rows<'a> {
+    /// One token for each row.
+    pub fn decode(state_indices: View<'a>) -> Self {
+        Self {
+            state_indices,
+            destination_indices: None,
+            cu_seqlens: None,
+            has_initial_states: None,
+            snapshots: None,
+            max_tokens: Some(1),
+        }
+    }
+
+    pub fn prefill(batch: Batch<'a>) -> Self {
+        Self {
+            cu_seqlens: Some(batch.cu_seqlens),
+            max_tokens: None,
+            ..Self::decode(batch.state_indices)
+        }
+    }
+
+    /// `room` is the most tokens that a row of decode may be given.
+    pub fn bind(&self, planner: &mut Planner<'a>, tokens: u32, room: usize) -> Result<Packing> {
+        let [batch] = extents("state_indices", &self.state_indices, ["batch"])?;
+        if let Some(length) = self.max_tokens {
+            require!((1..=room).contains(&length), "tokens", length, "be in 1..={room}");
+            let dense = batch as usize * length;
+            require!(
+                self.cu_seqlens.is_some() || tokens as usize == dense,
+                "x",
+                tokens,
+                "have {dense} tokens, {length} for each row"
+            );
+        }
+        let destinations = self.destination_indices.unwrap_or(self.state_indices);
+        let mut packing = Packing {
+            cu_seqlens: planner.optional("cu_seqlens", self.cu_seqlens, [batch + 1], INDICES)?,
+            sources: planner.array("state_indices", self.state_indices, [batch], INDICES)?,
+            destinations: planner.array("destination_indices", destinations, [batch], INDICES)?,
+            has_initial_states: planner.optional(
+                "has_initial_states",
+                self.has_initial_states,
+                [batch],
+                FLAGS,
+            )?,
+            cu_snapshots: Array::ABSENT,
+            snapshot_offsets: Array::ABSENT,
+            snapshot_slots: Array::ABSENT,
+            status: planner.stream().status(),
+            tokens,
+            batch,
+            snapshots: 0,
+            max_tokens: self.max_tokens.unwrap_or(0) as u32,
+            starts_in_destination: false,
+        };
+        if let Some(Snapshots { cu_snapshots, offsets, slots }) = self.snapshots {
+            [packing.snapshots] = extents("snapshots.offsets", &offsets, ["entries"])?;
+            packing.cu_snapshots =
+                planner.array("snapshots.cu_snapshots", cu_snapshots, [batch + 1], INDICES)?;
+            packing.snapshot_offsets =
+                planner.array("snapshots.offsets", offsets, [packing.snapshots], INDICES)?;
+            packing.snapshot_slots =
+                planner.array("snapshots.slots", slots, [packing.snapshots], INDICES)?;
+        }
+        Ok(packing)
+    }
+}

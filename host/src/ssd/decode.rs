@@ -1,0 +1,235 @@
+//! The decode op in its three forms, and its choice of kernel.
+
+use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::entry::{self, Kernel};
+use ferromamba_kernels::ops::schedule::Packing;
+use ferromamba_kernels::ops::ssd::decode::{Form, LANE_ROWS, MAX_TOKENS, STRIP, Step, plain};
+use ferromamba_kernels::ops::ssd::{Problem, Sizes};
+use ferromamba_kernels::ops::state::dither::Key;
+
+use super::options::{Recurrence, recurrence_options};
+use super::{Inputs, Records, by_dstate, is_tuned_shape, warp_grid};
+use crate::cache::{Layer, LayerMut};
+use crate::driver::Launch;
+use crate::error::require;
+use crate::packing::{Rows, decode_options};
+use crate::plan::{FLOATS, INDICES, Planner, Verdict, decline_unless, needs_aligned_rows};
+use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
+
+/// Runs the [recurrence](super) for 1 to 8 tokens of each row, from its slot, in one launch.
+///
+/// `state_indices` is `[batch]`, i32 or i64, and `out` has the shape and type of `x`. Each row has
+/// one token, unless [`tokens`](Self::tokens) says otherwise. A row with no tokens does nothing.
+///
+/// A row whose bounds or slots are out of range is skipped: it changes nothing, and the next
+/// synchronisation reports [`Error::SkippedRow`](crate::Error::SkippedRow).
+#[derive(Debug)]
+#[must_use]
+pub struct Decode<'a> {
+    recurrence: Recurrence<'a>,
+    form: Form,
+    records: Option<&'a Records>,
+    token_slots: Option<[View<'a>; 2]>,
+    accept_all: bool,
+}
+
+impl<'a> Decode<'a> {
+    /// The plain step, which reads and stores the whole state. The cache must hold floats, and have
+    /// no ring.
+    pub fn new(
+        inputs: Inputs<'a>,
+        state_indices: View<'a>,
+        layer: LayerMut<'a>,
+        out: ViewMut<'a>,
+    ) -> Self {
+        Self::of(
+            Form::Plain,
+            Recurrence::new(inputs, Rows::decode(state_indices), layer.0, out.into_view()),
+        )
+    }
+
+    /// ReplaySSM's step, for a cache with a [ring](crate::cache::ReplayConfig). It reads the
+    /// checkpoint, and stores it only if the tokens would overfill the window. They are left
+    /// *pending* until [`Accept`](super::Accept), and the next step drops any that still are.
+    pub fn replay(
+        inputs: Inputs<'a>,
+        state_indices: View<'a>,
+        layer: LayerMut<'a>,
+        out: ViewMut<'a>,
+    ) -> Self {
+        Self { form: Form::Replay, ..Self::new(inputs, state_indices, layer, out) }
+    }
+
+    /// RecoverSSM's step, for a cache with no ring. It changes no state, and leaves in `records`
+    /// what [`Commit`](super::Commit) needs.
+    pub fn verify(
+        inputs: Inputs<'a>,
+        state_indices: View<'a>,
+        layer: Layer<'a>,
+        records: &'a mut Records,
+        out: ViewMut<'a>,
+    ) -> Self {
+        Self {
+            records: Some(records),
+            ..Self::of(
+                Form::Verify,
+                Recurrence::new(inputs, Rows::decode(state_indices), layer, out.into_view()),
+            )
+        }
+    }
+
+    fn of(form: Form, recurrence: Recurrence<'a>) -> Self {
+        Self { recurrence, form, records: None, token_slots: None, accept_all: false }
+    }
+
+    decode_options!('a, recurrence.rows);
+
+    /// In the replay form, makes the tokens live at once, so that no `Accept` is needed.
+    pub fn accept_all(self, accept_all: bool) -> Self {
+        Self { accept_all, ..self }
+    }
+
+    /// In the plain form, `[batch]`: stores the states in these slots instead. A row is padding if
+    /// either of its indices is.
+    pub fn destination_indices(mut self, indices: View<'a>) -> Self {
+        self.recurrence.rows.destination_indices = Some(indices);
+        self
+    }
+
+    /// In the plain form, speculates with a slot for each token. `slots` is `[batch, tokens]`, and
+    /// the state after token `t` goes to column `t`, unless that is padding. `accepted` is
+    /// `[batch]`, from the step before: a row starts from column `max(accepted, 1) - 1`. They take
+    /// the place of the other indices.
+    pub fn token_slots(self, slots: View<'a>, accepted: View<'a>) -> Self {
+        Self { token_slots: Some([slots, accepted]), ..self }
+    }
+
+    recurrence_options!('a);
+
+    /// Checks the call and picks a kernel.
+    pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
+        let mut planner = Planner::new(stream);
+        let (step, next_dither) = self.bind(&mut planner)?;
+        let (Sizes { heads, headdim, dstate, .. }, rows) =
+            (step.problem.sizes, step.problem.packing.rows());
+        let launch = match planner.choose(self.recurrence.tier, || hopper_accepts(&step))? {
+            Tier::General => Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step),
+            Tier::Tuned => {
+                let warps = if self.form == Form::Plain {
+                    headdim * dstate / plain::ELEMENTS
+                } else {
+                    headdim.div_ceil(STRIP)
+                };
+                Launch::new(hopper_kernel(&step), warp_grid(&[rows, heads, warps])?, step).early()
+            }
+        };
+        // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted
+        // the call. `out`, and the layer or the records, are borrowed mutably.
+        Ok(unsafe { planner.finish([launch].into_iter().chain(next_dither).collect()) })
+    }
+
+    /// The most tokens that this form has room for in a row.
+    fn check_form(&self) -> Result<usize> {
+        let (form, config) = (self.form, self.recurrence.layer.config());
+        let is_plain = form == Form::Plain;
+        require!(
+            is_plain || self.token_slots.is_none(),
+            "token_slots",
+            form,
+            "go with the plain form"
+        );
+        let has_destinations = self.recurrence.rows.destination_indices.is_some();
+        require!(
+            !has_destinations || is_plain && self.token_slots.is_none(),
+            "destination_indices",
+            form,
+            "go with the plain form, and no `token_slots`"
+        );
+        require!(
+            !self.accept_all || form == Form::Replay,
+            "accept_all",
+            form,
+            "go with the replay form"
+        );
+        let has_ring = config.replay.is_some();
+        require!(
+            has_ring == (form == Form::Replay),
+            "layer",
+            config.replay,
+            "have a ring for the replay form, and for no other"
+        );
+        require!(
+            !is_plain || FLOATS.contains(&config.dtype),
+            "layer",
+            config.dtype,
+            "hold floats for the plain form"
+        );
+        let entries = self.records.map(Records::entries).or(config.replay.as_ref());
+        Ok(entries.map_or(MAX_TOKENS as usize, |entries| entries.max_tokens))
+    }
+
+    fn bind(&self, planner: &mut Planner<'a>) -> Result<(Step, Option<Launch>)> {
+        let (problem, layer) =
+            (self.recurrence.bind(planner, self.check_form()?)?, self.recurrence.layer);
+        let Packing { batch, max_tokens, .. } = problem.packing;
+        if let Some(records) = self.records {
+            records.check_fit(layer.config(), batch as usize)?;
+            self.recurrence.check_entries("the records", records.entries())?;
+        }
+        let (dither, next_dither) = match self.form {
+            Form::Verify => (Key::NONE, None),
+            _ => layer.bind_rounding(planner)?,
+        };
+        let step = Step {
+            problem,
+            token_slots: planner.optional(
+                "token_slots",
+                self.token_slots.map(|[slots, _]| slots),
+                [batch, max_tokens],
+                INDICES,
+            )?,
+            accepted: planner.optional(
+                "accepted",
+                self.token_slots.map(|[_, accepted]| accepted),
+                [batch],
+                INDICES,
+            )?,
+            appended: self
+                .records
+                .map_or(Ok(problem.pool.pages), |records| records.bind(planner, layer.index))?,
+            dither,
+            form: self.form,
+            accepts_all: self.accept_all,
+            rows_ahead: crate::tune("AHEAD", 0),
+            prefetches: crate::tune("PREFETCH", 1) == 1,
+        };
+        Ok((step, next_dither))
+    }
+}
+
+fn hopper_accepts(step: &Step) -> Verdict {
+    let Problem { x, b, c, z, out, pool, sizes: Sizes { dstate, .. }, .. } = &step.problem;
+    needs_aligned_rows("layer", &pool.states, 16)?;
+    if step.form == Form::Plain {
+        is_tuned_shape(&step.problem.sizes, plain::ELEMENTS.div_ceil(*dstate))?;
+        return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8));
+    }
+    is_tuned_shape(&step.problem.sizes, LANE_ROWS)?;
+    decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
+    let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
+    arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))
+}
+
+fn hopper_kernel(step: &Step) -> &'static Kernel<Step> {
+    let kernels = match (step.form, step.problem.pool.states.dtype) {
+        (Form::Plain, _) => [&entry::DECODE_64, &entry::DECODE_128, &entry::DECODE_256],
+        (_, DType::F32) => [&entry::REPLAY_64_F32, &entry::REPLAY_128_F32, &entry::REPLAY_256_F32],
+        (_, DType::BF16) => {
+            [&entry::REPLAY_64_BF16, &entry::REPLAY_128_BF16, &entry::REPLAY_256_BF16]
+        }
+        (_, DType::F16) => [&entry::REPLAY_64_F16, &entry::REPLAY_128_F16, &entry::REPLAY_256_F16],
+        (_, DType::I8) => [&entry::REPLAY_64_I8, &entry::REPLAY_128_I8, &entry::REPLAY_256_I8],
+        (_, _) => [&entry::REPLAY_64_E4M3, &entry::REPLAY_128_E4M3, &entry::REPLAY_256_E4M3],
+    };
+    by_dstate(kernels, &step.problem.sizes)
+}

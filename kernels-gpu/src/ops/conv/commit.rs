@@ -1,0 +1,83 @@
+//! Moves accepted inputs into the conv states' histories, for all layers in one launch.
+
+use super::window::{Raw, load_if, store_if};
+use super::{MAX_WIDTH, States, THREADS, TUNED_LANE};
+use crate::abi::Pages;
+use crate::isa::thread;
+use crate::ops::ssd::decode::commit::{Move, Rows};
+
+/// The kernel's parameter.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// What the recurrent states are about to do. Bad rows are theirs to report.
+    pub rows: Rows,
+    /// The conv states.
+    pub states: States,
+}
+
+impl Params {
+    #[inline(always)]
+    fn lane(&self) -> u32 {
+        if self.states.channels.is_multiple_of(TUNED_LANE) { TUNED_LANE } else { 1 }
+    }
+
+    /// Blocks that one row of one layer takes.
+    #[inline(always)]
+    pub fn blocks_per_row(&self) -> u32 {
+        self.states.channels.div_ceil(THREADS * self.lane())
+    }
+}
+
+/// The kernel. The grid has `blocks_per_row()` for each row of each layer.
+///
+/// # Safety
+/// The parameter must be as its fields say, with room for as many pending inputs as a step has.
+#[inline(always)]
+pub unsafe fn run(params: &Params) {
+    let (rows, item) = (&params.rows, thread::block() / params.blocks_per_row());
+    let channel =
+        (thread::block() % params.blocks_per_row() * THREADS + thread::index()) * params.lane();
+    let (row, layer) = (item % rows.batch, item / rows.batch);
+    // SAFETY: the caller's promise; `read` checks the rest.
+    unsafe {
+        if let (Ok(found), true) = (rows.read(layer, row), channel < params.states.channels) {
+            let pages = rows.pool.pages.skip_layers(layer);
+            match params.lane() {
+                1 => shift::<1>(&params.states, &pages, &found, channel),
+                _ => shift::<{ TUNED_LANE as usize }>(&params.states, &pages, &found, channel),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`run`], with the move and the channel in range.
+#[inline(always)]
+unsafe fn shift<const LANE: usize>(states: &States, pages: &Pages, found: &Move, channel: u32) {
+    const COLUMNS: usize = MAX_WIDTH as usize - 1;
+    let mut targets = found.targets();
+    while let Some(target) = targets.next() {
+        let accepted = (target.count - found.cursor.live).min(states.max_pending);
+        let moves = |column: usize| {
+            (column as u32) < states.width - 1 && (accepted > 0 || target.slot != found.source)
+        };
+        let mut history = [Raw::default(); COLUMNS];
+        // SAFETY: the caller's promise, and the columns are bounded.
+        unsafe {
+            for column in 0..COLUMNS {
+                history[column] = load_if::<LANE>(
+                    moves(column),
+                    states.at(pages, found.source, accepted + column as u32, channel),
+                );
+            }
+            for column in 0..COLUMNS {
+                store_if::<LANE>(
+                    moves(column),
+                    states.at(pages, target.slot, column as u32, channel),
+                    history[column],
+                );
+            }
+        }
+    }
+}

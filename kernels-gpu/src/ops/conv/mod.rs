@@ -1,0 +1,283 @@
+//! The causal depthwise convolution over packed sequences:
+//!
+//! ```text
+//! out[t] = silu(bias + Σ_j weight[j] x[t - width + 1 + j])
+//! ```
+//!
+//! Inputs from before the call come from the slot's state. A lane takes `LANE` neighbouring channels
+//! and slides a window of `TAPS` inputs down them. Warps work alone, in two jobs:
+//!
+//! - a **row** warp has the tokens that need the state, and stores the state;
+//! - a **tile** warp, in prefill only, has [`TILE_TOKENS`] of the others. It touches no slot, so it
+//!   cannot race with a store.
+//!
+//! The tuned kernels have eight channels and four taps, and the general one has one and eight.
+
+pub mod commit;
+mod window;
+
+use window::{Filter, Raw, Window};
+
+use super::schedule::{Packing, Row, Sequence};
+use crate::abi::{Array, DType, Pages, Pool};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{sync, warp};
+use crate::tile::unrolled;
+
+/// Threads in a block.
+pub const THREADS: u32 = WARPS * WARP;
+/// Warps in a block.
+pub const WARPS: u32 = 4;
+/// The most taps.
+pub const MAX_WIDTH: u32 = 8;
+/// The most taps in the tuned kernels.
+pub const TUNED_WIDTH: u32 = 4;
+/// Channels that a lane takes in the tuned kernels.
+pub const TUNED_LANE: u32 = 8;
+/// Tokens that a tile warp takes.
+pub const TILE_TOKENS: u32 = 16;
+
+/// Where the conv state is in each page of a pool.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct States {
+    /// Offset of `[columns, channels]` 16-bit inputs: `width - 1` of history, then any pending ones.
+    pub offset: u32,
+    /// Room for pending inputs.
+    pub max_pending: u32,
+    /// Channels.
+    pub channels: u32,
+    /// Taps.
+    pub width: u32,
+}
+
+impl States {
+    #[inline(always)]
+    fn at(&self, pages: &Pages, slot: u32, column: u32, channel: u32) -> u64 {
+        pages.page(slot) + u64::from(self.offset + 2 * (column * self.channels + channel))
+    }
+}
+
+/// One call's arguments.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// `[tokens, channels]`, of the states' type.
+    pub x: Array<2>,
+    /// Like `x`, written.
+    pub out: Array<2>,
+    /// `[channels, width]`.
+    pub weight: Array<2>,
+    /// `[channels]`, optional.
+    pub bias: Array<1>,
+    /// `[batch]`, optional: how many of its pending inputs each row's history takes in first.
+    pub accepted: Array<1>,
+    /// The rows.
+    pub packing: Packing,
+    /// The slots.
+    pub pool: Pool,
+    /// Their conv states.
+    pub states: States,
+    /// Whether the sum goes through SiLU.
+    pub silu: bool,
+    /// The inputs are stored as pending, and the history stays.
+    pub speculative: bool,
+}
+
+impl Params {
+    /// Row warps for each run of channels.
+    #[inline(always)]
+    pub fn rows(&self) -> u32 {
+        self.packing.rows()
+    }
+
+    /// Tile warps for each run of channels.
+    #[inline(always)]
+    pub fn tiles(&self) -> u32 {
+        if self.packing.is_decode() { 0 } else { self.packing.tokens.div_ceil(TILE_TOKENS) }
+    }
+}
+
+/// The tuned kernel for prefill, or for decode.
+///
+/// # Safety
+/// The parameter must be as its fields say, with at most [`TUNED_WIDTH`] taps, whole lanes of
+/// channels, and `x` and `out` dense and aligned to 16 bytes.
+#[inline(always)]
+pub unsafe fn tuned<const PREFILL: bool>(params: &Params) {
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+    const LANE: usize = TUNED_LANE as usize;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match params.x.dtype {
+            DType::F16 => run::<LANE, { TUNED_WIDTH as usize }>(params, DType::F16, PREFILL),
+            _ => run::<LANE, { TUNED_WIDTH as usize }>(params, DType::BF16, PREFILL),
+        }
+    }
+}
+
+/// The general kernel.
+///
+/// # Safety
+/// The parameter must be as its fields say.
+#[inline(always)]
+pub unsafe fn general(params: &Params) {
+    // SAFETY: the caller's promise.
+    unsafe { run::<1, { MAX_WIDTH as usize }>(params, params.x.dtype, !params.packing.is_decode()) }
+}
+
+/// The grid has a warp for each run of `32 * LANE` channels, of each row and then of each tile.
+///
+/// # Safety
+/// As for the kernel.
+#[inline(always)]
+unsafe fn run<const LANE: usize, const TAPS: usize>(
+    params: &Params,
+    dtype: DType,
+    is_prefill: bool,
+) {
+    let runs = params.states.channels.div_ceil(WARP * LANE as u32);
+    let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
+    let (item, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * LANE as u32);
+    // SAFETY: the caller's promise, and each arm's bound on the item.
+    unsafe {
+        let filter = Filter::<LANE, TAPS>::load(params, channel, dtype);
+        if item < params.rows() {
+            match Row::read(&params.packing, &params.pool, item) {
+                Row::Scan(sequence) => run_row(params, &filter, sequence, item, is_prefill),
+                // In prefill the tiles do this.
+                Row::Zero(tokens) if !is_prefill => {
+                    tokens.for_each(|token| filter.write(params, token, Raw::default()))
+                }
+                Row::Zero(_) => {}
+            }
+        } else if is_prefill && item - params.rows() < params.tiles() {
+            run_tile(params, &filter, (item - params.rows()) * TILE_TOKENS);
+        }
+    }
+}
+
+/// # Safety
+/// As for the kernel, with `sequence` read from `row`.
+#[inline(always)]
+unsafe fn run_row<const LANE: usize, const TAPS: usize>(
+    params: &Params,
+    filter: &Filter<LANE, TAPS>,
+    mut sequence: Sequence,
+    row: u32,
+    is_prefill: bool,
+) {
+    let (history, tokens) = (params.states.width - 1, sequence.tokens());
+    let own_end = if is_prefill { tokens.start + history } else { tokens.end };
+    if tokens.is_empty() && !is_prefill {
+        return;
+    }
+    // SAFETY: the caller's promise. The schedule checked the tokens and slots, and a speculative
+    // call has room for its tokens.
+    unsafe {
+        let mut next = filter.read(params, tokens.start, !tokens.is_empty());
+        let mut window = Window::<TAPS>::ZEROS;
+        if let Some(slot) = sequence.source {
+            let accepted =
+                params.accepted.integer([row]).clamp(0, params.states.max_pending.into());
+            window = filter.load_history(params, slot, accepted as u32);
+        }
+        if params.speculative && params.accepted.is_present() {
+            filter.store_history(params, sequence.destination, &window);
+        }
+        while let Some(chunk) = sequence.next_chunk::<{ 1 << 31 }>(&params.packing, &params.pool) {
+            let (mut token, end) = (chunk.start, chunk.start + chunk.len);
+            while token < end {
+                // Between its own tokens and those that the next store keeps, it needs none.
+                if token >= own_end && end - token > history {
+                    token = end - history;
+                    next = filter.read(params, token, true);
+                }
+                window.push(next);
+                if params.speculative {
+                    filter.store_column(
+                        params,
+                        sequence.destination,
+                        history + token - tokens.start,
+                        next,
+                    );
+                }
+                next = filter.read(params, token + 1, token + 1 < tokens.end);
+                if token < own_end {
+                    filter.write(params, token, filter.apply(params, &window));
+                }
+                token += 1;
+            }
+            if let (Some(slot), false) = (chunk.store, params.speculative) {
+                filter.store_history(params, slot, &window);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for the kernel, with `first` a token.
+#[inline(always)]
+unsafe fn run_tile<const LANE: usize, const TAPS: usize>(
+    params: &Params,
+    filter: &Filter<LANE, TAPS>,
+    first: u32,
+) {
+    const TOKENS: usize = TILE_TOKENS as usize;
+    let exists = |token: u32| token < params.packing.tokens;
+    // SAFETY: the caller's promise. Only tokens that exist are touched.
+    unsafe {
+        let mut window = Window::<TAPS>::ZEROS;
+        for tap in 1..TAPS as u32 {
+            let token = (first + tap).wrapping_sub(TAPS as u32);
+            window.push(filter.read(params, token, exists(token)));
+        }
+        let mut inputs = [Raw::default(); TOKENS];
+        for i in 0..TOKENS {
+            inputs[i] = filter.read(params, first + i as u32, exists(first + i as u32));
+        }
+        let (in_rows, needing_state) = classify(params, first);
+        unrolled::<TOKENS>(|i| {
+            window.push(inputs[i]);
+            let result = filter.apply(params, &window);
+            if exists(first + i as u32) && needing_state >> i & 1 == 0 {
+                filter.write(
+                    params,
+                    first + i as u32,
+                    if in_rows >> i & 1 == 0 { Raw::default() } else { result },
+                );
+            }
+        });
+    }
+}
+
+/// A bit for each token of a tile that is in a good row, and for each of those that its row warp has.
+///
+/// # Safety
+/// As for the kernel.
+#[inline(always)]
+unsafe fn classify(params: &Params, first: u32) -> (u32, u32) {
+    let packing = &params.packing;
+    let before = |token: u32| (1 << token.saturating_sub(first).min(TILE_TOKENS)) - 1;
+    let (mut in_rows, mut needing_state, mut first_row) = (0, 0, 0);
+    while first_row < packing.batch {
+        let row = (first_row + thread::lane()).min(packing.batch - 1);
+        // SAFETY: the caller's promise, and the row is clamped.
+        let [start, end] = unsafe { packing.bounds(row) };
+        let overlaps = start < end && end > first.into() && start < (first + TILE_TOKENS).into();
+        let mut mark = if overlaps { row + 1 } else { 0 };
+        while let found @ 1.. = warp::max(mark) {
+            // SAFETY: as above.
+            if let Row::Scan(sequence) = unsafe { Row::read(packing, &params.pool, found - 1) } {
+                let tokens = sequence.tokens();
+                let own = before(tokens.end) & !before(tokens.start);
+                in_rows |= own;
+                needing_state |= own & before(tokens.start + params.states.width - 1);
+            }
+            mark = if mark == found { 0 } else { mark };
+        }
+        first_row += WARP;
+    }
+    (in_rows, needing_state)
+}

@@ -1,0 +1,211 @@
+//! The scaled product of e4m3 activations `A` and weights `W`:
+//!
+//! ```text
+//! out[m, n] = c[n] Σ_b a[m, b] w[n / 128, b] (Σ_{k in block b} A[m, k] W[n, k]) + bias[n]
+//! ```
+//!
+//! Blocks are 128 deep. The tensor cores sum e4m3 with less than f32's precision, so each block's
+//! sum is scaled and added to an f32 total on its own. Per-tensor and per-token scales are the same
+//! thing with strides of 0.
+//!
+//! The same kernels multiply bf16, with no scales. A block is then 64 deep, which is as many bytes,
+//! and the tensor cores keep the total.
+//!
+//! [`wide`] is for many tokens, [`narrow`] for few, and [`general`] for what TMA cannot address.
+
+pub mod general;
+pub mod narrow;
+pub mod wide;
+
+use super::fp8::BLOCK;
+use crate::abi::{Array, DType, Swizzle, TensorMapSpec};
+use crate::isa::memory;
+use crate::isa::thread::{self, WARP};
+use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
+use crate::tile::pipeline::Barrier;
+use crate::tile::{Smem, Tile, product, shared_layout};
+
+/// One call's arguments.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    /// `A`: `[m, k]`.
+    pub activations: Array<2>,
+    /// `a`: `[m, blocks]` of f32; 1 if absent.
+    pub activation_scales: Array<2>,
+    /// `W`: `[n, k]`.
+    pub weights: Array<2>,
+    /// `w`: `[n, k]` in blocks, of f32; 1 if absent.
+    pub block_scales: Array<2>,
+    /// `c`: `[n]` of f32; 1 if absent.
+    pub channel_scales: Array<1>,
+    /// `[n]`, optional.
+    pub bias: Array<1>,
+    /// `[m, n]` of bf16 or f16, written.
+    pub out: Array<2>,
+    /// Tokens.
+    pub m: u32,
+    /// Output features.
+    pub n: u32,
+    /// Input features.
+    pub k: u32,
+}
+
+impl Problem {
+    /// Blocks along K.
+    #[inline(always)]
+    pub fn k_blocks(&self) -> u32 {
+        self.k.div_ceil(depth(self.weights.dtype == DType::F8E4M3))
+    }
+
+    /// `c` and the bias of one column, which may be past the last.
+    ///
+    /// # Safety
+    /// The problem must be as its fields say.
+    #[inline(always)]
+    unsafe fn affine(&self, column: u32) -> (f32, f32) {
+        let (is_inside, at) = (column < self.n, [column]);
+        // SAFETY: the caller's promise.
+        let (scale, bias) = unsafe {
+            (self.channel_scales.fetch_if(is_inside, at), self.bias.fetch_if(is_inside, at))
+        };
+        (if self.channel_scales.is_present() { scale.get() } else { 1.0 }, bias.get())
+    }
+}
+
+/// Values of K in a block.
+const fn depth(is_scaled: bool) -> u32 {
+    if is_scaled { BLOCK } else { BLOCK / 2 }
+}
+
+/// The map of a matrix of `shape`, whose boxes are `box_rows` rows of a [`Tile`].
+pub fn map_spec(matrix: &Array<2>, [rows, columns]: [u32; 2], box_rows: u32) -> TensorMapSpec {
+    let element_bytes = matrix.dtype.size_bytes() as u32;
+    TensorMapSpec {
+        address: matrix.address,
+        element_bytes,
+        rank: 2,
+        shape: [columns.into(), rows.into(), 0, 0],
+        stride_bytes: [matrix.stride_bytes[0], 0, 0],
+        box_shape: [128 / element_bytes, box_rows, 0, 0],
+        swizzle: Swizzle::Bytes128,
+    }
+}
+
+shared_layout! {
+    /// One block of K, for a tile.
+    struct Operands<const TOKENS: usize, const FEATURES: usize> {
+        activations: Tile<TOKENS>,
+        weights: Tile<FEATURES>,
+    }
+}
+
+shared_layout! {
+    /// The scales of one block of K, for a tile. They come by plain asynchronous copies, which
+    /// unlike TMA take any layout.
+    #[repr(align(8))]
+    struct Scales<const TOKENS: usize> {
+        tokens: [f32; TOKENS],
+        /// For the block of weights that the tile starts in, and the next.
+        weights: [f32; 2],
+    }
+}
+
+impl<const TOKENS: usize, const STAGES: usize> Smem<[Scales<TOKENS>; STAGES]> {
+    /// Sets the weights' scales to 1, as they stay if there are none. The whole block calls this.
+    #[inline(always)]
+    fn init(self) {
+        if thread::index() < STAGES as u32 {
+            self.at(thread::index()).weights().store([1.0; 2]);
+        }
+    }
+}
+
+/// Where a tile starts.
+#[derive(Clone, Copy)]
+struct Corner {
+    token: u32,
+    feature: u32,
+}
+
+/// Where a lane's share of a tile's scales is, for the next block of K. Past an edge it repeats the
+/// last scale.
+struct ScaleSource<const TOKENS: usize> {
+    tokens: [u64; 8],
+    weights: u64,
+}
+
+impl<const TOKENS: usize> ScaleSource<TOKENS> {
+    const TURNS: usize = TOKENS.div_ceil(WARP as usize);
+
+    #[inline(always)]
+    fn new(problem: &Problem, corner: Corner, k_block: u32) -> Self {
+        let (lane, mut tokens) = (thread::lane(), [0; 8]);
+        for turn in 0..Self::TURNS {
+            let token = (corner.token + turn as u32 * WARP + lane).min(problem.m - 1);
+            tokens[turn] = problem.activation_scales.at([token, k_block]);
+        }
+        let row = (corner.feature + lane * BLOCK).min(problem.n - 1) / BLOCK;
+        Self { tokens, weights: problem.block_scales.at([row, k_block]) }
+    }
+
+    /// Starts copying one block's scales, leaving out those that are absent. A whole warp calls
+    /// this, and each lane arrives at `loaded`.
+    ///
+    /// # Safety
+    /// The problem must be this source's and as its fields say, and the block in range.
+    #[inline(always)]
+    unsafe fn fetch_next(
+        &mut self,
+        problem: &Problem,
+        to: Smem<Scales<TOKENS>>,
+        loaded: Smem<Barrier>,
+    ) {
+        let lane = thread::lane();
+        for turn in 0..Self::TURNS {
+            let token = turn as u32 * WARP + lane;
+            if problem.activation_scales.is_present()
+                && (TOKENS >= WARP as usize || token < TOKENS as u32)
+            {
+                // SAFETY: the caller's promise, and the token was clamped.
+                unsafe {
+                    memory::copy_word_async(to.tokens().at(token).address(), self.tokens[turn])
+                };
+            }
+            self.tokens[turn] += problem.activation_scales.stride_bytes[1];
+        }
+        if lane < 2 && problem.block_scales.is_present() {
+            // SAFETY: the caller's promise, and the row was clamped.
+            unsafe { memory::copy_word_async(to.weights().at(lane).address(), self.weights) };
+        }
+        self.weights += problem.block_scales.stride_bytes[1];
+        loaded.arrive_after_copies();
+    }
+}
+
+/// A thread's share of a product of either type.
+pub trait Accumulator: E4m3Accumulator + Bf16Accumulator {}
+
+impl<T: E4m3Accumulator + Bf16Accumulator> Accumulator for T {}
+
+/// Starts `a · bᵀ` over one block of K, with the first 64 rows of `a`. If `SCALED` it replaces `sums`,
+/// and otherwise it adds to them.
+#[inline(always)]
+fn start_block<const SCALED: bool, const REGISTERS: usize, const A: usize, const B: usize>(
+    sums: &mut [f32; REGISTERS],
+    a: Smem<Tile<A>>,
+    b: Smem<Tile<B>>,
+) -> product::InFlight<'_, REGISTERS>
+where
+    [f32; REGISTERS]: Accumulator,
+{
+    const { assert!(2 * REGISTERS == B) };
+    product::start(sums, |sums| {
+        for step in 0..4 {
+            match SCALED {
+                true => sums.e4m3_product(a.k_major(step), b.k_major(step), step > 0),
+                false => sums.shared_by_shared(a.k_major(step), b.k_major(step), true),
+            }
+        }
+    })
+}

@@ -1,0 +1,438 @@
+//! The product for many tokens: one persistent block on each SM, taking tiles in turn.
+//!
+//! | Warps | Job | Registers |
+//! |---|---|---|
+//! | 0 to 7 | two warpgroups, each with half the tile's tokens in slabs of 64 | 232 |
+//! | 8 | TMA loads of the operands | 40 |
+//! | 9 | copies of the scales | 40 |
+//!
+//! While one warpgroup scales and adds a block's sums, the other has the tensor cores. The ring of
+//! stages runs on from one tile to the next, and outputs leave by TMA during the next tile. A
+//! cluster of two blocks takes neighbouring tiles, and each loads half of what they share.
+//!
+//! Every tile size does the same arithmetic for an element, so its bits do not depend on the batch.
+
+use super::{Accumulator, Corner, Operands, Problem, ScaleSource, Scales, depth, start_block};
+use crate::abi::{DType, TensorMap};
+use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
+use crate::ops::fp8::BLOCK;
+use crate::tile::fragment::{self, Seat};
+use crate::tile::global::pack;
+use crate::tile::pipeline::{Barrier, Turn};
+use crate::tile::{Smem, Tile, shared_layout, unrolled};
+
+/// Threads in a block.
+pub const THREADS: u32 = 3 * WARPGROUP;
+/// Rows of the box of the output's map: each warp stores its own.
+pub const OUT_BOX_ROWS: u32 = 16;
+
+const MATH_WARPS: u32 = 8;
+const MAX_SLABS: usize = 2;
+/// Columns of one box of the output. They also lie in one block of the weights' scales.
+const STRIP: usize = 64;
+const MAX_STRIPS: usize = 3;
+
+/// The kernel's parameter. The maps are those of [`super::map_spec`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// Boxes have a tile's tokens, over `cluster[1]`.
+    pub activations: TensorMap,
+    /// Boxes have a tile's features, over `cluster[0]`.
+    pub weights: TensorMap,
+    /// Boxes have [`OUT_BOX_ROWS`] rows.
+    pub out: TensorMap,
+    /// The call.
+    pub problem: Problem,
+    /// Tiles in a cluster, along the tokens and along the features. At most one of them is 2.
+    pub cluster: [u32; 2],
+    /// Clusters' worth of tiles along the tokens and along the features.
+    pub steps: [u32; 2],
+    /// Steps along the tokens in a band. A band is finished before the next starts, so that the
+    /// tiles in progress are close to a square, whose operands stay in L2.
+    pub band: u32,
+}
+
+shared_layout! {
+    struct Layout<const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
+        operands: [Operands<TOKENS, FEATURES>; STAGES],
+        /// The tile's 16-bit outputs, as boxes.
+        out: [[u16; FEATURES]; TOKENS],
+        scales: [Scales<TOKENS>; STAGES],
+        loaded: [Barrier; STAGES],
+        /// Every math warp of the cluster is done with the stage.
+        drained: [Barrier; STAGES],
+    }
+}
+
+/// The block's shared memory.
+#[repr(transparent)]
+pub struct Shared<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
+    Layout<TOKENS, FEATURES, STAGES>,
+);
+
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `FEATURES`. The operands
+/// are e4m3 if `SCALED`, and bf16 if not.
+///
+/// # Safety
+/// The parameter must be as its fields say, with no size 0.
+#[inline(always)]
+pub unsafe fn run<
+    const TOKENS: usize,
+    const FEATURES: usize,
+    const REGISTERS: usize,
+    const STAGES: usize,
+    const SCALED: bool,
+>(
+    params: &Params,
+) where
+    [f32; REGISTERS]: Accumulator,
+{
+    const { assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(STRIP) && FEATURES <= 192) };
+    let shared = Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole();
+    let warp = warp::uniform(thread::index() / WARP);
+    shared.scales().init();
+    if thread::index() == WARP {
+        shared.loaded().init(if SCALED { 1 + WARP } else { 1 });
+        shared.drained().init(MATH_WARPS * thread::cluster_blocks());
+        mbarrier::fence_init();
+    } else if thread::index() == 2 * WARP {
+        tma::prefetch_map(&params.activations);
+        tma::prefetch_map(&params.weights);
+        tma::prefetch_map(&params.out);
+    }
+    sync::block();
+    sync::cluster();
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        if warp < MATH_WARPS {
+            thread::claim_registers::<232>();
+            shared.multiply::<REGISTERS, SCALED>(params, warp);
+        } else {
+            thread::release_registers::<40>();
+            if warp == MATH_WARPS {
+                shared.load_operands(params, depth(SCALED));
+            } else if SCALED && warp == MATH_WARPS + 1 {
+                shared.load_scales(params);
+            }
+        }
+    }
+    // A block must outlive the arrivals that its peer sends it.
+    sync::cluster();
+}
+
+/// The tiles of one block, in order.
+struct Tiles<'a, const TOKENS: usize, const FEATURES: usize> {
+    params: &'a Params,
+    step: u32,
+}
+
+impl<const TOKENS: usize, const FEATURES: usize> Iterator for Tiles<'_, TOKENS, FEATURES> {
+    type Item = Corner;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Corner> {
+        let Params { cluster, steps: [down, across], band, .. } = *self.params;
+        // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
+        if warp::uniform(self.step) >= down * across {
+            return None;
+        }
+        let band_start = self.step / (band * across) * band;
+        let (in_band, height) = (self.step - band_start * across, band.min(down - band_start));
+        let rank = thread::cluster_rank();
+        let row = (band_start + in_band % height) * cluster[0] + (rank & (cluster[0] - 1));
+        let column = in_band / height * cluster[1] + (rank & (cluster[1] - 1));
+        self.step += thread::blocks() >> (thread::cluster_blocks() - 1);
+        Some(Corner { token: row * TOKENS as u32, feature: column * FEATURES as u32 })
+    }
+}
+
+impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<TOKENS, FEATURES, STAGES>>
+{
+    /// Slabs that a warpgroup has.
+    const SLABS: usize = TOKENS / 128;
+
+    #[inline(always)]
+    fn tiles(params: &Params) -> Tiles<'_, TOKENS, FEATURES> {
+        Tiles { params, step: thread::block() >> (thread::cluster_blocks() - 1) }
+    }
+
+    /// # Safety
+    /// As for [`run`].
+    #[inline(always)]
+    unsafe fn load_operands(self, params: &Params, depth: u32) {
+        let mut turn = Turn::FIRST;
+        for corner in Self::tiles(params) {
+            for k_block in 0..params.problem.k_blocks() {
+                self.drained().wait_previous_lap(turn);
+                if warp::elect() {
+                    let (operands, loaded) =
+                        (self.operands().at(turn.stage()), self.loaded().of(turn));
+                    let k = k_block * depth;
+                    loaded.arrive_expecting(size_of::<Operands<TOKENS, FEATURES>>());
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        load_tile(
+                            operands.activations(),
+                            &params.activations,
+                            [k, corner.token],
+                            params.cluster[1],
+                            loaded,
+                        );
+                        load_tile(
+                            operands.weights(),
+                            &params.weights,
+                            [k, corner.feature],
+                            params.cluster[0],
+                            loaded,
+                        );
+                    }
+                }
+                turn.advance();
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`].
+    #[inline(always)]
+    unsafe fn load_scales(self, params: &Params) {
+        let mut turn = Turn::FIRST;
+        for corner in Self::tiles(params) {
+            let mut source = ScaleSource::new(&params.problem, corner, 0);
+            for _ in 0..params.problem.k_blocks() {
+                self.drained().wait_previous_lap(turn);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    source.fetch_next(
+                        &params.problem,
+                        self.scales().at(turn.stage()),
+                        self.loaded().of(turn),
+                    )
+                };
+                turn.advance();
+            }
+        }
+    }
+
+    /// The first of the tile's tokens in one of a warp's slabs.
+    #[inline(always)]
+    fn slab_start(warp: u32, slab: usize) -> u32 {
+        (warp / 4 * Self::SLABS as u32 + slab as u32) * 64
+    }
+
+    /// # Safety
+    /// As for [`run`].
+    #[inline(always)]
+    unsafe fn multiply<const REGISTERS: usize, const SCALED: bool>(self, params: &Params, warp: u32)
+    where
+        [f32; REGISTERS]: Accumulator,
+    {
+        let mut turn = Turn::FIRST;
+        for corner in Self::tiles(params) {
+            let mut sums = [[0.0; REGISTERS]; MAX_SLABS];
+            // Only a tile of 192 can start halfway through a block of scales.
+            let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
+            let mut k = 0;
+            loop {
+                self.loaded().wait(turn);
+                match SCALED {
+                    true => self.add_scaled(&mut sums, turn, warp, starts_halfway),
+                    false => self.add_unscaled(&mut sums, turn, warp),
+                }
+                turn.advance();
+                k += depth(SCALED);
+                if k >= params.problem.k {
+                    break;
+                }
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.store_outputs(params, &sums, corner, warp) };
+        }
+        // Shared memory must outlive the last store.
+        tma::wait_stores_read::<0>();
+    }
+
+    #[inline(always)]
+    fn add_scaled<const REGISTERS: usize>(
+        self,
+        sums: &mut [[f32; REGISTERS]; MAX_SLABS],
+        turn: Turn<STAGES>,
+        warp: u32,
+        starts_halfway: bool,
+    ) where
+        [f32; REGISTERS]: Accumulator,
+    {
+        let (operands, scales) = (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
+        let [first, next] = scales.weights().load();
+        let by_strip = [first, if starts_halfway { next } else { first }, next];
+        let mut partial = wgmma::unset();
+        unrolled::<MAX_SLABS>(|slab| {
+            if slab < Self::SLABS {
+                let start = Self::slab_start(warp, slab);
+                let by_row = [0, 1]
+                    .map(|pair| scales.tokens().at(start + Seat::in_warp(warp).row(pair)).load());
+                let in_flight = start_block::<true, _, _, _>(
+                    &mut partial,
+                    operands.activations().rows_from(start),
+                    operands.weights(),
+                );
+                let partial = in_flight.wait::<0>();
+                if slab == Self::SLABS - 1 {
+                    self.drained().of(turn).arrive_in_cluster();
+                }
+                for i in 0..REGISTERS {
+                    let scale = by_row[i / 2 % 2] * by_strip[2 * i / STRIP];
+                    sums[slab][i] = math::fma(scale, partial[i], sums[slab][i]);
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn add_unscaled<const REGISTERS: usize>(
+        self,
+        [first, second]: &mut [[f32; REGISTERS]; MAX_SLABS],
+        turn: Turn<STAGES>,
+        warp: u32,
+    ) where
+        [f32; REGISTERS]: Accumulator,
+    {
+        let operands = self.operands().at(turn.stage());
+        let rows = |slab| operands.activations().rows_from(Self::slab_start(warp, slab));
+        let in_flight = start_block::<false, _, _, _>(first, rows(0), operands.weights());
+        if Self::SLABS > 1 {
+            start_block::<false, _, _, _>(second, rows(1), operands.weights()).wait::<0>();
+        }
+        in_flight.wait::<0>();
+        self.drained().of(turn).arrive_in_cluster();
+    }
+
+    /// The box for one of a warp's slabs and one strip.
+    #[inline(always)]
+    fn out_box(
+        self,
+        warp: u32,
+        slab: usize,
+        strip: usize,
+    ) -> Smem<Tile<{ OUT_BOX_ROWS as usize }>> {
+        let index =
+            (warp * Self::SLABS as u32 + slab as u32) * (FEATURES / STRIP) as u32 + strip as u32;
+        self.out().offset::<[_; 0]>(0).at(index)
+    }
+
+    /// # Safety
+    /// As for [`run`].
+    #[inline(always)]
+    unsafe fn store_outputs<const REGISTERS: usize>(
+        self,
+        params: &Params,
+        sums: &[[f32; REGISTERS]; MAX_SLABS],
+        corner: Corner,
+        warp: u32,
+    ) {
+        let (problem, seat) = (&params.problem, Seat::in_warp(warp));
+        // The previous tile's outputs must have left.
+        tma::wait_stores_read::<0>();
+        warp::sync();
+        let is_plain = problem.out.dtype == DType::BF16
+            && !problem.channel_scales.is_present()
+            && !problem.bias.is_present();
+        if is_plain {
+            unrolled::<MAX_STRIPS>(|strip| {
+                self.stage_strip(sums, warp, strip, |_, pair| math::pack_bf16(pair))
+            });
+        } else {
+            unrolled::<MAX_STRIPS>(|strip| {
+                // Each lane fetches two of the strip's columns, and lends them to the others.
+                let first = corner.feature + (strip * STRIP) as u32 + 2 * seat.lane;
+                // SAFETY: the caller's promise.
+                let own = unsafe { [problem.affine(first), problem.affine(first + 1)] };
+                self.stage_strip(sums, warp, strip, |index, pair| {
+                    let borrow = |value| warp::shuffle_f32(value, seat.column_pair(index));
+                    pack(
+                        problem.out.dtype,
+                        [0, 1].map(|i| math::fma(pair[i], borrow(own[i].0), borrow(own[i].1))),
+                    )
+                });
+            });
+        }
+        sync::fence_async_proxy();
+        warp::sync();
+        if warp::elect() {
+            for slab in 0..Self::SLABS {
+                for strip in 0..FEATURES / STRIP {
+                    let token =
+                        corner.token + Self::slab_start(warp, slab) + OUT_BOX_ROWS * seat.warp;
+                    let at = [corner.feature + (strip * STRIP) as u32, token];
+                    // SAFETY: the caller's promise; TMA drops what is past the edges.
+                    unsafe {
+                        tma::store(&params.out, at, self.out_box(warp, slab, strip).address())
+                    };
+                }
+            }
+            tma::commit_stores();
+        }
+    }
+
+    /// Puts one strip, if the tile has it, into the warp's boxes. `finish` rounds a pair, given its
+    /// index in the strip. The sums stay as they are, or `ptxas` would copy them in every block of K.
+    #[inline(always)]
+    fn stage_strip<const REGISTERS: usize>(
+        self,
+        sums: &[[f32; REGISTERS]; MAX_SLABS],
+        warp: u32,
+        strip: usize,
+        finish: impl Fn(usize, [f32; 2]) -> u32,
+    ) {
+        const STEPS: usize = STRIP / 16;
+        let alone = Seat { warp: 0, lane: thread::lane() };
+        unrolled::<{ MAX_SLABS * STEPS }>(|i| {
+            let (slab, step) = (i / STEPS, i % STEPS);
+            if slab < Self::SLABS && strip < FEATURES / STRIP {
+                let mut packed = [0; 4];
+                unrolled::<4>(|i| {
+                    packed[i] = finish(
+                        4 * step + i,
+                        fragment::pair(&sums[slab], 4 * (strip * STEPS + step) + i),
+                    )
+                });
+                self.out_box(warp, slab, strip).store_fragment(alone, step as u32, packed);
+            }
+        });
+    }
+}
+
+/// Loads a tile, or this block's half of one that `sharers` blocks need.
+///
+/// # Safety
+/// The map must be of live memory.
+#[inline(always)]
+unsafe fn load_tile<const ROWS: usize>(
+    tile: Smem<Tile<ROWS>>,
+    map: &TensorMap,
+    [k, row]: [u32; 2],
+    sharers: u32,
+    loaded: Smem<Barrier>,
+) {
+    // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
+    unsafe {
+        if sharers == 1 {
+            tma::load(tile.address(), map, [k, row], loaded.address());
+        } else {
+            let (skipped, both) = (thread::cluster_rank() * ROWS as u32 / 2, 0b11);
+            tma::load_multicast(
+                tile.rows_from(skipped).address(),
+                map,
+                [k, row + skipped],
+                loaded.address(),
+                both,
+            );
+        }
+    }
+}

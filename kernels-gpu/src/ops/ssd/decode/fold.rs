@@ -1,0 +1,158 @@
+//! Folds a history into one strip of a checkpoint on the tensor cores, a slab at a time: entries are the
+//! product's K. A row of the state lies in four lanes, so its maximum costs two shuffles.
+
+use super::lanes::{self, SLABS, Share, Strip, quad, run_start, seat};
+use super::ring::History;
+use crate::abi::{DType, Pool};
+use crate::isa::{math, memory, warp};
+use crate::ops::fp8::scale::amax_of_eight;
+use crate::ops::ssd::Sizes;
+use crate::ops::state::codes::{self, RowScale};
+use crate::ops::state::dither::{Dither, Key, to_neighbour};
+use crate::tile::{reduce, unrolled};
+
+/// A lane's two rows of a slab.
+type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
+
+/// Stores one strip of `source`, with a history of at least one bf16 entry folded in, in
+/// `destination`.
+///
+/// # Safety
+/// The pool must be of `dtype` and these sizes, and aligned, with the strip and the slots in range.
+#[inline(always)]
+pub unsafe fn fold<const RUNS: usize>(
+    pool: &Pool,
+    sizes: &Sizes,
+    dtype: DType,
+    strip: Strip,
+    [source, destination]: [u32; 2],
+    history: &History,
+    key: Key,
+) {
+    let [from, to] =
+        [source, destination].map(|slot| Share::<RUNS>::new(pool, sizes, slot, strip, dtype));
+    let mut first_row = 0;
+    // The bound comes through a shuffle so that the loop stays rolled: its body is large.
+    while first_row < warp::uniform(2 * SLABS as u32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut stored = [[[0; 8]; RUNS]; 2];
+            let scales =
+                from.load_slab(first_row, |index, run| stored[index / RUNS][index % RUNS] = run);
+            let mut slab: Slab<RUNS> = [[[0.0; 8]; RUNS]; 2];
+            unrolled::<2>(|row| {
+                unrolled::<RUNS>(|run| {
+                    slab[row][run] = lanes::to_f32(dtype, stored[row][run])
+                        .map(|value| value * (history.decay * scales[row]))
+                });
+            });
+            let mut first_entry = 0;
+            while first_entry < history.count {
+                add_entries(
+                    &mut slab,
+                    dtype,
+                    history,
+                    first_entry,
+                    strip.own_row(sizes) + first_row,
+                );
+                first_entry += 16;
+            }
+            // Read late, or the generator's twenty round keys would hold registers throughout.
+            let dither = Dither::new(key, pool.layer, destination);
+            unrolled::<2>(|row| store_row(to, dtype, first_row + row as u32, slab[row], dither));
+        }
+        first_row += 2;
+    }
+}
+
+/// Adds 16 entries. Their weighted x goes in as a bf16 and its residue, which is as good as f32.
+/// An 8-bit state is too coarse to need the residue.
+///
+/// # Safety
+/// As for [`fold`].
+#[inline(always)]
+unsafe fn add_entries<const RUNS: usize>(
+    slab: &mut Slab<RUNS>,
+    dtype: DType,
+    history: &History,
+    first_entry: u32,
+    row: u32,
+) {
+    let entry = |i: usize| first_entry + 2 * seat() + [0, 1, 8, 9][i];
+    let is_live = |i: usize| entry(i) < history.count;
+    let (mut rounded, mut residue) = ([0; 4], [0; 4]);
+    unrolled::<2>(|half| {
+        let weighted = |i: usize| {
+            // SAFETY: the caller's promise, and the entry is live.
+            let x = unsafe { memory::load_if(is_live(i), history.ring.x(entry(i), row)) };
+            let (weight, [upper, lower]) =
+                (warp::shuffle_f32(history.weight, entry(i)), math::unpack_bf16(x));
+            [upper * weight, lower * weight]
+        };
+        let (first, second) = (weighted(2 * half), weighted(2 * half + 1));
+        for row in 0..2 {
+            let pair = math::pack_bf16([first[row], second[row]]);
+            let [a, b] = math::unpack_bf16(pair);
+            rounded[2 * half + row] = pair;
+            residue[2 * half + row] = math::pack_bf16([first[row] - a, second[row] - b]);
+        }
+    });
+
+    // A product has columns `left` and `left + 4` of each seat's run, so its column `quad` is in one
+    // half of the run of seat `quad / 2`.
+    unrolled::<RUNS>(|run| {
+        let mut b = [[0u32; 2]; 4];
+        for i in 0..4 {
+            // SAFETY: the caller's promise, and the entry is live.
+            b[i] = unsafe {
+                memory::load_if(
+                    is_live(i),
+                    history.ring.b(entry(i), run_start(run, 0) + 4 * quad()),
+                )
+            };
+        }
+        for left in 0..4 {
+            let b = [0, 2]
+                .map(|i| lanes::transpose_halves(b[i][left / 2], b[i + 1][left / 2])[left % 2]);
+            let right = left + 4;
+            let sums =
+                [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]];
+            let sums =
+                if codes::is_scaled(dtype) { sums } else { warp::multiply(sums, residue, b) };
+            [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]] =
+                warp::multiply(sums, rounded, b);
+        }
+    });
+}
+
+/// # Safety
+/// As for [`Share::store`].
+#[inline(always)]
+unsafe fn store_row<const RUNS: usize>(
+    to: Share<RUNS>,
+    dtype: DType,
+    row: u32,
+    mut values: [[f32; 8]; RUNS],
+    dither: Dither,
+) {
+    if codes::is_scaled(dtype) {
+        let mut amax = 0.0;
+        unrolled::<RUNS>(|run| amax = math::max_nan(amax, amax_of_eight(values[run])));
+        let scale = RowScale::new(dtype, reduce::run_amax(amax, 4));
+        unrolled::<RUNS>(|run| values[run] = values[run].map(|value| value * scale.factor));
+        if seat() == 0 {
+            // SAFETY: the caller's promise.
+            unsafe { memory::store(to.scales + u64::from(4 * row), scale.stored) };
+        }
+    }
+    unrolled::<RUNS>(|run| {
+        if dither.is_on && !matches!(dtype, DType::F32 | DType::BF16) {
+            let bits = dither.bits(to.element(row, run) / 8);
+            for i in 0..8 {
+                values[run][i] = to_neighbour(dtype, values[run][i], bits[i / 2] >> (16 * (i % 2)));
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { to.store(row, run, values[run]) };
+    });
+}

@@ -1,0 +1,232 @@
+//! How a warp's lanes share a *strip*, 64 rows of one head, for `mma`, straight from global memory.
+//!
+//! The order of a product's rows and of its sum is free, so it is chosen to make loads wide. With
+//! `quad = lane / 4` and `seat = lane % 4`:
+//!
+//! - the lane's rows are `8 * quad..8 * quad + 8`, two for each of four *slabs* of 16;
+//! - its columns are `RUNS = dstate / 32` *runs* of eight, run `i` starting at `8 * (4 * i + seat)`.
+//!
+//! Quads past the headdim repeat its last rows, and store the same values again.
+
+use super::{LANE_ROWS, STRIP};
+use crate::abi::{DType, Pool};
+use crate::isa::{math, memory, thread, tma, warp};
+use crate::ops::ssd::Sizes;
+use crate::ops::state::codes;
+use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::unrolled;
+
+pub const SLABS: usize = 4;
+
+/// One run of a row as it is stored. Only as many words as the type needs are used.
+pub type Stored = [u32; 8];
+
+#[inline(always)]
+pub fn quad() -> u32 {
+    thread::lane() / 4
+}
+
+#[inline(always)]
+pub fn seat() -> u32 {
+    thread::lane() % 4
+}
+
+/// The first column of a run of the lanes in `seat`.
+#[inline(always)]
+pub fn run_start(run: usize, seat: u32) -> u32 {
+    8 * (4 * run as u32 + seat)
+}
+
+/// One strip of one head.
+#[derive(Clone, Copy)]
+pub struct Strip {
+    pub head: u32,
+    /// Its first row in the head.
+    pub start: u32,
+}
+
+impl Strip {
+    /// Strips in a state.
+    #[inline(always)]
+    pub fn count(sizes: &Sizes) -> u32 {
+        sizes.heads * sizes.headdim.div_ceil(STRIP)
+    }
+
+    #[inline(always)]
+    pub fn nth(sizes: &Sizes, index: u32) -> Self {
+        let in_head = sizes.headdim.div_ceil(STRIP);
+        let head = if in_head == 1 { index } else { index / in_head };
+        Self { head, start: (index - head * in_head) * STRIP }
+    }
+
+    #[inline(always)]
+    pub fn end(self, sizes: &Sizes) -> u32 {
+        sizes.headdim.min(self.start + STRIP)
+    }
+
+    /// The lane's first row in the head.
+    #[inline(always)]
+    pub fn own_row(self, sizes: &Sizes) -> u32 {
+        (self.start + LANE_ROWS * quad()).min(sizes.headdim - LANE_ROWS)
+    }
+
+    /// Asks L2 for all of it. A whole warp calls this.
+    ///
+    /// # Safety
+    /// The strip and the slot must exist, aligned to 16 bytes.
+    #[inline(always)]
+    pub unsafe fn prefetch(self, pool: &Pool, sizes: &Sizes, slot: u32) {
+        if warp::elect() {
+            let first =
+                pool.states.at([slot, (self.head * sizes.headdim + self.start) * sizes.dstate]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                tma::prefetch_range(
+                    first,
+                    (self.end(sizes) - self.start)
+                        * sizes.dstate
+                        * pool.states.stride_bytes[1] as u32,
+                )
+            };
+        }
+    }
+}
+
+/// The lane's part of one strip of one slot.
+#[derive(Clone, Copy)]
+pub struct Share<const RUNS: usize> {
+    origin: u64,
+    /// The address of the scale of the lane's first row.
+    pub scales: u64,
+    /// The index in the slot of its first element.
+    first_element: u32,
+    dtype: DType,
+}
+
+impl<const RUNS: usize> Share<RUNS> {
+    const DSTATE: u32 = 32 * RUNS as u32;
+
+    #[inline(always)]
+    pub fn new(pool: &Pool, sizes: &Sizes, slot: u32, strip: Strip, dtype: DType) -> Self {
+        let first_row = strip.head * sizes.headdim + strip.own_row(sizes);
+        let first_element = first_row * Self::DSTATE + run_start(0, seat());
+        Self {
+            origin: pool.states.at([slot, first_element]),
+            scales: pool.pages.scale(slot, first_row),
+            first_element,
+            dtype,
+        }
+    }
+
+    /// The index in the slot of a run's first element.
+    #[inline(always)]
+    pub fn element(self, row: u32, run: usize) -> u32 {
+        self.first_element + row * Self::DSTATE + run_start(run, 0)
+    }
+
+    #[inline(always)]
+    fn address(self, row: u32, run: usize) -> u64 {
+        let size = self.dtype.size_bytes() as u64;
+        self.origin + u64::from(row * Self::DSTATE) * size + u64::from(run_start(run, 0)) * size
+    }
+
+    /// # Safety
+    /// The slot and the strip must exist, aligned to 16 bytes, and `row` be below 8.
+    #[inline(always)]
+    unsafe fn load(self, row: u32, run: usize) -> Stored {
+        let address = self.address(row, run);
+        // SAFETY: the caller's promise.
+        let ([a, b, c, d], [e, f, g, h]) = unsafe {
+            match self.dtype.size_bytes() {
+                1 => {
+                    let [a, b] = memory::load(address);
+                    ([a, b, 0, 0], [0; 4])
+                }
+                2 => (memory::load(address), [0; 4]),
+                _ => (memory::load(address), memory::load(address + 16)),
+            }
+        };
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// Loads the lane's two rows of a slab, from `row` on, and has each run kept under its index. Gives
+    /// their scales, or ones.
+    ///
+    /// # Safety
+    /// As for [`Self::load`], with `row` even.
+    #[inline(always)]
+    pub unsafe fn load_slab(self, row: u32, mut keep: impl FnMut(usize, Stored)) -> [f32; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            unrolled::<RUNS>(|run| keep(run, self.load(row, run)));
+            unrolled::<RUNS>(|run| keep(RUNS + run, self.load(row + 1, run)));
+            if codes::is_scaled(self.dtype) {
+                memory::load(self.scales + u64::from(4 * row))
+            } else {
+                [1.0; 2]
+            }
+        }
+    }
+
+    /// Rounds a run to nearest and stores it. For an 8-bit state it must be scaled already.
+    ///
+    /// # Safety
+    /// As for [`Self::load`].
+    #[inline(always)]
+    pub unsafe fn store(self, row: u32, run: usize, values: [f32; 8]) {
+        let (address, [a, b, c, d, e, f, g, h]) = (self.address(row, run), values);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.dtype.size_bytes() {
+                1 => memory::store(
+                    address,
+                    [
+                        codes::encode_four(self.dtype, [a, b, c, d]),
+                        codes::encode_four(self.dtype, [e, f, g, h]),
+                    ],
+                ),
+                2 => memory::store(address, pack_eight(self.dtype, values)),
+                _ => {
+                    memory::store(address, [a, b, c, d]);
+                    memory::store(address + 16, [e, f, g, h]);
+                }
+            }
+        }
+    }
+}
+
+/// A run's values, before any scale.
+#[inline(always)]
+pub fn to_f32(dtype: DType, stored: Stored) -> [f32; 8] {
+    match dtype.size_bytes() {
+        1 => {
+            let ([a, b, c, d], [e, f, g, h]) =
+                (codes::decode_four(dtype, stored[0]), codes::decode_four(dtype, stored[1]));
+            [a, b, c, d, e, f, g, h]
+        }
+        2 => unpack_eight(dtype, [stored[0], stored[1], stored[2], stored[3]]),
+        _ => stored.map(f32::from_bits),
+    }
+}
+
+/// As [`to_f32`], as an operand of `mma`. Each four codes come in the order 0, 2, 1, 3.
+#[inline(always)]
+pub fn to_bf16(dtype: DType, stored: Stored) -> [u32; 4] {
+    match dtype {
+        DType::BF16 => [stored[0], stored[1], stored[2], stored[3]],
+        DType::F32 | DType::F16 => pack_eight(DType::BF16, to_f32(dtype, stored)),
+        _ => {
+            let ([a, b], [c, d]) = (
+                codes::widen_alternately(dtype, stored[0]),
+                codes::widen_alternately(dtype, stored[1]),
+            );
+            [a, b, c, d]
+        }
+    }
+}
+
+/// The low halves of two words as a pair, and their high halves.
+#[inline(always)]
+pub fn transpose_halves(first: u32, second: u32) -> [u32; 2] {
+    [math::pick_bytes(first, second, 0x5410), math::pick_bytes(first, second, 0x7632)]
+}

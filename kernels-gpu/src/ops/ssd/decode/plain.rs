@@ -1,0 +1,220 @@
+//! The plain step for a dstate of 64, 128 or 256, which only streams the state.
+//!
+//! A warp takes 1,024 consecutive elements as eight *runs* of 128, and a lane four of each run, so
+//! that every access is whole lines. A run is two rows, one, or half of one.
+
+use super::{Step, Work, warp_index};
+use crate::abi::{Array, DType};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{math, memory, sync, tma, warp};
+use crate::ops::slots::{load_run, store_run, widen_run};
+use crate::ops::state::dither::{Dither, to_neighbour};
+use crate::tile::global::Fetched;
+use crate::tile::{scalar, unrolled};
+
+/// Elements of the state that a warp takes. They must be whole rows of one head.
+pub const ELEMENTS: u32 = RUNS as u32 * RUN;
+
+const RUNS: usize = 8;
+const RUN: u32 = 4 * WARP;
+
+/// The kernel. The grid has a warp for each [`ELEMENTS`] of the state of each of the packing's `rows()`.
+///
+/// # Safety
+/// The step must be as its fields say, in the plain form, with this `DSTATE`, and the states, B and C
+/// aligned to four elements.
+#[inline(always)]
+pub unsafe fn run<const DSTATE: u32>(step: &Step) {
+    let (sizes, item, rows) = (&step.problem.sizes, warp_index(), ELEMENTS / DSTATE);
+    let (parts, states) = (sizes.headdim / rows, step.problem.pool.states);
+    let (head, first_row) = (item / parts % sizes.heads, item % parts * rows);
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+    // SAFETY: the caller's promise; `work` checks the rest.
+    unsafe {
+        let Some(work) = step.work(item / parts / sizes.heads, head, first_row..first_row + rows)
+        else {
+            return;
+        };
+        match states.dtype {
+            DType::F32 => advance::<DSTATE>(
+                step,
+                work,
+                head,
+                first_row,
+                Array { dtype: DType::F32, ..states },
+            ),
+            DType::BF16 => advance::<DSTATE>(
+                step,
+                work,
+                head,
+                first_row,
+                Array { dtype: DType::BF16, ..states },
+            ),
+            _ => advance::<DSTATE>(
+                step,
+                work,
+                head,
+                first_row,
+                Array { dtype: DType::F16, ..states },
+            ),
+        }
+    }
+}
+
+/// Lanes that have one row of a run.
+const fn row_lanes(dstate: u32) -> u32 {
+    if dstate < RUN { dstate / 4 } else { WARP }
+}
+
+/// # Safety
+/// As for [`run`], with `work` the step's and the rows in range.
+#[inline(always)]
+unsafe fn advance<const DSTATE: u32>(
+    step: &Step,
+    work: Work,
+    head: u32,
+    first_row: u32,
+    states: Array<2>,
+) {
+    let (problem, lane, lanes) = (&step.problem, thread::lane(), row_lanes(DSTATE));
+    let states = Array {
+        stride_bytes: [states.stride_bytes[0], states.dtype.size_bytes() as u64],
+        ..states
+    };
+    let first_element = (head * problem.sizes.headdim + first_row) * DSTATE + 4 * lane;
+    // Each run is taken as a tensor of its own, so that its address is a constant away.
+    let run_of = |run: usize| Array { address: states.at([0, run as u32 * RUN]), ..states };
+    // An eighth of a row's lanes have the x and get the output of each run.
+    let (keepers, first_lane) = (lanes / RUNS as u32, lane / lanes * lanes);
+    let own_row = first_row + (lane % lanes / keepers * RUN + 4 * first_lane) / DSTATE;
+    let group = head / problem.sizes.heads_per_group;
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut stored = [[0; 4]; RUNS];
+        for run in 0..RUNS {
+            stored[run] = load_run(&run_of(run), [work.source, first_element]);
+        }
+        if let (Some(slot), true) = (step.slot_ahead(work), warp::elect()) {
+            tma::prefetch_range(
+                states.at([slot, first_element - 4 * lane]),
+                ELEMENTS * states.dtype.size_bytes() as u32,
+            );
+        }
+        let d = problem.d.fetch_if(true, [head, own_row]);
+        let mut token = Token::fetch::<DSTATE>(step, work.start, [head, own_row], group);
+        let (a, own_step) = step.rates(work, head);
+        let mut state = stored.map(|bits| widen_run(states.dtype, bits));
+
+        for t in 0..work.len {
+            let widen = |halves: [[u32; 2]; 2]| {
+                halves.map(|[low, high]| widen_run(problem.x.dtype, [low, high, 0, 0]))
+            };
+            let (b, c, size, x, z) = (
+                widen(token.b),
+                widen(token.c),
+                warp::shuffle_f32(own_step, t),
+                token.x.get(),
+                token.z.get(),
+            );
+            let (decay, mut shares) = (scalar::exp(a * size), [0.0; RUNS]);
+            unrolled::<RUNS>(|run| {
+                let (input, half) = (
+                    warp::shuffle_f32(size * x, first_lane + keepers * run as u32),
+                    usize::from(DSTATE > RUN && run % 2 == 1),
+                );
+                for i in 0..4 {
+                    state[run][i] = math::fma(state[run][i], decay, input * b[half][i]);
+                    shares[run] = math::fma(state[run][i], c[half][i], shares[run]);
+                }
+            });
+            if let Some(slot) = step.slot_after(work, t) {
+                let dither =
+                    if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
+                unrolled::<RUNS>(|run| {
+                    store_run(
+                        &run_of(run),
+                        [slot, first_element],
+                        dithered(dither, first_element + run as u32 * RUN, state[run]),
+                    );
+                });
+            }
+            let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
+            if lane.is_multiple_of(WARP * DSTATE / ELEMENTS) {
+                let gate = if problem.z.is_present() { scalar::silu(z) } else { 1.0 };
+                problem.out.set_float([work.start + t, head, own_row], y * gate);
+            }
+            if t + 1 < work.len {
+                token = Token::fetch::<DSTATE>(step, work.start + t + 1, [head, own_row], group);
+            }
+        }
+    }
+}
+
+/// A lane's share of one token, on its way from memory. B and C have a second half if a row does.
+struct Token {
+    x: Fetched,
+    z: Fetched,
+    b: [[u32; 2]; 2],
+    c: [[u32; 2]; 2],
+}
+
+impl Token {
+    /// # Safety
+    /// As for [`run`], with every index in range.
+    #[inline(always)]
+    unsafe fn fetch<const DSTATE: u32>(
+        step: &Step,
+        token: u32,
+        [head, row]: [u32; 2],
+        group: u32,
+    ) -> Self {
+        let (problem, column) = (&step.problem, 4 * thread::lane() % DSTATE);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let halves = |array: &Array<3>| {
+                let first = array.at([token, group, 0]) + u64::from(2 * column);
+                [memory::load(first), memory::load_if(DSTATE > RUN, first + u64::from(2 * RUN))]
+            };
+            Self {
+                b: halves(&problem.b),
+                c: halves(&problem.c),
+                x: problem.x.fetch_if(true, [token, head, row]),
+                z: problem.z.fetch_if(true, [token, head, row]),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn dithered(dither: Dither, first_element: u32, values: [f32; 4]) -> [f32; 4] {
+    if !dither.is_on {
+        return values;
+    }
+    let [a, b, c, d] = dither.bits(first_element / 8);
+    let (low, high) = if first_element & 4 == 0 { (a, b) } else { (c, d) };
+    let bits = [low, low >> 16, high, high >> 16];
+    [0, 1, 2, 3].map(|i| to_neighbour(DType::F16, values[i], bits[i]))
+}
+
+/// The sum for the row that the lane keeps. Lanes trade halves of what they hold, so it takes about 9
+/// shuffles and not 40.
+#[inline(always)]
+fn sum_by_row<const DSTATE: u32>(mut shares: [f32; RUNS]) -> f32 {
+    let lane = thread::lane();
+    unrolled::<3>(|level| {
+        let (half, distance) = (4 >> level, row_lanes(DSTATE) >> (level + 1));
+        for i in 0..half {
+            let (low, high) = (shares[i], shares[i + half]);
+            let (kept, given) = if lane & distance == 0 { (low, high) } else { (high, low) };
+            shares[i] = kept + warp::shuffle_f32(given, lane ^ distance);
+        }
+    });
+    // What is left of a row is in neighbouring lanes.
+    let mut sum = shares[0];
+    for level in 0..(WARP * DSTATE / ELEMENTS).ilog2() {
+        sum += warp::shuffle_f32(sum, lane ^ (1 << level));
+    }
+    sum
+}

@@ -1,0 +1,117 @@
+//! Which items a block takes, and which of their tokens.
+//!
+//! With many items, clusters take them in rounds, longest sequences first, and every other round in
+//! reverse, which evens out a ragged batch.
+//!
+//! With too few to fill the GPU, each has a cluster, whose blocks take a *part* of its tokens each.
+//! A block runs *silently* through the tokens before its part: it carries S and computes no outputs,
+//! which is faster. So the parts exchange nothing, and the bits are those of an unsplit item.
+
+use core::ops::Range;
+
+use super::CHUNK;
+use crate::isa::thread::{self, WARP};
+use crate::isa::warp;
+use crate::ops::schedule::Packing;
+
+/// The most blocks that split an item.
+pub const MAX_PARTS: usize = 4;
+/// The most rows that can be sorted.
+pub const MAX_SORTED_ROWS: u32 = WARP;
+
+/// How the grid shares the work. A cluster has `sharers * parts` blocks, of which one factor is 1.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Partition {
+    /// Items in a head.
+    pub strips: u32,
+    /// 2 if neighbouring items are of one group, and share the loads of B and C.
+    pub sharers: u32,
+    /// Blocks that split each item. If there are several, no cluster may get two sequences.
+    pub parts: u32,
+    /// Where each part starts, in 65,536ths of the sequence.
+    pub starts: [u32; MAX_PARTS],
+    /// Whether to sort the rows, of which there must then be at most [`MAX_SORTED_ROWS`].
+    pub sorts: bool,
+}
+
+/// One strip of one head, in one of the packing's `rows()`.
+#[derive(Clone, Copy)]
+pub(super) struct Item {
+    pub row: u32,
+    pub head: u32,
+    pub strip: u32,
+}
+
+/// The running block's items. A whole warp goes through them together.
+pub(super) struct Items {
+    /// The first item of the round.
+    first: u32,
+    is_reversed: bool,
+    /// Where this lane's row comes in the order.
+    own_place: u32,
+}
+
+impl Items {
+    /// # Safety
+    /// The packing must be as its fields say.
+    #[inline(always)]
+    pub unsafe fn new(partition: &Partition, packing: &Packing) -> Self {
+        let (lane, mut own_place) = (thread::lane(), 0);
+        if partition.sorts {
+            // SAFETY: the caller's promise, and the row is clamped.
+            let [start, end] = unsafe { packing.bounds(lane.min(packing.batch - 1)) };
+            let len = if lane < packing.batch { end.wrapping_sub(start) as u32 } else { 0 };
+            for other in 0..WARP {
+                let theirs = warp::shuffle(len, other);
+                own_place += u32::from(theirs > len || theirs == len && other < lane);
+            }
+        }
+        Self { first: 0, is_reversed: false, own_place }
+    }
+
+    #[inline(always)]
+    pub fn next(&mut self, partition: &Partition, packing: &Packing, heads: u32) -> Option<Item> {
+        let Partition { strips, sharers, parts, .. } = *partition;
+        let (in_round, in_row) = (thread::blocks() / parts, heads * strips);
+        // Sharers stay together, and in order.
+        let own = thread::block() / parts;
+        let index =
+            self.first + if self.is_reversed { (in_round - 1 - own) ^ (sharers - 1) } else { own };
+        (self.first, self.is_reversed) = (self.first + in_round, !self.is_reversed);
+        if index >= packing.rows() * in_row {
+            return None;
+        }
+        let (mut row, in_heads) = (index / in_row, index % in_row);
+        if partition.sorts && row < packing.batch {
+            row = warp::max(if self.own_place == row { thread::lane() } else { 0 });
+        }
+        Some(Item { row, head: in_heads / strips, strip: in_heads % strips })
+    }
+}
+
+impl Partition {
+    /// Which part the running block has.
+    #[inline(always)]
+    pub(super) fn part(&self) -> u32 {
+        if self.parts > 1 { thread::cluster_rank() } else { 0 }
+    }
+
+    /// The tokens at which the running block's chunks of a sequence may start.
+    #[inline(always)]
+    pub(super) fn own_tokens(&self, sequence: Range<u32>) -> Range<u32> {
+        let chunks = u64::from((sequence.end - sequence.start).div_ceil(CHUNK));
+        let mut own = sequence.start..u32::MAX;
+        for part in 1..MAX_PARTS as u32 {
+            let start = sequence.start
+                + ((chunks * u64::from(self.starts[part as usize]) + (1 << 15)) >> 16) as u32
+                    * CHUNK;
+            if part == self.part() {
+                own.start = start;
+            } else if part == self.part() + 1 && part < self.parts {
+                own.end = start;
+            }
+        }
+        own
+    }
+}

@@ -1,0 +1,182 @@
+"""Saves models with random weights from `transformers`, and what it computes with them.
+
+    python3 transformers_reference.py FOLDER [MODEL ...]
+
+Each model becomes FOLDER/MODEL/, written by `save_pretrained`, and the case file
+FOLDER/MODEL.safetensors, which `ferromamba check` runs. The reference is the saved model in
+float32: a prompt, and then 32 tokens one at a time.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+DECODE_STEPS = 32
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Callable[[], Any]
+    saved_as: torch.dtype
+    prompt_tokens: int
+    shard_size: str = "5GB"
+
+
+SMALL = {"vocab_size": 96, "hidden_size": 32, "initializer_range": 0.1}
+HYBRID = SMALL | {"intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+IBM = HYBRID | {"num_hidden_layers": 2, "mamba_n_heads": 8, "mamba_d_state": 16}
+RECIPES = {
+    # The tuned kernels' sizes, with two groups and a limit that the step sizes do meet.
+    "mamba2": Recipe(
+        partial(
+            transformers.Mamba2Config,
+            **SMALL,
+            num_hidden_layers=2,
+            expand=16,
+            num_heads=8,
+            n_groups=2,
+            time_step_limit=(0.005, float("inf")),
+            tie_word_embeddings=True,
+        ),
+        torch.bfloat16,
+        prompt_tokens=70,
+        shard_size="150KB",
+    ),
+    "nemotron_h": Recipe(
+        partial(
+            transformers.NemotronHConfig,
+            **HYBRID,
+            head_dim=8,
+            hybrid_override_pattern="M-*M",
+            mamba_num_heads=4,
+            mamba_head_dim=10,
+            ssm_state_size=16,
+            n_groups=2,
+            time_step_min=0.01,
+        ),
+        torch.float32,
+        prompt_tokens=20,
+    ),
+    "granite": Recipe(
+        partial(
+            transformers.GraniteMoeHybridConfig,
+            **IBM,
+            layer_types=["attention", "mamba"],
+            num_local_experts=0,
+            shared_intermediate_size=8,
+            mamba_proj_bias=True,
+        ),
+        torch.float16,
+        prompt_tokens=20,
+    ),
+    "bamba": Recipe(
+        partial(
+            transformers.BambaConfig,
+            **IBM,
+            attn_layer_indices=[1],
+            mamba_n_groups=2,
+            mamba_d_conv=3,
+            mamba_conv_bias=False,
+        ),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
+    "mamba2-130m": Recipe(
+        partial(
+            transformers.Mamba2Config,
+            vocab_size=50288,
+            hidden_size=768,
+            num_hidden_layers=24,
+            num_heads=24,
+            n_groups=1,
+            initializer_range=0.02,
+            tie_word_embeddings=True,
+        ),
+        torch.bfloat16,
+        prompt_tokens=300,
+    ),
+}
+
+
+def save_random(recipe: Recipe, folder: Path) -> None:
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(recipe.config())
+    # These start as constants, which would hide a value that was left out or misplaced.
+    for name, values in model.named_parameters():
+        if name.endswith((".D", ".bias", "norm.weight", "norm_f.weight")):
+            values.add_(0.2 * torch.randn_like(values))
+    model.to(recipe.saved_as).save_pretrained(folder, max_shard_size=recipe.shard_size)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+
+
+def run(folder: Path, dtype: torch.dtype, tokens: Tensor, prompt_tokens: int) -> dict[str, Tensor]:
+    """The logits, and each mixer's input and output, for every token."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
+    parts: dict[str, list[Tensor]] = {}
+
+    def record(layer: str, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        hidden = args[0] if args else kwargs["hidden_states"]
+        parts.setdefault(f"layers.{layer}.input", []).append(hidden[0])
+        parts.setdefault(f"layers.{layer}.output", []).append(output[0])
+
+    for name, module in model.named_modules():
+        if hasattr(module, "A_log"):
+            module.register_forward_hook(partial(record, name.split(".")[-2]), with_kwargs=True)
+
+    cache_name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    cache = None
+    for step in tokens.split([prompt_tokens] + [1] * DECODE_STEPS):
+        result = model(step[None], use_cache=True, **{cache_name: cache})
+        cache = getattr(result, cache_name)
+        parts.setdefault("logits", []).append(result.logits[0])
+    return {name: torch.cat(steps).float() for name, steps in parts.items()}
+
+
+def write_case(name: str, root: Path) -> None:
+    recipe, folder = RECIPES[name], root / name
+    torch.manual_seed(0)
+    save_random(recipe, folder)
+    config = recipe.config()
+    tokens = torch.randint(config.vocab_size, (recipe.prompt_tokens + DECODE_STEPS,), device=DEVICE)
+    tensors = run(folder, torch.float32, tokens, recipe.prompt_tokens)
+    params: dict[str, Any] = {"folder": name, "prompt_tokens": recipe.prompt_tokens}
+
+    logits = tensors.pop("logits")
+    if config.model_type == "mamba2":
+        narrow = run(folder, torch.bfloat16, tokens, recipe.prompt_tokens)["logits"]
+        params["bf16_logits_error"] = float((narrow - logits).norm() / logits.norm())
+        tensors |= {"tokens": tokens.int(), "logits": logits}
+    metadata = {
+        "op": "checkpoint",
+        "peer": f"transformers {transformers.__version__}",
+        "params": json.dumps(params),
+    }
+    save_file({k: v.cpu() for k, v in tensors.items()}, root / f"{name}.safetensors", metadata)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(RECIPES)}; all small by default")
+    args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    for name in args.models or [name for name in RECIPES if name != "mamba2-130m"]:
+        write_case(name, args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+//! Folders as they are really saved, and those that cannot be loaded.
+
+use std::path::Path;
+
+use ferromamba::checkpoint::{Checkpoint, Conventions, LoadOptions};
+use ferromamba::generate::Model;
+use ferromamba::mixer::MixerConfig;
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::checkpoints;
+use crate::support::{assert_invalid, stream};
+
+/// A copy of a family's folder, with these keys of its config set, or removed if they are null.
+fn edited(family: &str, keys: Value) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in checkpoints().join(family).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(folder.path().join(file.file_name()), std::fs::read(file.path()).unwrap())
+            .unwrap();
+    }
+    edit_config(&folder, |text| {
+        let mut config: serde_json::Map<_, _> = serde_json::from_str(&text).unwrap();
+        config.extend(keys.as_object().unwrap().clone());
+        config.retain(|_, value| !value.is_null());
+        serde_json::to_string_pretty(&config).unwrap()
+    });
+    folder
+}
+
+fn edit_config(folder: &TempDir, edit: impl FnOnce(String) -> String) {
+    let path = folder.path().join("config.json");
+    std::fs::write(&path, edit(std::fs::read_to_string(&path).unwrap())).unwrap();
+}
+
+/// Saves a folder again as one file, with each tensor under `rename` of its name, or left out.
+fn resave(folder: &TempDir, rename: impl Fn(&str) -> Option<String>) {
+    let is_weights = |path: &std::path::PathBuf| path.to_string_lossy().contains(".safetensors");
+    let paths: Vec<_> = folder
+        .path()
+        .read_dir()
+        .unwrap()
+        .map(|file| file.unwrap().path())
+        .filter(is_weights)
+        .collect();
+    let files: Vec<_> = paths.iter().map(|path| std::fs::read(path).unwrap()).collect();
+    paths.iter().for_each(|path| std::fs::remove_file(path).unwrap());
+    let tensors = files
+        .iter()
+        .filter_map(|bytes| SafeTensors::deserialize(bytes).ok())
+        .flat_map(|file| file.tensors());
+    let tensors: Vec<(String, TensorView<'_>)> =
+        tensors.filter_map(|(name, view)| Some((rename(&name)?, view))).collect();
+    std::fs::write(
+        folder.path().join("model.safetensors"),
+        safetensors::serialize(tensors, None).unwrap(),
+    )
+    .unwrap();
+}
+
+/// The layers that have mixers, and the first's config.
+fn load(
+    folder: impl AsRef<Path>,
+    conventions: Conventions,
+) -> ferromamba::Result<(Vec<usize>, MixerConfig)> {
+    let checkpoint = Checkpoint::open(folder)?;
+    let layers = checkpoint.mixer_layers()?;
+    let mixers = layers.iter().map(|&layer| {
+        checkpoint.mixer(&stream(), layer, LoadOptions::default().conventions(conventions))
+    });
+    Ok((layers.clone(), mixers.collect::<Result<Vec<_>, _>>()?[0].config().clone()))
+}
+
+#[test]
+fn by_default_each_group_is_normalised_and_no_step_limited() {
+    for (family, layers, groups, theirs) in [
+        ("mamba2", &[0, 1][..], 2, (1, 0.005)),
+        ("nemotron_h", &[0, 3], 2, (2, 0.01)),
+        ("granite", &[1], 1, (1, 0.0)),
+        ("bamba", &[0], 2, (1, 0.0)),
+    ] {
+        let [(found, ours), (_, matched)] = [Conventions::default(), Conventions::Transformers]
+            .map(|conventions| load(checkpoints().join(family), conventions).unwrap());
+        assert_eq!(
+            (&found[..], ours.norm_groups, ours.prefill_dt_limit),
+            (layers, groups, [0.0, f32::INFINITY])
+        );
+        assert_eq!(
+            (matched.norm_groups, matched.prefill_dt_limit, matched.decode_dt_limit),
+            (theirs.0, [theirs.1, f32::INFINITY], [0.0, f32::INFINITY])
+        );
+    }
+}
+
+#[test]
+fn older_keys_infinity_a_byte_order_mark_and_unknown_keys_change_nothing() {
+    let unknown = json!({"nested": [1, {"a": null}]});
+    for (family, keys) in [
+        (
+            "mamba2",
+            json!({"time_step_limit": [0.005, "INFINITY"], "norm_before_gate": true, "rms_norm": true, "new": unknown}),
+        ),
+        (
+            "nemotron_h",
+            json!({"layers_block_type": null, "hybrid_override_pattern": "M-*M", "n_groups": 8, "mamba_n_groups": 2, "num_hidden_layers": 4}),
+        ),
+        (
+            "granite",
+            json!({"layer_types": ["attention", "mamba"], "mamba_d_head": "auto", "time_step_limit": null}),
+        ),
+    ] {
+        let folder = edited(family, keys);
+        edit_config(&folder, |text| {
+            format!("\u{feff}{}", text.replace("\"INFINITY\"", "Infinity").replace('\n', "\r\n"))
+        });
+        assert_eq!(
+            load(&folder, Conventions::Transformers).unwrap(),
+            load(checkpoints().join(family), Conventions::Transformers).unwrap()
+        );
+    }
+}
+
+#[test]
+fn the_trunk_and_the_embeddings_may_have_their_other_names() {
+    let stream = stream();
+    let model = |folder: &Path| {
+        Model::load(&stream, &Checkpoint::open(folder).unwrap(), LoadOptions::default(), |_, _| ())
+    };
+    let embeddings = |model: Model| {
+        (model.embeddings.view().to_vec::<ferromamba::bf16>(&stream).unwrap(), model.head.is_some())
+    };
+    let expected = embeddings(model(&checkpoints().join("mamba2")).unwrap());
+    for (from, to) in
+        [("backbone.", ""), ("embeddings", "embedding"), ("backbone.embeddings", "lm_head")]
+    {
+        let folder = edited("mamba2", json!({}));
+        resave(&folder, |name| Some(name.replace(from, to)));
+        assert!(embeddings(model(folder.path()).unwrap()) == expected && !expected.1);
+    }
+    let untied = model(edited("mamba2", json!({"tie_word_embeddings": false})).path());
+    assert!(untied.err().unwrap().to_string().contains("`lm_head.weight` must be there"));
+    assert!(
+        model(&checkpoints().join("bamba")).err().unwrap().to_string().contains("only pure Mamba2")
+    );
+}
+
+#[test]
+fn what_is_unsupported_or_does_not_fit_is_named() {
+    for (keys, expected) in [
+        (json!({"model_type": "falcon_h1"}), "but is falcon_h1"),
+        (json!({"model_type": null, "ssm_cfg": {"layer": "Mamba2"}}), "format of `mamba_ssm`"),
+        (json!({"hidden_act": "gelu"}), "activation `gelu`"),
+        (json!({"rms_norm": false}), "`rms_norm` off"),
+        (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq is not supported"),
+        (json!({"n_groups": 3}), "`groups` must divide the 8 heads"),
+        (json!({"n_groups": 0}), "`groups` must divide"),
+        (json!({"conv_kernel": 9}), "`width` must be in 2..=8"),
+        (json!({"num_hidden_layers": 0}), "none of its layers"),
+        (json!({"num_hidden_layers": 3}), "`backbone.layers.2.mixer.A_log` must be there"),
+        (json!({"use_bias": true}), "in_proj.bias` must be there"),
+        (json!({"num_heads": "eight"}), "config.json"),
+        // None of these sizes may be allocated.
+        (json!({"num_hidden_layers": 1u64 << 60}), "only 20 tensors"),
+        (json!({"state_size": 1u64 << 62}), "`state_shape` must"),
+        (
+            json!({"hidden_size": 2_000_000_000}),
+            "in_proj.weight` must be F32, BF16 or F16, of [1544, 2000000000], but it is BF16 [1544, 32]",
+        ),
+    ] {
+        let error = load(edited("mamba2", keys), Conventions::default()).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+
+    let folder = edited("bamba", json!({}));
+    assert_invalid(
+        Checkpoint::open(&folder).unwrap().mixer(&stream(), 1, LoadOptions::default()),
+        "layer",
+        "[0]",
+    );
+    assert!(
+        load(folder.path().join("model.safetensors"), Conventions::default())
+            .unwrap_err()
+            .to_string()
+            .contains("as a folder")
+    );
+    resave(&folder, |name| (!name.ends_with(".D")).then(|| name.into()));
+    assert!(
+        load(&folder, Conventions::default())
+            .unwrap_err()
+            .to_string()
+            .contains("`model.layers.0.mamba.D` must be there")
+    );
+    std::fs::remove_file(folder.path().join("config.json")).unwrap();
+    assert!(
+        load(&folder, Conventions::default())
+            .unwrap_err()
+            .to_string()
+            .contains("config.json: it is missing")
+    );
+}
