@@ -508,6 +508,7 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="compile processes"
     )
+    parser.add_argument("--compile-only", action="store_true", help="fill the caches and stop")
     parser.add_argument("--out", type=Path, default=Path("fp8_peers.json"))
     args = parser.parse_args()
 
@@ -516,6 +517,8 @@ def main() -> None:
         parser.error("none of these peers implements any of these ops")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     precompile(plan, args.jobs)
+    if args.compile_only:
+        return
 
     header = {
         "device": torch.cuda.get_device_name(),

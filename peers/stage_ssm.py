@@ -46,7 +46,7 @@ def extract_includes(wheel: ZipFile, sources: list[str], roots: list[str]) -> No
     while todo:
         name = todo.pop()
         text = wheel.read(name).decode(errors="replace")
-        headers = re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', text, re.M)
+        headers = re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', text, re.MULTILINE)
         headers += [f"cuda/std/{h}" for h in re.findall(r"CUDA_STD_HEADER\((\w+)\)", text)]
         for header in headers:
             for root in [posixpath.dirname(name), *roots]:
@@ -69,11 +69,19 @@ extract(
     vllm,
     *(
         f"{ops}/{module}.py"
-        for module in """
-            causal_conv1d gather_initial_states layernorm_gated mamba_ssm
-            replayssm_config selective_state_update_replayssm_* ssd_bmm
-            ssd_chunk_* ssd_combined ssd_state_passing triton_helpers
-        """.split()
+        for module in [
+            "causal_conv1d",
+            "gather_initial_states",
+            "layernorm_gated",
+            "mamba_ssm",
+            "replayssm_config",
+            "selective_state_update_replayssm_*",
+            "ssd_bmm",
+            "ssd_chunk_*",
+            "ssd_combined",
+            "ssd_state_passing",
+            "triton_helpers",
+        ]
     ),
     f"{ops}/configs/selective_state_update/*NVIDIA_H*.json",
     "vllm/triton_utils/allocation.py",
@@ -142,12 +150,23 @@ extract(
     flashinfer,
     *(
         f"flashinfer/{module}.py"
-        for module in """
-            _build_meta version compilation_context jit/_cuda_architecture jit/core
-            jit/cpp_ext jit/env jit/spdlog_patch jit/utils jit/mamba/__init__
-            jit/mamba/checkpointing_ssu jit/mamba/selective_state_update
-            jit/mamba/seq_chunk_cumsum mamba/checkpointing_ssu mamba/selective_state_update
-        """.split()
+        for module in [
+            "_build_meta",
+            "version",
+            "compilation_context",
+            "jit/_cuda_architecture",
+            "jit/core",
+            "jit/cpp_ext",
+            "jit/env",
+            "jit/spdlog_patch",
+            "jit/utils",
+            "jit/mamba/__init__",
+            "jit/mamba/checkpointing_ssu",
+            "jit/mamba/selective_state_update",
+            "jit/mamba/seq_chunk_cumsum",
+            "mamba/checkpointing_ssu",
+            "mamba/selective_state_update",
+        ]
     ),
 )
 data = "flashinfer/data"
@@ -247,4 +266,5 @@ extract(
     into=dest / "site",
 )
 
-shutil.copy(Path(__file__).with_name("ssm_peers.py"), dest)
+for script in Path(__file__).parent.glob("ssm_*.py"):
+    shutil.copy(script, dest)

@@ -3,47 +3,74 @@
 set -euo pipefail
 
 dist=$(cd "$(dirname "$0")" && pwd)
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-tar -xJf "$dist/ferromamba.tar.xz" -C "$work"
-export FERROMAMBA_GOLDEN=$work/golden
 
-# peers FAMILY OUTPUT ARGUMENTS...
-peers() {
-    local archive=$dist/peers-$1.tar.xz
-    [ -f "$archive" ] || { echo "no peers here: make dist/ with cargo xtask pack --peers" >&2; exit 1; }
-    mkdir "$work/$1"
-    tar -xJf "$archive" -C "$work/$1"
-    (cd "$work/$1" && python3 "$1_peers.py" --out "$2" "${@:3}")
+# Prints the folder that an archive is unpacked in. It stays, since the peers' caches name it.
+unpacked() {
+    local archive=$dist/$1.tar.xz folder
+    [ -f "$archive" ] || { echo "no $1 here: make dist/ with cargo xtask pack --peers" >&2; exit 1; }
+    folder=${XDG_CACHE_HOME:-$HOME/.cache}/ferromamba/$1-$(cksum <"$archive" | cut -d' ' -f1)
+    mkdir -p "$folder"
+    flock "$folder" sh -c '[ -e "$2/done" ] || { tar -xJf "$1" -C "$2" && touch "$2/done"; }' \
+        - "$archive" "$folder"
+    echo "$folder"
 }
+
+# peers FAMILY ARGUMENTS...
+peers() {
+    local folder
+    folder=$(unpacked "peers-$1")
+    (cd "$folder" && python3 "$1_peers.py" "${@:2}")
+}
+
+fp8_peers() {
+    peers fp8 --ops gemm quant_{tensor,token,group,group_colmajor} {rmsnorm,silu_mul}_quant_group \
+        --peers deepgemm deepgemm_no_pdl cublas vllm_{cutlass,triton,cuda} torch_compile "$@"
+}
+
+ours=$(unpacked ferromamba)
+export FERROMAMBA_GOLDEN=$ours/golden FERROMAMBA_CHECKPOINTS=$ours/checkpoints
 
 command=${1:-}
 shift || true
 case $command in
 test)
     # Ignored tests run too, so one that lacks what it needs fails here instead of being skipped.
-    "$work/suite" --include-ignored "$@"
+    "$ours/suite" --include-ignored "$@"
+    "$ours/cudarc"
     ;;
 sanitize)
     compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no \
-        "$work/suite" --include-ignored "${@:2}"
+        "$ours/suite" --include-ignored "${@:2}"
+    ;;
+transformers)
+    models=$(mktemp -d)
+    trap 'rm -rf "$models"' EXIT
+    python3 "$ours/transformers_reference.py" "$models" mamba2-130m
+    "$ours/ferromamba" check "$models/mamba2-130m.safetensors"
+    ;;
+compile)
+    peers ssm --compile-only &
+    fp8_peers --compile-only
+    wait $!
     ;;
 bench)
     mkdir -p "${1:?name a folder for the results}"
     results=$(cd "$1" && pwd)
-    "$work/ferromamba" bench --json >"$results/ours.json"
-    peers ssm "$results/peers-ssm.json" --ops ssd_prefill
-    peers fp8 "$results/peers-fp8.json" \
-        --ops gemm quant_{tensor,token,group,group_colmajor} {rmsnorm,silu_mul}_quant_group \
-        --peers deepgemm deepgemm_no_pdl cublas vllm_{cutlass,triton,cuda} torch_compile
+    "$ours/ferromamba" bench --json >"$results/ours.json"
+    "$ours/ferromamba" profile >"$results/profile.json"
+    "$ours/ferromamba" drift >"$results/drift.json"
+    peers ssm --out "$results/peers-ssm.json"
+    fp8_peers --out "$results/peers-fp8.json"
     ;;
 ferromamba)
-    "$work/ferromamba" "$@"
+    "$ours/ferromamba" "$@"
     ;;
 *)
     cat >&2 <<'USAGE'
-usage: run test [FILTER]              the whole suite, golden files included
-       run sanitize [TOOL [FILTER]]   the same under compute-sanitizer (memcheck by default)
+usage: run test [FILTER]              the whole suite, golden files included, and the cudarc example
+       run sanitize [TOOL [FILTER]]   the suite under compute-sanitizer (memcheck by default)
+       run transformers               compares a model of the 130m size with transformers
+       run compile                    compiles the peers ahead of bench, which can overlap the above
        run bench FOLDER               times ours and the peers, for cargo xtask bench --from FOLDER
        run ferromamba [ARGUMENTS]     the program itself
 USAGE

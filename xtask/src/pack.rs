@@ -27,7 +27,7 @@ pub fn run(sh: &Shell, peers: bool) -> Result<()> {
 
     let build = Backend::Gpu.cargo(sh, "test")?.args(["--workspace", "--no-run"]);
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
-    for (name, is_test) in [("ferromamba", false), ("suite", true)] {
+    for (name, is_test) in [("ferromamba", false), ("cudarc", false), ("suite", true)] {
         let (built, packed) = (executable(&messages, name, is_test)?, stage.join(name));
         cmd!(sh, "strip -o {packed} {built}").quiet().run()?;
     }
@@ -38,6 +38,9 @@ pub fn run(sh: &Shell, peers: bool) -> Result<()> {
     } else {
         eprintln!("warning: {} is missing, so dist/run test will fail", golden.display());
     }
+    cmd!(sh, "cp -r tests/suite/layers/checkpoints peers/transformers_reference.py {stage}")
+        .quiet()
+        .run()?;
     compress(sh, &stage, &dist.join("ferromamba.tar.xz"), 1)?;
     sh.copy_file(root().join("xtask/dist-run.sh"), dist.join("run"))?;
 
@@ -75,7 +78,12 @@ fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
     let folder = scratch().join("peers").join(family);
     let archive = folder.with_file_name(format!("peers-{family}.tar.xz"));
     let modified = |path: &PathBuf| path.metadata().and_then(|file| file.modified()).ok();
-    if modified(&archive) < sh.read_dir("peers")?.iter().filter_map(modified).max() {
+    let scripts = sh.read_dir("peers")?;
+    let is_used = |script: &&PathBuf| {
+        let name = script.file_name().unwrap_or_default().to_string_lossy();
+        name.contains(family) || name == "wheels.py"
+    };
+    if modified(&archive) < scripts.iter().filter(is_used).filter_map(modified).max() {
         let wheels = tools::cache()?.join("wheels");
         sh.remove_path(&folder)?;
         cmd!(sh, "python3 -B peers/stage_{family}.py {folder} {wheels}").run()?;

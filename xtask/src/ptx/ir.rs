@@ -11,6 +11,9 @@ const DATA_LAYOUT: &str = "e-p:64:64:64-p6:32:32:32-i1:8:8-i8:8:8-i16:16:16-i32:
     i128:128:128-f32:32:32-f64:64:64-f128:128:128-v16:16:16-v32:32:32-v64:64:64-v128:128:128-\
     n16:32:64-a:8:8";
 
+/// How the mangled name of a closure starts.
+const CLOSURE_PREFIX: &str = "@_RNC";
+
 /// Metadata added here is numbered from this, far above rustc's own.
 const FIRST_NODE: usize = 100_000_000;
 
@@ -31,6 +34,9 @@ pub fn adapt(ir: &str) -> String {
             format!("target datalayout = \"{DATA_LAYOUT}\"").into()
         } else if line.starts_with("attributes #") {
             target.replace_all(line, "")
+        } else if line.starts_with("define ") && line.contains(CLOSURE_PREFIX) {
+            // A closure left out of line would put what it captures in local memory.
+            definition.replace(line, "$1 convergent alwaysinline$2")
         } else if line.starts_with("define ") {
             // Without `convergent`, a barrier may be copied into both sides of a branch.
             definition.replace(line, "$1 convergent$2")

@@ -31,7 +31,12 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             self.loaded().wait(turn);
             let notes = self.notes().at(turn.stage());
             let order = notes.carrier_order().load();
-            let order = CarrierOrder { len: warp::uniform(order.len), ..order };
+            let order = CarrierOrder {
+                len: warp::uniform(order.len),
+                outputs: warp::uniform(order.outputs),
+                load: warp::uniform(order.load),
+                store: warp::uniform(order.store),
+            };
             if order.len == NONE {
                 break;
             }

@@ -75,7 +75,9 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let (log_decay, skip) =
             ([0, 1].map(|pair| notes.log_decay(seat.row(pair))), notes.skip().load());
         self.published().wait(own);
-        let readout = product::start(&mut y, |y| times_c(y, self.desks().at(own.stage()).state()));
+        // A lone writer's desk never moves, and `ptxas` would spill its hoisted descriptors.
+        let desk = if WRITERS == 1 { warp::uniform(0) } else { own.stage() };
+        let readout = product::start(&mut y, |y| times_c(y, self.desks().at(desk).state()));
 
         let (m, diagonal) = mix(scores.wait::<1>(), log_decay, notes, seat);
         let x: [Fragment; STEPS] =

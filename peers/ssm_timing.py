@@ -1,0 +1,84 @@
+"""Times a peer by the method that ssm_peers.py describes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+GRAPH_BYTES = 2_000_000_000
+GRAPH_LAUNCHES = 512
+REPLAYS = 15
+TRIAL_REPLAYS = 3
+
+Launch = Callable[[], Tensor]  # runs the op once and returns its output
+Record = dict[str, Any]
+
+
+def time_graph(rotation: Sequence[Launch], min_bytes: int, replays: int) -> list[float]:
+    """Microseconds per launch, for each replay."""
+    wanted = min(GRAPH_LAUNCHES, GRAPH_BYTES / min_bytes)
+    launches = list(rotation) * math.ceil(wanted / len(rotation))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Kept alive, so that ops which allocate their output rotate it too.
+        outputs = [launch() for launch in launches]
+    outputs[-1].fill_(math.nan)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    if not outputs[-1].isfinite().all():
+        raise RuntimeError("the output is unwritten or not finite")
+    return [1e3 * a.elapsed_time(b) / len(launches) for a, b in itertools.pairwise(events)]
+
+
+@dataclass
+class Timer:
+    """Tries a peer's variants. With a `shard`, it only has them compiled."""
+
+    min_bytes: int
+    shard: tuple[int, int] | None = None
+    trials: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    rotations: dict[str, Sequence[Launch]] = field(default_factory=dict)
+
+    def __call__(self, variant: str, rotation: Sequence[Launch]) -> float:
+        if variant not in self.trials and variant not in self.errors:
+            try:
+                rotation[0]()
+                if self.shard is None:
+                    samples = time_graph(rotation, self.min_bytes, TRIAL_REPLAYS)
+                    self.trials[variant] = statistics.median(samples)
+                    self.rotations[variant] = rotation
+            except Exception as error:  # noqa: BLE001 (one failure must not end the run)
+                self.errors[variant] = describe(error)
+        return self.trials.get(variant, math.inf)
+
+    def result(self) -> Record:
+        if not self.trials:
+            return {"error": next(iter(self.errors.values()))}
+        best = min(self.trials, key=self.trials.__getitem__)
+        samples = time_graph(self.rotations[best], self.min_bytes, REPLAYS)
+        record = {
+            "us": round(statistics.median(samples), 2),
+            "us_min": round(min(samples), 2),
+            "us_max": round(max(samples), 2),
+            "variant": best,
+        }
+        if len(self.trials) > 1:
+            record["trials_us"] = {name: round(us, 2) for name, us in self.trials.items()}
+        if self.errors:
+            record["failed_variants"] = self.errors
+        return record
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:400]}"
