@@ -7,8 +7,8 @@
 //! Inputs from before the call are in the slot's [conv state](crate::cache::ConvConfig). Padding
 //! and bad rows are treated as in [`ssd`](crate::ssd).
 
-use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_UPDATE};
-use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS};
+use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDATE};
+use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS, step};
 use ferromamba_kernels::ops::ssd::decode::MAX_TOKENS;
 
 use crate::cache::pages::Part;
@@ -193,7 +193,8 @@ impl<'a> Call<'a> {
                     Launch::new(&CONV_PREFILL, blocks(TUNED_LANE)?, params).early()
                 }
                 (Tier::Tuned, Some(_)) => {
-                    Launch::new(&CONV_UPDATE, blocks(TUNED_LANE)?, params).early()
+                    let kernel = if step::takes(&params) { &CONV_STEP } else { &CONV_UPDATE };
+                    Launch::new(kernel, blocks(TUNED_LANE)?, params).early()
                 }
             };
         // SAFETY: `bind` checked every array, and the tuned kernel has accepted the call. `out` and

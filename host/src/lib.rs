@@ -48,8 +48,3 @@ pub use half::{bf16, f16};
 pub use plan::{Plan, Tier};
 pub use stream::{Graph, Stream};
 pub use tensor::{Element, Tensor, View, ViewMut};
-
-// TUNE
-pub(crate) fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}

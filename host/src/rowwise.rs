@@ -80,12 +80,11 @@ pub fn launches(
     let is_small =
         u64::from(problem.rows) * u64::from(row_units) <= u64::from(multiprocessors * MAX_THREADS);
     let (units, segment_units) = match fixed_segment(&problem) {
-        // The order of a norm's sum follows the block's size, so that must not depend on the batch.
-        Some(columns) if problem.producer.is_norm() || !is_small => (MAX_UNITS, columns / UNIT),
-        Some(_) => (row_units.div_ceil(MAX_THREADS), row_units),
+        Some(columns) if is_small => ((columns / UNIT).div_ceil(MAX_THREADS), columns / UNIT),
+        Some(columns) => (MAX_UNITS, columns / UNIT),
         None => {
             let units = if is_small { 1 } else { MAX_UNITS };
-            let segments = row_units.div_ceil(units * crate::tune("SEGMENT", SEGMENT_THREADS));
+            let segments = row_units.div_ceil(units * SEGMENT_THREADS);
             (units, row_units.div_ceil(units * segments).next_multiple_of(WARP) * units)
         }
     };

@@ -63,3 +63,63 @@ fn bench_prints_records_and_refuses_a_filter_that_matches_nothing() {
     let (code, _, stderr) = run(&["bench", "attention"]);
     assert!(code == 1 && stderr.contains("no case's name contains `attention`"), "{stderr}");
 }
+
+/// A copy of the suite's tiny model, with a tokenizer whose words are `w0` to `w95`.
+fn tiny_model(name: &str) -> String {
+    let folder = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::create_dir_all(&folder).unwrap();
+    for file in std::fs::read_dir("../tests/suite/layers/checkpoints/mamba2").unwrap() {
+        let file = file.unwrap();
+        std::fs::copy(file.path(), std::path::Path::new(&folder).join(file.file_name())).unwrap();
+    }
+    let vocab: serde_json::Map<_, _> = (0..96).map(|id| (format!("w{id}"), id.into())).collect();
+    let tokenizer = serde_json::json!({
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "w0"},
+    });
+    std::fs::write(format!("{folder}/tokenizer.json"), tokenizer.to_string()).unwrap();
+    folder
+}
+
+#[test]
+fn generate_continues_text_as_it_does_ids_with_or_without_drafts() {
+    let model = tiny_model("continues");
+    let generate = |arguments: &[&str]| {
+        let (code, stdout, stderr) =
+            run(&[&["generate", "--model", &model, "--max-tokens", "4"], arguments].concat());
+        assert!(code == 0 && stderr.contains("tokens a second"), "{stderr}");
+        stdout
+    };
+    let ids = generate(&["--ids", "5,80,5,80", "--ids", "9"]);
+    assert_eq!(ids.lines().map(|line| line.split(',').count()).collect::<Vec<_>>(), [4, 4]);
+    let text = generate(&["--drafts", "2", "w5 w80 w5 w80", "w9"]);
+    let words: String =
+        ids.lines().map(|line| format!(" w{}\n", line.replace(',', " w"))).collect();
+    assert_eq!(text, words);
+    assert_eq!(generate(&["--fp8", "--state", "int8", "--ids", "9"]).lines().count(), 1);
+}
+
+#[test]
+fn generate_names_what_is_wrong_with_its_input() {
+    let model = tiny_model("refuses");
+    std::fs::remove_file(format!("{model}/tokenizer.json")).unwrap();
+    for (arguments, expected) in [
+        (&["--model", &model, "text"][..], "text needs this tokenizer"),
+        (&["--model", &model, "--ids", "1,x"], "`x`, which is no token id"),
+        (&["--model", &model, "--ids", "96"], "96"),
+        (&["--model", "missing", "--ids", "1"], "missing is not a folder"),
+    ] {
+        let (code, stdout, stderr) = run(&[&["generate"], arguments].concat());
+        assert!(code == 1 && stdout.is_empty() && stderr.contains(expected), "{stderr}");
+    }
+}
+
+#[test]
+fn drift_and_profile_print_what_the_docs_are_made_from() {
+    let printed = |command| serde_json::from_str::<serde_json::Value>(&run(&[command]).1).unwrap();
+    let first = &printed("drift")["runs"][0];
+    assert!(first["state"] == "f32" && first["errors"][0][1].as_f64().unwrap() < 3e-3, "{first}");
+    let profile = printed("profile");
+    assert_eq!(profile["layers"][0]["kernels"][2][0], "ssd_hopper_64");
+    assert!(profile["models"][0]["decode_tokens_per_s"].is_number());
+}

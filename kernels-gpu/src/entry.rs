@@ -192,46 +192,46 @@ kernels! {
     COMMIT_64_F32 = commit_64_f32(commit::Params) => commit::run::<F32, 2>,
         in Commit64, 3 x decode::THREADS, shared ();
     COMMIT_64_BF16 = commit_64_bf16(commit::Params) => commit::run::<BF16, 2>,
-        in Commit64, 3 x decode::THREADS, shared ();
+        in Commit64, 4 x decode::THREADS, shared ();
     COMMIT_64_F16 = commit_64_f16(commit::Params) => commit::run::<F16, 2>,
         in Commit64, 3 x decode::THREADS, shared ();
     COMMIT_64_I8 = commit_64_i8(commit::Params) => commit::run::<I8, 2>,
-        in Commit64, 3 x decode::THREADS, shared ();
+        in Commit64, 4 x decode::THREADS, shared ();
     COMMIT_64_E4M3 = commit_64_e4m3(commit::Params) => commit::run::<E4M3, 2>,
-        in Commit64, 3 x decode::THREADS, shared ();
+        in Commit64, 4 x decode::THREADS, shared ();
     REPLAY_64_F32 = replay_64_f32(Step) => replay::run::<F32, 2>,
         in Replay64, 3 x decode::THREADS, shared ();
     REPLAY_64_BF16 = replay_64_bf16(Step) => replay::run::<BF16, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 4 x decode::THREADS, shared ();
     REPLAY_64_F16 = replay_64_f16(Step) => replay::run::<F16, 2>,
         in Replay64, 3 x decode::THREADS, shared ();
     REPLAY_64_I8 = replay_64_i8(Step) => replay::run::<I8, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 4 x decode::THREADS, shared ();
     REPLAY_64_E4M3 = replay_64_e4m3(Step) => replay::run::<E4M3, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 4 x decode::THREADS, shared ();
 
     DECODE_128 = decode_hopper_128(Step) => plain::run::<128>,
         in Decode128, 4 x decode::THREADS, shared ();
     COMMIT_128_F32 = commit_128_f32(commit::Params) => commit::run::<F32, 4>,
         in Commit128, 3 x decode::THREADS, shared ();
     COMMIT_128_BF16 = commit_128_bf16(commit::Params) => commit::run::<BF16, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 4 x decode::THREADS, shared ();
     COMMIT_128_F16 = commit_128_f16(commit::Params) => commit::run::<F16, 4>,
         in Commit128, 3 x decode::THREADS, shared ();
     COMMIT_128_I8 = commit_128_i8(commit::Params) => commit::run::<I8, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 4 x decode::THREADS, shared ();
     COMMIT_128_E4M3 = commit_128_e4m3(commit::Params) => commit::run::<E4M3, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 4 x decode::THREADS, shared ();
     REPLAY_128_F32 = replay_128_f32(Step) => replay::run::<F32, 4>,
         in Replay128, 3 x decode::THREADS, shared ();
     REPLAY_128_BF16 = replay_128_bf16(Step) => replay::run::<BF16, 4>,
-        in Replay128, 3 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared ();
     REPLAY_128_F16 = replay_128_f16(Step) => replay::run::<F16, 4>,
         in Replay128, 3 x decode::THREADS, shared ();
     REPLAY_128_I8 = replay_128_i8(Step) => replay::run::<I8, 4>,
-        in Replay128, 3 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared ();
     REPLAY_128_E4M3 = replay_128_e4m3(Step) => replay::run::<E4M3, 4>,
-        in Replay128, 3 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared ();
 
     DECODE_256 = decode_hopper_256(Step) => plain::run::<256>,
         in Decode256, 4 x decode::THREADS, shared ();
@@ -264,6 +264,8 @@ kernels! {
         in ConvHopper, 3 x conv::THREADS, shared ();
     CONV_UPDATE = conv_update(conv::Params) => conv::tuned::<false>,
         in ConvHopper, 4 x conv::THREADS, shared ();
+    CONV_STEP = conv_step(conv::Params) => conv::step::run,
+        in ConvHopper, 6 x conv::THREADS, shared ();
 
     ROWWISE_GENERAL = rowwise_general(rowwise::Problem) => rowwise::general::run,
         in Fp8General, 4 x rowwise::general::THREADS, shared rowwise::Shared;

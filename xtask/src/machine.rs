@@ -75,7 +75,7 @@ fn gpu_count() -> Option<c_int> {
 }
 
 /// A folder with `lib64/libcuda.so` in it, which is what `cust` looks for.
-fn link_root(sh: &Shell) -> Result<PathBuf> {
+pub fn link_root(sh: &Shell) -> Result<PathBuf> {
     if let Some(given) = sh.var_os("CUDA_LIBRARY_PATH") {
         return Ok(given.into());
     }

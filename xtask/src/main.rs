@@ -3,6 +3,7 @@
 mod bench;
 mod lint;
 mod machine;
+mod outside;
 mod pack;
 mod ptx;
 mod tools;
@@ -48,6 +49,11 @@ enum Task {
         #[arg(long)]
         peers: bool,
     },
+    /// Builds a new crate against the library and installs the program, as a user would.
+    Outside {
+        #[arg(value_enum)]
+        route: outside::Route,
+    },
     /// Times ours and the peers on one card, and writes the results into docs/.
     Bench {
         /// Time nothing, and take what `dist/run bench` wrote into this folder.
@@ -76,6 +82,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Lint => lint::run(&sh)?,
         Task::BuildPtx { check, filter } => ptx::build(&sh, check, &filter.unwrap_or_default())?,
         Task::Pack { peers } => pack::run(&sh, peers)?,
+        Task::Outside { route } => outside::run(&sh, route)?,
         Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
     }
     Ok(ExitCode::SUCCESS)

@@ -49,10 +49,7 @@ pub fn launch(
     fused: Option<Fused>,
 ) -> Result<Launch> {
     let (Problem { m, n, k, .. }, [.., widest]) = (problem, &VARIANTS);
-    let variant = VARIANTS
-        .iter()
-        .find(|variant| m.min(crate::tune("TOKENS", 64)) <= variant.tokens)
-        .unwrap_or(widest);
+    let variant = VARIANTS.iter().find(|variant| m <= variant.tokens).unwrap_or(widest);
     let tiles = grid("out", &[m.div_ceil(variant.tokens), n.div_ceil(FEATURES)])?;
     let split = forced_split
         .unwrap_or_else(|| split(tiles, problem.k_blocks(), device.info().multiprocessors as u32));
@@ -63,7 +60,6 @@ pub fn launch(
         problem,
         unquantized: Array::ABSENT,
         ue8m0: false,
-        early_blocks: crate::tune("EARLY", 0),
     };
     let kernel = if let Some(fused) = fused {
         (params.unquantized, params.ue8m0) = fused;

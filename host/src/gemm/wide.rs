@@ -24,25 +24,25 @@ pub struct Variant {
 pub static VARIANTS: [Variant; 4] = [
     Variant {
         tile: [256, 128],
-        block_ns: 780,
+        block_ns: 760,
         e4m3: &entry::WIDE_256X128,
         bf16: &entry::WIDE_256X128_BF16,
     },
     Variant {
         tile: [128, 192],
-        block_ns: 600,
+        block_ns: 570,
         e4m3: &entry::WIDE_128X192,
         bf16: &entry::WIDE_128X192_BF16,
     },
     Variant {
         tile: [128, 128],
-        block_ns: 430,
+        block_ns: 530,
         e4m3: &entry::WIDE_128X128,
         bf16: &entry::WIDE_128X128_BF16,
     },
     Variant {
         tile: [128, 64],
-        block_ns: 270,
+        block_ns: 320,
         e4m3: &entry::WIDE_128X64,
         bf16: &entry::WIDE_128X64_BF16,
     },
@@ -71,7 +71,6 @@ pub fn launch(device: &Device, problem: Problem, forced: Option<&Variant>) -> Re
     let ([tokens, features], [down, across]) = (variant.tile, variant.tiles(&problem));
     // A pair shares the larger operand, if the tiles pair up that way.
     let cluster = match (down % 2, across % 2) {
-        _ if crate::tune("CLUSTER", 2) == 1 => [1, 1],
         (0, 0) if features > tokens => [2, 1],
         (_, 0) => [1, 2],
         (0, _) => [2, 1],

@@ -13,6 +13,7 @@ const REPLAYS: usize = 15;
 
 const SUSTAINED_ROTATION_BYTES: usize = 200_000_000;
 const SUSTAINED_LAUNCHES: usize = 64;
+const MIN_SUSTAINED_REPLAYS: usize = 11;
 /// How long to warm up for, and then to time for.
 const PHASE: Duration = Duration::from_millis(250);
 
@@ -58,13 +59,9 @@ pub fn time_sustained(
     }
     let launches = SUSTAINED_LAUNCHES.next_multiple_of(sets);
     let graph = stream.capture(|| (0..launches).try_for_each(|call| launch(call % sets)))?;
-    let replays = Duration::from_millis(crate::tune("PHASE", PHASE.as_millis() as u32).into())
-        .div_duration_f64(median_replay(stream, &graph, 1)?)
-        .ceil() as usize;
+    let replays = PHASE.div_duration_f64(median_replay(stream, &graph, 1)?).ceil() as usize;
     (1..replays).try_for_each(|_| graph.replay())?;
-    Ok(median_replay(stream, &graph, replays.max(crate::tune("REPLAYS", 11) as usize))?
-        .as_secs_f64()
-        * 1e6
+    Ok(median_replay(stream, &graph, replays.max(MIN_SUSTAINED_REPLAYS))?.as_secs_f64() * 1e6
         / launches as f64)
 }
 

@@ -162,14 +162,14 @@ impl Mamba2Mixer {
             let conv =
                 ConvUpdate::new(xbc, filter, rows.state_indices, LayerMut(layer), write(convolved));
             let scan = Decode::replay(inputs, rows.state_indices, LayerMut(layer), write(scanned));
-            let conv = conv
-                .cu_seqlens(rows.cu_seqlens)
-                .tokens(shape.row_tokens)
-                .speculative(shape.speculates());
-            let scan = scan
-                .cu_seqlens(rows.cu_seqlens)
-                .tokens(shape.row_tokens)
-                .accept_all(!shape.speculates());
+            // Rows of one token need no bounds, and are faster without.
+            let (conv, scan) =
+                match shape.row_tokens == 1 && shape.decode_tokens == shape.decode_rows {
+                    true => (conv, scan),
+                    false => (conv.cu_seqlens(rows.cu_seqlens), scan.cu_seqlens(rows.cu_seqlens)),
+                };
+            let conv = conv.tokens(shape.row_tokens).speculative(shape.speculates());
+            let scan = scan.tokens(shape.row_tokens).accept_all(!shape.speculates());
             let scan = scan
                 .d(self.d.view())
                 .dt_bias(self.dt_bias.view())

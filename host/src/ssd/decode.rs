@@ -3,7 +3,9 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::schedule::Packing;
-use ferromamba_kernels::ops::ssd::decode::{Form, LANE_ROWS, MAX_TOKENS, STRIP, Step, plain};
+use ferromamba_kernels::ops::ssd::decode::{
+    Form, LANE_ROWS, MAX_TOKENS, SLABS, STRIP, Step, plain,
+};
 use ferromamba_kernels::ops::ssd::{Problem, Sizes};
 use ferromamba_kernels::ops::state::dither::Key;
 
@@ -15,6 +17,9 @@ use crate::error::require;
 use crate::packing::{Rows, decode_options};
 use crate::plan::{FLOATS, INDICES, Planner, Verdict, decline_unless, needs_aligned_rows};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
+
+/// How many warps of the tuned kernels an SM holds.
+const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
 /// Runs the [recurrence](super) for 1 to 8 tokens of each row, from its slot, in one launch.
 ///
@@ -109,16 +114,21 @@ impl<'a> Decode<'a> {
     /// Checks the call and picks a kernel.
     pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
         let mut planner = Planner::new(stream);
-        let (step, next_dither) = self.bind(&mut planner)?;
-        let (Sizes { heads, headdim, dstate, .. }, rows) =
+        let (mut step, next_dither) = self.bind(&mut planner)?;
+        let (Sizes { heads, headdim, .. }, rows) =
             (step.problem.sizes, step.problem.packing.rows());
+        let multiprocessors = stream.device().info().multiprocessors;
         let launch = match planner.choose(self.recurrence.tier, || hopper_accepts(&step))? {
             Tier::General => Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step),
             Tier::Tuned => {
                 let warps = if self.form == Form::Plain {
-                    headdim * dstate / plain::ELEMENTS
+                    step.warp_rows = warp_rows(&step, multiprocessors);
+                    headdim / step.warp_rows
                 } else {
-                    headdim.div_ceil(STRIP)
+                    let strips = headdim.div_ceil(STRIP);
+                    let all = rows as usize * heads as usize * strips as usize;
+                    step.splits_strips = all * SLABS <= multiprocessors * WARPS_PER_MULTIPROCESSOR;
+                    strips * if step.splits_strips { SLABS as u32 } else { 1 }
                 };
                 Launch::new(hopper_kernel(&step), warp_grid(&[rows, heads, warps])?, step).early()
             }
@@ -200,8 +210,8 @@ impl<'a> Decode<'a> {
             dither,
             form: self.form,
             accepts_all: self.accept_all,
-            rows_ahead: crate::tune("AHEAD", 0),
-            prefetches: crate::tune("PREFETCH", 1) == 1,
+            warp_rows: 0,
+            splits_strips: false,
         };
         Ok((step, next_dither))
     }
@@ -218,6 +228,24 @@ fn hopper_accepts(step: &Step) -> Verdict {
     decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
     arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))
+}
+
+/// More rows for a warp spread the cost of its start, as long as the grid still fills the device.
+fn warp_rows(step: &Step, multiprocessors: usize) -> u32 {
+    const MOST_BYTES: usize = 8192;
+    let Sizes { heads, headdim, dstate, .. } = step.problem.sizes;
+    let (part, all) = (
+        plain::ELEMENTS / dstate,
+        step.problem.packing.batch as usize * heads as usize * headdim as usize,
+    );
+    let most = all / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
+    let fits = |rows: &u32| headdim.is_multiple_of(*rows) && *rows as usize <= most;
+    let part_bytes = plain::ELEMENTS as usize * step.problem.pool.states.dtype.size_bytes();
+    (1..=(MOST_BYTES / part_bytes) as u32)
+        .rev()
+        .map(|parts| parts * part)
+        .find(fits)
+        .unwrap_or(part)
 }
 
 fn hopper_kernel(step: &Step) -> &'static Kernel<Step> {

@@ -13,7 +13,7 @@ use crate::plan::{Verdict, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
-const SILENT_COST: f64 = 0.5;
+const SILENT_COST: f64 = 0.6;
 /// Splitting pays from this many chunks in the mean sequence.
 const MIN_SPLIT_CHUNKS: u32 = 4;
 
@@ -42,18 +42,13 @@ fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)
             && items
                 <= (multiprocessors - if *parts == 2 { 0 } else { multiprocessors / 8 }) / parts
     };
-    let parts = (2..=MAX_PARTS as u32).rev().find(fits).unwrap_or(1).min(crate::tune("PARTS", 4));
-    let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) {
-        crate::tune("CLUSTER", 2)
-    } else {
-        1
-    };
+    let parts = (2..=MAX_PARTS as u32).rev().find(fits).unwrap_or(1);
+    let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
     let blocks =
         if parts > 1 { items * parts } else { with_tail.min(multiprocessors / sharers * sharers) };
 
     // Each part ends when the first does, so their lengths fall geometrically.
-    let silent = f64::from(crate::tune("SILENT", (SILENT_COST * 100.0) as u32)) / 100.0;
-    let before = |part: u32| 1.0 - (1.0 - silent).powi(part as i32);
+    let before = |part: u32| 1.0 - (1.0 - SILENT_COST).powi(part as i32);
     let starts = std::array::from_fn(|part| {
         (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32
     });

@@ -140,15 +140,15 @@ impl Pages {
         }
     }
 
-    /// Counts one of the `readers` warps that read a cursor, after it has. True for the last, which
-    /// may then move the cursor.
+    /// Counts one of the `readers` warps that read a cursor, after it has, and gives how many came
+    /// before it. The last may then move the cursor.
     ///
     /// # Safety
     /// As for [`Self::cursor`].
     #[inline(always)]
-    pub unsafe fn is_last_reader(&self, index: u32, readers: u32) -> bool {
+    pub unsafe fn count_reader(&self, index: u32, readers: u32) -> u32 {
         // SAFETY: the caller's promise.
-        unsafe { memory::atomic_count(self.page(index) + 12, readers - 1) == readers - 1 }
+        unsafe { memory::atomic_count(self.page(index) + 12, readers - 1) }
     }
 
     /// A ring row, given one that is less than a lap too far.

@@ -133,6 +133,18 @@ pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
     if wanted { unsafe { load(address) } } else { T::zeroed() }
 }
 
+/// Starts bringing the line that holds `address` into L2.
+///
+/// # Safety
+/// The address must be readable.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64) {
+    instruction!(
+        ptx: effect!("prefetch.global.L2 [{}];", in(reg64) address),
+        model: _ = global::load::<u8>(address),
+    )
+}
+
 /// Writes global memory.
 ///
 /// # Safety
@@ -179,12 +191,16 @@ pub unsafe fn load_narrow(address: u64, bytes: u32) -> u32 {
         ptx: value!(
             reg32,
             "{{ .reg .pred p1, p2, p4; .reg .b32 bits; mov.b32 bits, 0;
-                setp.eq.u32 p1, {2}, 1; setp.eq.u32 p2, {2}, 2; setp.eq.u32 p4, {2}, 4;
+                setp.ne.u32 p1, {2}, 0; setp.ne.u32 p2, {3}, 0; setp.ne.u32 p4, {4}, 0;
                 @p1 ld.global.u8 bits, [{1}];
                 @p2 ld.global.u16 bits, [{1}];
                 @p4 ld.global.u32 bits, [{1}];
                 mov.b32 {0}, bits; }}",
-            in(reg64) address, in(reg32) bytes
+            // Compared out here, a size that cannot occur costs nothing.
+            in(reg64) address,
+            in(reg32) u32::from(bytes == 1),
+            in(reg32) u32::from(bytes == 2),
+            in(reg32) u32::from(bytes == 4)
         ),
         model: match bytes {
             1 => global::load::<u8>(address).into(),

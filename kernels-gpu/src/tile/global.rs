@@ -6,7 +6,9 @@ use crate::isa::{math, memory};
 /// A float that may still be on its way from memory. Nothing waits for it before [`Self::get`].
 #[derive(Clone, Copy)]
 pub struct Fetched {
-    bits: u32,
+    // Two loads into one register would wait for each other, even with one of them switched off.
+    narrow: u32,
+    wide: u32,
     dtype: DType,
 }
 
@@ -14,8 +16,7 @@ impl Fetched {
     /// The value.
     #[inline(always)]
     pub fn get(self) -> f32 {
-        let narrow = unpack(self.dtype, self.bits)[0];
-        if self.dtype == DType::F32 { f32::from_bits(self.bits) } else { narrow }
+        f32::from_bits(unpack(self.dtype, self.narrow)[0].to_bits() | self.wide)
     }
 }
 
@@ -60,10 +61,17 @@ impl<const RANK: usize> Array<RANK> {
     /// If anything is read, the index must be inside the array.
     #[inline(always)]
     pub unsafe fn fetch_if(&self, wanted: bool, index: [u32; RANK]) -> Fetched {
-        let size = if self.dtype == DType::F32 { 4 } else { 2 };
-        let bytes = if wanted & self.is_present() { size } else { 0 };
+        let (address, is_wide) = (self.at(index), self.dtype == DType::F32);
+        let bytes =
+            |size: u32, fits: bool| if wanted & self.is_present() & fits { size } else { 0 };
         // SAFETY: the caller's promise.
-        Fetched { bits: unsafe { memory::load_narrow(self.at(index), bytes) }, dtype: self.dtype }
+        let (narrow, wide) = unsafe {
+            (
+                memory::load_narrow(address, bytes(2, !is_wide)),
+                memory::load_narrow(address, bytes(4, is_wide)),
+            )
+        };
+        Fetched { narrow, wide, dtype: self.dtype }
     }
 
     /// Reads a float, which is 0 if the array is absent.

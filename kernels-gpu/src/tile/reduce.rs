@@ -56,6 +56,34 @@ pub fn run_amax_of_four(magnitudes: [f32; 4], lanes: u32) -> f32 {
     f32::from_bits(bits)
 }
 
+/// One value for each of four of a warp's runs.
+pub type RunScratch = [f32; 4 * WARP as usize];
+
+/// The sum of the first `count` of each thread's `shares`, and the rest must be 0. Taking the shares as
+/// one list, a block's width apart, its bits do not depend on that width.
+#[inline(always)]
+pub fn sum_of_runs(scratch: Smem<RunScratch>, shares: [f32; 4], count: u32) -> f32 {
+    let (lane, warps) = (thread::lane(), thread::threads() / WARP);
+    let trade = |[low, high]: [f32; 2], distance: u32| {
+        let (kept, given) = if lane & distance == 0 { (low, high) } else { (high, low) };
+        kept + warp::shuffle_f32(given, lane ^ distance)
+    };
+    let [a, b, c, d] = shares;
+    let mut of_run = trade([trade([a, b], 1), trade([c, d], 1)], 2);
+    for level in 2..WARP.ilog2() {
+        of_run += warp::shuffle_f32(of_run, lane ^ (1 << level));
+    }
+    if lane < count {
+        scratch.at(lane * warps + thread::index() / WARP).store(of_run);
+    }
+    sync::block();
+    let [a, b, c, d] = [0, 1, 2, 3].map(|i| {
+        let run = lane + i * WARP;
+        if run < count * warps { scratch.at(run).load() } else { 0.0 }
+    });
+    warp_sum((a + b) + (c + d))
+}
+
 /// Extends a reduction over a warp, for which 0 is neutral, to the block. A kernel uses each
 /// `scratch` once.
 #[inline(always)]

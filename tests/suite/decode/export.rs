@@ -66,6 +66,8 @@ fn version_1_opens_whole() {
     // Its fields must still mean the same, so the run that wrote it can go on from it.
     let mut rig = busy();
     rig.cache.import(&rig.stream, &[rig.handle(0), rig.handle(1)], VERSION_1).unwrap();
+    // Another device wrote it, so its last bits may not be this run's.
+    rig.adopt_checkpoints();
     rig.accept(&[[0, 1]]);
     rig.step(&[(0, 1), (1, 1)], true);
 }

@@ -1,6 +1,7 @@
 //! ReplaySSM.
 
-use ferromamba::harness::ssd::{Case, Model};
+use ferromamba::cache::StateCache;
+use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::harness::states::{STATE_TYPES, Stored};
 use ferromamba::ssd::Materialize;
 use ferromamba::{DType, Tier};
@@ -201,5 +202,37 @@ fn a_rows_bits_do_not_depend_on_its_neighbours() {
             operands.out(&rig.stream).unwrap().rows(0..2)
         });
         assert_eq!(outputs[0], outputs[1]);
+    }
+}
+
+/// A warp takes a slab of a strip in a small batch, and several parts of a head in a large one.
+#[test]
+fn rows_that_fill_the_device_have_the_bits_of_a_lone_one() {
+    let rows = 2 * stream().device().info().multiprocessors as i32;
+    let plain =
+        [DType::F32, DType::BF16].map(|dtype| super::config(TUNED, 1, rows as usize, dtype));
+    let rings = STATE_TYPES.map(|dtype| with_ring(TUNED, rows as usize, dtype, [2, 2]));
+    for config in plain.iter().chain(&rings) {
+        let stream = stream();
+        let lone = Case::random(TUNED, &[2], 0, 0);
+        let [few, many] = [1, rows as usize].map(|batch| {
+            let [x, dt, b, c] = [&lone.x, &lone.dt, &lone.b, &lone.c].map(|all| all.repeat(batch));
+            let (cu_seqlens, state_indices) =
+                (vec![0, 2 * batch as i32], (0..batch as i32).collect());
+            let case = Case { x, dt, b, c, cu_seqlens, state_indices, ..lone.clone() };
+            let mut operands = case.upload_operands(&stream, Placement::default()).unwrap();
+            let mut cache = StateCache::new(&stream, config).unwrap();
+            for _ in 0..3 {
+                let layer = cache.layer_mut(0).unwrap();
+                let op = match config.replay {
+                    Some(_) => operands.replay(layer).unwrap().accept_all(true),
+                    None => operands.decode(layer).unwrap(),
+                };
+                op.tokens(2).tier(Tier::Tuned).plan(&stream).unwrap().launch().unwrap();
+            }
+            let state = Stored::download_slots(&stream, cache.layer(0).unwrap(), batch - 1..batch);
+            (operands.out(&stream).unwrap().rows(2 * batch - 2..2 * batch), state.unwrap())
+        });
+        assert!(few == many && few.0.to_f32().iter().all(|y| y.is_finite()), "{:?}", config.dtype);
     }
 }

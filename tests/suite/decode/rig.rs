@@ -150,6 +150,16 @@ impl Rig {
         self.shadows[slot][layer] = Shadow::of(stored);
     }
 
+    /// Takes the cache's checkpoints as the expected bits, and keeps the true states.
+    pub fn adopt_checkpoints(&mut self) {
+        for layer in self.layers() {
+            let stored = Stored::download(&self.stream, self.cache.layer(layer).unwrap()).unwrap();
+            for (slot, shadows) in self.shadows.iter_mut().enumerate() {
+                shadows[layer].stored = stored.slot(slot);
+            }
+        }
+    }
+
     /// Checks that no checkpoint has changed, apart from the stores that were expected.
     #[track_caller]
     pub fn assert_in_step(&self) {
@@ -185,7 +195,11 @@ impl Rig {
                 ..self.case(layer, rows)
             };
             let mut operands = case.upload_operands(&self.stream, Placement::default()).unwrap();
+            // The tuned kernel declines a call with no tokens.
+            let tier = self.tier;
+            self.tier = tier.filter(|_| case.tokens() > 0);
             launch!(self, operands.prefill(self.cache.layer_mut(layer).unwrap()).unwrap());
+            self.tier = tier;
             case.verify_outputs(&operands.out(&self.stream).unwrap()).unwrap();
             for (row, &(slot, len)) in rows.iter().enumerate() {
                 self.expect_store(layer, slot, &case.state_after(row, len));

@@ -67,6 +67,31 @@ proptest! {
     }
 }
 
+#[test]
+fn single_tokens_get_their_own_kernel_with_the_same_rules() {
+    for dtype in [DType::BF16, DType::F16] {
+        let (stream, config) = (stream(), ConvConfig::new(264, 4).dtype(dtype));
+        let mut case = ConvCase::random(&config, &[1; 5], 1, 0);
+        case.state_indices[1] = -1;
+        let mut bad = case.clone();
+        (case.state_indices[3], bad.state_indices[3]) = (-1, 99);
+        let (mut cache, mut call) = (
+            case.upload_pool(&stream, &case.cache_config()).unwrap(),
+            bad.upload(&stream, 8).unwrap(),
+        );
+        let plan = call.update(cache.layer_mut(0).unwrap(), None).unwrap().plan(&stream).unwrap();
+        assert_eq!(plan.kernels().collect::<Vec<_>>(), ["conv_step"]);
+        plan.launch().unwrap();
+        let error = stream.synchronize().unwrap_err();
+        assert!(
+            matches!(error, Error::SkippedRow { row: 3, fault: Fault::SlotOutOfRange, .. }),
+            "{error}"
+        );
+        case.verify_outputs(&call.out(&stream).unwrap(), 1).unwrap();
+        assert_eq!(download_pool(&stream, &cache, 0).unwrap(), case.pool_after(case.live_rows()));
+    }
+}
+
 /// The pool after a speculative step.
 fn with_pending(case: &ConvCase) -> HostTensor {
     let mut pool = case.pool.clone();

@@ -85,7 +85,7 @@ fn the_tuned_kernel_says_why_it_declines_and_is_never_replaced_when_forced() {
     let [x, b, c] = [&base.x, &base.b, &base.c].map(|tensor| tensor.cast(DType::F16));
     let aligned = Placement::default();
     let declined = [
-        (Case::random(Model::new(1, 40, 128, 1), &[4], 0, 0), aligned, "not 40 with 128"),
+        (Case::random(Model::new(1, 40, 128, 1), &[4], 0, 0), aligned, "multiple of 16, not 40"),
         (Case { x, b, c, ..base.clone() }, aligned, "bf16, not f16"),
         (base.clone(), Placement { margin: 4, ..aligned }, "`x` needs dense rows"),
         (Case::random(SMALL, &[4], 1, 0), Placement { slot_gap: 1, ..aligned }, "`layer` needs"),
@@ -101,5 +101,8 @@ fn the_tuned_kernel_says_why_it_declines_and_is_never_replaced_when_forced() {
 
     let mut call = base.upload(&stream, aligned).unwrap();
     let plan = call.op().unwrap().plan(&stream).unwrap();
-    assert_eq!((plan.kernels().collect::<Vec<_>>(), plan.declined()), (vec!["ssd_hopper_128"], None));
+    assert_eq!(
+        (plan.kernels().collect::<Vec<_>>(), plan.declined()),
+        (vec!["ssd_hopper_128"], None)
+    );
 }

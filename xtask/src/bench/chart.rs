@@ -11,7 +11,7 @@ const WIN: RGBColor = RGBColor(31, 119, 180);
 const LOSS: RGBColor = RGBColor(214, 39, 40);
 
 pub fn draw(report: &Report, path: &Path) -> Result<()> {
-    let mut ops: Vec<_> = report.ops().filter(|op| op.iter().any(|r| r.peer.is_some())).collect();
+    let mut ops = report.classes();
     ops.reverse();
     let speedups = || report.records.iter().filter_map(Record::speedup);
     let (least, most) =
@@ -19,13 +19,13 @@ pub fn draw(report: &Report, path: &Path) -> Result<()> {
     let ticks = vec![0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0];
     let ticks = ticks.into_iter().filter(|tick| (least..most).contains(tick)).collect();
 
-    let canvas = SVGBackend::new(path, (860, 110 + 34 * ops.len() as u32)).into_drawing_area();
+    let canvas = SVGBackend::new(path, (860, 110 + 28 * ops.len() as u32)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&canvas)
         .caption(format!("Speed-up over the fastest peer on {}", report.gpu), ("sans-serif", 20))
         .margin(12)
         .x_label_area_size(40)
-        .y_label_area_size(190)
+        .y_label_area_size(290)
         .build_cartesian_2d(
             (least..most).log_scale().with_key_points(ticks),
             -1..ops.len() as i32,
@@ -37,11 +37,11 @@ pub fn draw(report: &Report, path: &Path) -> Result<()> {
         .x_desc("Peer's time over ours; a dot for each shape")
         .x_label_formatter(&|ratio| format!("{ratio}"))
         .y_labels(ops.len() + 2)
-        .y_label_formatter(&|&row| ops.get(row as usize).map_or("".into(), |op| op[0].op.clone()))
+        .y_label_formatter(&|&row| ops.get(row as usize).map_or("".into(), |op| op.0.clone()))
         .draw()?;
     chart.draw_series([PathElement::new([(1.0, -1), (1.0, ops.len() as i32)], BLACK)])?;
-    for (row, records) in (0..).zip(&ops) {
-        chart.draw_series(records.iter().filter_map(Record::speedup).map(|ratio| {
+    for (row, (_, records)) in (0..).zip(&ops) {
+        chart.draw_series(records.iter().copied().filter_map(Record::speedup).map(|ratio| {
             Circle::new((ratio, row), 5, if ratio < 1.0 { LOSS } else { WIN }.mix(0.6).filled())
         }))?;
     }

@@ -1,6 +1,8 @@
 //! `bench`: our times and the peers' from one card, merged into the docs.
 
 mod chart;
+mod drift;
+mod profile;
 mod table;
 
 use std::path::{Path, PathBuf};
@@ -33,6 +35,24 @@ struct Record {
 impl Record {
     fn speedup(&self) -> Option<f64> {
         Some(self.peer_us? / self.us)
+    }
+
+    /// Its op, and what sets it apart from that op's other shapes.
+    fn class(&self) -> String {
+        let (op, shape) = (self.op.as_str(), self.shape.as_str());
+        let is_8_bit = shape.ends_with("int8") || shape.ends_with("fp8");
+        let tokens = shape.split('x').next().and_then(|tokens| tokens.parse::<u32>().ok());
+        let kind = match op {
+            _ if shape.starts_with("h16p") => ", 16 heads",
+            _ if shape.starts_with('h') && !shape.contains("p64n128") => ", other state shapes",
+            "gemm" if tokens.is_some_and(|tokens| tokens <= 128) => ", M to 128",
+            "gemm" => ", M from 512",
+            "replay_decode" | "replay_verify" if !is_8_bit => ", f32 and bf16",
+            _ if is_8_bit && shape.contains("/b1/") => ", 8-bit, batch 1",
+            _ if is_8_bit => ", 8-bit, batch from 16",
+            _ => "",
+        };
+        format!("{op}{kind}")
     }
 }
 
@@ -80,7 +100,9 @@ pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
     sh.write_file(docs.join("benchmarks.json"), serde_json::to_string_pretty(&report)? + "\n")?;
     chart::draw(&report, &docs.join("benchmarks.svg"))?;
     let page = docs.join("benchmarks.md");
-    sh.write_file(&page, table::replace_in(&sh.read_file(&page)?, &report)?)?;
+    let profile = read(sh, &folder.join("profile.json"))?;
+    sh.write_file(&page, table::replace_in(&sh.read_file(&page)?, &report, &profile)?)?;
+    drift::draw(&read(sh, &folder.join("drift.json"))?, &docs.join("drift.svg"))?;
     println!("{}", table::summary(&report));
     Ok(())
 }
@@ -119,6 +141,19 @@ impl Report {
         Ok(())
     }
 
+    /// The records that the summary takes together, in the order of their first, with their names.
+    fn classes(&self) -> Vec<(String, Vec<&Record>)> {
+        let mut classes: Vec<(String, Vec<&Record>)> = Vec::new();
+        for record in self.records.iter().filter(|record| record.peer.is_some()) {
+            let name = record.class();
+            match classes.iter_mut().find(|class| class.0 == name) {
+                Some((_, records)) => records.push(record),
+                None => classes.push((name, vec![record])),
+            }
+        }
+        classes
+    }
+
     /// The records of each op, which are consecutive.
     fn ops(&self) -> impl Iterator<Item = &[Record]> {
         self.records.chunk_by(|a, b| a.op == b.op)
@@ -149,6 +184,6 @@ mod tests {
         assert!(report.add_peers(&on("H200")).is_err());
         report.add_peers(&on("H100")).unwrap();
         assert_eq!(report.records[0].peer.as_deref(), Some("fast"));
-        assert!(table::summary(&report).contains("| `scan` | 2 | 2.00 | 0.50 | 8.00 |"));
+        assert!(table::summary(&report).contains("| scan | 2 | 2.00 | 0.50 | 8.00 |"));
     }
 }

@@ -2,37 +2,35 @@
 
 use anyhow::{Context, Result};
 
+use super::profile::Profile;
 use super::{Record, Report};
 
 const MARKER: &str = "<!-- The rest is written by `cargo xtask bench`. -->\n";
 
 /// The page, with everything after its marker made afresh.
-pub fn replace_in(page: &str, report: &Report) -> Result<String> {
+pub fn replace_in(page: &str, report: &Report, profile: &Profile) -> Result<String> {
     let (prose, _) = page.split_once(MARKER).context("docs/benchmarks.md has lost its marker")?;
     let details: String = report.ops().map(detail).collect();
     let chart = "![Speed against the fastest peer](benchmarks.svg)";
     Ok(format!(
-        "{prose}{MARKER}\n## Results on {}\n\n{}\n{chart}\n{details}",
+        "{prose}{MARKER}\n## Results on {}\n\n{}\n{chart}\n{}{details}",
         report.gpu,
-        summary(report)
+        summary(report),
+        profile.tables()
     ))
 }
 
-/// A line for each op that has a peer.
+/// A line for each class of shapes that has a peer.
 pub fn summary(report: &Report) -> String {
-    let line = |records: &[Record]| {
-        let speedups: Vec<f64> = records.iter().filter_map(Record::speedup).collect();
+    let line = |(name, records): (String, Vec<&Record>)| {
+        let speedups: Vec<f64> = records.into_iter().filter_map(Record::speedup).collect();
         let worst = speedups.iter().copied().reduce(f64::min)?;
         let best = speedups.iter().copied().reduce(f64::max)?;
         let mean =
             (speedups.iter().map(|ratio| ratio.ln()).sum::<f64>() / speedups.len() as f64).exp();
-        Some(format!(
-            "| `{}` | {} | {mean:.2} | {worst:.2} | {best:.2} |\n",
-            records[0].op,
-            speedups.len()
-        ))
+        Some(format!("| {name} | {} | {mean:.2} | {worst:.2} | {best:.2} |\n", speedups.len()))
     };
-    let lines: String = report.ops().filter_map(line).collect();
+    let lines: String = report.classes().into_iter().filter_map(line).collect();
     format!(
         "| Op | Shapes | Speed-up, geometric mean | Worst | Best |\n|---|--:|--:|--:|--:|\n{lines}"
     )

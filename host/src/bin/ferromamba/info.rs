@@ -1,9 +1,10 @@
 //! `ferromamba info`.
 
 use anyhow::Result;
-use ferromamba::cache::{CacheConfig, Gather, Scatter, StateCache};
+use ferromamba::cache::{CacheConfig, ConvConfig, Gather, ReplayConfig, Scatter, StateCache};
 use ferromamba::fp8::{Linear, LinearConfig, QuantFp8, Scaling};
 use ferromamba::harness::HostTensor;
+use ferromamba::harness::conv::ConvCase;
 use ferromamba::harness::fp8::{LinearCase, Producer, QuantizeCase};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::{DType, Plan, Stream, Tensor};
@@ -30,6 +31,7 @@ pub fn run(stream: &Stream) -> Result<()> {
         let mut call = Case::random(model, &[2], 0, 0).upload(stream, Placement::default())?;
         show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream));
     }
+    show_decode(stream)?;
 
     let mut cache = StateCache::new(stream, &CacheConfig::new(1, 1, [1, 64, 128]))?;
     let mut states = Tensor::zeros(stream, DType::F32, &[1, 1, 64, 128])?;
@@ -45,6 +47,27 @@ pub fn run(stream: &Stream) -> Result<()> {
         Scatter::new(states.view(), slots.view(), cache.layer_mut(0)?).plan(stream),
     );
     show_fp8(stream)
+}
+
+fn show_decode(stream: &Stream) -> Result<()> {
+    for (name, model) in MODELS {
+        let (case, shape) = (Case::random(model, &[1], 0, 0), format!("{model} ({name})"));
+        let mut operands = case.upload_operands(stream, Placement::default())?;
+        let mut cache = StateCache::new(stream, &case.cache_config())?;
+        show("decode", &shape, operands.decode(cache.layer_mut(0)?)?.plan(stream));
+        let config = case.cache_config().dtype(DType::I8).replay(ReplayConfig::new(model.groups));
+        let mut cache = StateCache::new(stream, &config)?;
+        show("replay, INT8", &shape, operands.replay(cache.layer_mut(0)?)?.plan(stream));
+    }
+    for width in [4, 6] {
+        let case = ConvCase::random(&ConvConfig::new(1024, width), &[1], 0, 0);
+        let (mut cache, mut call) =
+            (case.upload_pool(stream, &case.cache_config())?, case.upload(stream, 0)?);
+        let shape = format!("1024 channels, {width} taps");
+        show("conv_prefill", &shape, call.prefill(cache.layer_mut(0)?)?.plan(stream));
+        show("conv_update", &shape, call.update(cache.layer_mut(0)?, None)?.plan(stream));
+    }
+    Ok(())
 }
 
 fn show_fp8(stream: &Stream) -> Result<()> {

@@ -20,7 +20,7 @@ pub const JIT_ERROR_LOG_BUFFER: c_uint = 5;
 pub const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_uint = 6;
 pub const LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_uint = 4;
 pub const LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
-pub const TENSOR_MAP_L2_PROMOTION_256B: c_uint = 3;
+pub const TENSOR_MAP_L2_PROMOTION_128B: c_uint = 2;
 
 /// `CUlaunchAttribute`.
 #[repr(C, align(8))]

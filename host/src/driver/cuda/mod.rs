@@ -162,7 +162,7 @@ impl Driver for Cuda {
                 [1; 4].as_ptr(),
                 0,
                 spec.swizzle as u32,
-                crate::tune("PROMO", ffi::TENSOR_MAP_L2_PROMOTION_256B),
+                ffi::TENSOR_MAP_L2_PROMOTION_128B,
                 0,
             ))
         }?;

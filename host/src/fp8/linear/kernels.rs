@@ -96,7 +96,7 @@ impl SwapAbKernel {
 fn fusable(call: &LinearCall<'_>) -> Option<narrow::Fused> {
     let (x, _) = call.unquantized.as_ref()?;
     let is_grouped = matches!(call.config.activation_scaling, Scaling::PerGroup(_));
-    let is_few = call.problem.m <= MAX_FUSED_TOKENS && crate::tune("FUSE", 1) == 1;
+    let is_few = call.problem.m <= MAX_FUSED_TOKENS;
     (is_few && is_grouped && ACTIVATIONS.contains(&x.dtype) && has_aligned_rows(x, 16))
         .then_some((*x, call.config.ue8m0))
 }

@@ -14,6 +14,7 @@
 //! The tuned kernels have eight channels and four taps, and the general one has one and eight.
 
 pub mod commit;
+pub mod step;
 mod window;
 
 use window::{Filter, Raw, Window};
@@ -91,6 +92,18 @@ impl Params {
         self.packing.rows()
     }
 
+    /// Whether the weights are as models have them: dense, of four taps and of the inputs' type.
+    #[inline(always)]
+    pub fn has_packed_weights(&self) -> bool {
+        let Self { weight, bias, x, .. } = self;
+        weight.dtype == x.dtype
+            && self.states.width == 4
+            && weight.stride_bytes[0] == 8
+            && weight.stride_bytes[1] == 2
+            && (!bias.is_present() || bias.dtype == x.dtype && bias.stride_bytes[0] == 2)
+            && (weight.address | bias.address).is_multiple_of(16)
+    }
+
     /// Tile warps for each run of channels.
     #[inline(always)]
     pub fn tiles(&self) -> u32 {
@@ -142,10 +155,10 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
     let (item, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * LANE as u32);
     // SAFETY: the caller's promise, and each arm's bound on the item.
     unsafe {
-        let filter = Filter::<LANE, TAPS>::load(params, channel, dtype);
+        let filter = Filter::<LANE, TAPS>::new(params, channel, dtype);
         if item < params.rows() {
             match Row::read(&params.packing, &params.pool, item) {
-                Row::Scan(sequence) => run_row(params, &filter, sequence, item, is_prefill),
+                Row::Scan(sequence) => run_row(params, filter, sequence, item, is_prefill),
                 // In prefill the tiles do this.
                 Row::Zero(tokens) if !is_prefill => {
                     tokens.for_each(|token| filter.write(params, token, Raw::default()))
@@ -153,7 +166,7 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
                 Row::Zero(_) => {}
             }
         } else if is_prefill && item - params.rows() < params.tiles() {
-            run_tile(params, &filter, (item - params.rows()) * TILE_TOKENS);
+            run_tile(params, filter, (item - params.rows()) * TILE_TOKENS);
         }
     }
 }
@@ -163,7 +176,7 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
 #[inline(always)]
 unsafe fn run_row<const LANE: usize, const TAPS: usize>(
     params: &Params,
-    filter: &Filter<LANE, TAPS>,
+    mut filter: Filter<LANE, TAPS>,
     mut sequence: Sequence,
     row: u32,
     is_prefill: bool,
@@ -183,6 +196,7 @@ unsafe fn run_row<const LANE: usize, const TAPS: usize>(
                 params.accepted.integer([row]).clamp(0, params.states.max_pending.into());
             window = filter.load_history(params, slot, accepted as u32);
         }
+        filter.load_weights(params);
         if params.speculative && params.accepted.is_present() {
             filter.store_history(params, sequence.destination, &window);
         }
@@ -221,13 +235,14 @@ unsafe fn run_row<const LANE: usize, const TAPS: usize>(
 #[inline(always)]
 unsafe fn run_tile<const LANE: usize, const TAPS: usize>(
     params: &Params,
-    filter: &Filter<LANE, TAPS>,
+    mut filter: Filter<LANE, TAPS>,
     first: u32,
 ) {
     const TOKENS: usize = TILE_TOKENS as usize;
     let exists = |token: u32| token < params.packing.tokens;
     // SAFETY: the caller's promise. Only tokens that exist are touched.
     unsafe {
+        filter.load_weights(params);
         let mut window = Window::<TAPS>::ZEROS;
         for tap in 1..TAPS as u32 {
             let token = (first + tap).wrapping_sub(TAPS as u32);

@@ -25,7 +25,7 @@ impl<const TAPS: usize> Window<TAPS> {
 }
 
 /// A lane past the last channel reads zeros and writes nothing. The `unsafe` methods need the
-/// parameter that this was loaded from, and their token, slot and columns in range.
+/// parameter that this was made from, and their token, slot and columns in range.
 pub struct Filter<const LANE: usize, const TAPS: usize> {
     /// A narrower filter has its taps at the end.
     weights: [[f32; LANE]; TAPS],
@@ -67,50 +67,49 @@ pub unsafe fn store_if<const LANE: usize>(wanted: bool, address: u64, values: Ra
 #[allow(clippy::missing_safety_doc, reason = "the type's comment covers all its methods")]
 impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
     #[inline(always)]
-    pub unsafe fn load(params: &Params, channel: u32, dtype: DType) -> Self {
-        let (weight, bias, exists) =
-            (&params.weight, &params.bias, channel < params.states.channels);
-        let mut filter =
-            Self { weights: [[0.0; LANE]; TAPS], bias: [0.0; LANE], channel, exists, dtype };
-        // Models' weights are dense, of four taps and of the inputs' type, so a load has two channels.
-        let is_packed = LANE == 8
-            && weight.dtype == dtype
-            && params.states.width == 4
-            && weight.stride_bytes[0] == 8
-            && weight.stride_bytes[1] == 2
-            && (!bias.is_present() || bias.dtype == dtype && bias.stride_bytes[0] == 2)
-            && (weight.address | bias.address).is_multiple_of(16);
+    pub fn new(params: &Params, channel: u32, dtype: DType) -> Self {
+        let exists = channel < params.states.channels;
+        Self { weights: [[0.0; LANE]; TAPS], bias: [0.0; LANE], channel, exists, dtype }
+    }
+
+    /// This waits for its loads, so start any others first.
+    #[inline(always)]
+    pub unsafe fn load_weights(&mut self, params: &Params) {
         // SAFETY: only channels and taps that exist are read.
         unsafe {
-            if is_packed {
-                let mut pairs = [Raw::default(); 4];
-                for i in 0..4 {
-                    pairs[i] = memory::load_if(exists, weight.at([channel, 0]) + 16 * i as u64);
-                }
-                let biases = unpack_eight(
-                    dtype,
-                    memory::load_if(exists && bias.is_present(), bias.at([channel])),
-                );
-                unrolled::<LANE>(|i| {
-                    filter.bias[i] = biases[i];
-                    for tap in 0..4 {
-                        filter.weights[tap][i] =
-                            unpack_eight(dtype, pairs[i / 2])[4 * (i % 2) + tap];
-                    }
-                });
-            } else {
-                unrolled::<LANE>(|i| {
-                    filter.bias[i] = bias.fetch_if(exists, [channel + i as u32]).get();
-                    for tap in 0..TAPS {
-                        let own = (tap as u32 + params.states.width).wrapping_sub(TAPS as u32);
-                        filter.weights[tap][i] = weight
-                            .fetch_if(exists && own < TAPS as u32, [channel + i as u32, own])
-                            .get();
-                    }
-                });
+            if LANE == 8 && params.has_packed_weights() {
+                return self.load_packed_weights(params);
             }
+            unrolled::<LANE>(|i| {
+                let channel = self.channel + i as u32;
+                self.bias[i] = params.bias.fetch_if(self.exists, [channel]).get();
+                for tap in 0..TAPS {
+                    let own = (tap as u32 + params.states.width).wrapping_sub(TAPS as u32);
+                    let exists = self.exists && own < TAPS as u32;
+                    self.weights[tap][i] = params.weight.fetch_if(exists, [channel, own]).get();
+                }
+            });
         }
-        filter
+    }
+
+    /// As [`Self::load_weights`], for eight channels of packed ones: a load has two channels.
+    #[inline(always)]
+    pub unsafe fn load_packed_weights(&mut self, params: &Params) {
+        let (Params { weight, bias, .. }, mut pairs) = (params, [Raw::default(); 4]);
+        // SAFETY: only channels that exist are read.
+        let biases = unsafe {
+            for i in 0..4 {
+                pairs[i] =
+                    memory::load_if(self.exists, weight.at([self.channel, 0]) + 16 * i as u64);
+            }
+            memory::load_if(self.exists && bias.is_present(), bias.at([self.channel]))
+        };
+        unrolled::<LANE>(|i| {
+            self.bias[i] = unpack_eight(self.dtype, biases)[i];
+            for tap in 0..4 {
+                self.weights[tap][i] = unpack_eight(self.dtype, pairs[i / 2])[4 * (i % 2) + tap];
+            }
+        });
     }
 
     /// The output for the newest input.

@@ -60,8 +60,6 @@ pub struct Params {
     pub unquantized: Array<2>,
     /// If fused, whether their scales are rounded up to powers of two.
     pub ue8m0: bool,
-    /// TUNE
-    pub early_blocks: u32,
 }
 
 shared_layout! {
@@ -119,11 +117,6 @@ pub unsafe fn run<
             tma::prefetch_map(&params.activations);
         }
         tma::prefetch_map(&params.weights);
-        let early = if corner.token == 0 { params.early_blocks } else { 0 };
-        for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + early) {
-            // SAFETY: the caller's promise.
-            unsafe { tma::prefetch(&params.weights, [k_block * depth(SCALED), corner.feature]) };
-        }
     }
     sync::block();
     sync::wait_for_prior_kernels();

@@ -240,6 +240,11 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
             let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
             let mut k = 0;
             loop {
+                // This keeps the test at the top. With it at the bottom, each turn copies the sums.
+                warp::sync();
+                if k >= params.problem.k {
+                    break;
+                }
                 self.loaded().wait(turn);
                 match SCALED {
                     true => self.add_scaled(&mut sums, turn, warp, starts_halfway),
@@ -247,9 +252,6 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 }
                 turn.advance();
                 k += depth(SCALED);
-                if k >= params.problem.k {
-                    break;
-                }
             }
             // SAFETY: the caller's promise.
             unsafe { self.store_outputs(params, &sums, corner, warp) };

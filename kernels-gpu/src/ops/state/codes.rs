@@ -41,10 +41,16 @@ impl RowScale {
     }
 }
 
-/// The INT8 code of a scaled value, in the low byte.
+/// The INT8 code of a scaled value, in the low byte. No scale takes a value as far as 127.5.
 #[inline(always)]
 fn round_int8(scaled: f32) -> u32 {
-    (math::min_nan(math::max_nan(scaled, -INT8_MAX), INT8_MAX) + ROUNDER).to_bits()
+    (scaled + ROUNDER).to_bits()
+}
+
+/// Brings back a scaled value that stochastic rounding took past INT8's range.
+#[inline(always)]
+pub fn clamp_int8(scaled: f32) -> f32 {
+    math::min_nan(math::max_nan(scaled, -INT8_MAX), INT8_MAX)
 }
 
 /// The code of a scaled value.

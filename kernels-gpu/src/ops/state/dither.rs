@@ -101,7 +101,9 @@ pub fn to_neighbour(dtype: DType, value: f32, bits: u32) -> f32 {
     let steps = value.abs() * power_of_two(-log_spacing);
     let below = math::floor(steps);
     let goes_up = (steps - below) * 65536.0 > (bits & 0xffff) as f32 + 0.5;
-    ((if goes_up { below + 1.0 } else { below }) * power_of_two(log_spacing)).copysign(value)
+    let chosen =
+        ((if goes_up { below + 1.0 } else { below }) * power_of_two(log_spacing)).copysign(value);
+    if dtype == DType::I8 { super::codes::clamp_int8(chosen) } else { chosen }
 }
 
 #[cfg(all(test, feature = "emulator"))]
@@ -111,6 +113,14 @@ mod tests {
     #[test]
     fn philox_gives_its_published_answer() {
         assert_eq!(philox([0; 4], [0; 2]), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
+    }
+
+    #[test]
+    fn int8_never_rounds_up_out_of_range() {
+        assert_eq!(
+            [127.001, -127.001].map(|value| to_neighbour(DType::I8, value, 0)),
+            [127.0, -127.0]
+        );
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! The decode benchmarks: the shapes and values of `peers/ssm_peers.py`, and the ops with no peer.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use ferromamba::cache::{CacheConfig, DequantizeStates, QuantizeStates, ReplayConfig, StateCache};
 use ferromamba::harness::accuracy::Measured;
@@ -67,8 +69,8 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
     benchmarks
 }
 
-/// Sets of rows with slots of their own, in one cache. All start from one state and, to keep the
-/// reference cheap, have the same tokens at every step.
+/// Sets of rows with slots of their own, in one cache. To keep the reference cheap, all rows have
+/// the same state and tokens.
 struct Sets {
     shape: Shape,
     /// One row for a whole window and a step more, from the stored state.
@@ -99,41 +101,37 @@ impl Shape {
             CacheConfig::new(1, count * batch, [model.heads, model.headdim, model.dstate])
                 .dtype(state);
         config.replay = ring;
-        let (one, mut cache) =
-            (Case::random(model, &[tokens], 0, 0), StateCache::new(stream, &config)?);
-        let stored = Stored::round(&one.pool, state);
+        let (row, mut cache) =
+            (Case::random(model, &[WINDOW + tokens], 0, 0), StateCache::new(stream, &config)?);
+        let stored = Stored::round(&row.pool, state);
         stored.write_to(stream, cache.layer_mut(0)?)?;
         let first = cache.allocate()?;
         while let Ok(slot) = cache.allocate() {
             cache.copy(stream, first, slot)?;
         }
 
-        let repeated = |times: usize| {
-            let [x, dt, b, c] =
-                [&one.x, &one.dt, &one.b, &one.c].map(|tokens| tokens.repeat(times));
-            Case {
-                x,
-                dt,
-                b,
-                c,
-                cu_seqlens: vec![0, (times * tokens) as i32],
-                pool: stored.values(),
-                ..one.clone()
-            }
-        };
-        let slots: Vec<_> =
+        let slots =
             Random::new(0).permutation(count * batch).chunks(batch).map(<[i32]>::to_vec).collect();
-        let mut step = repeated(batch);
-        let upload = |slots: &Vec<i32>| {
-            step.state_indices.clone_from(slots);
-            step.upload_operands(stream, Placement::default())
-        };
-        let operands = slots.iter().map(upload).collect::<Result<_, _>>()?;
-        Ok(Sets { shape: self, reference: repeated(WINDOW / tokens + 1), cache, slots, operands })
+        let reference = Case { pool: stored.values(), ..row };
+        let mut sets = Sets { shape: self, reference, cache, slots, operands: Vec::new() };
+        sets.operands = sets.upload(stream, count, 0..tokens)?;
+        Ok(sets)
     }
 }
 
 impl Sets {
+    /// Operands for the first `count` sets, with these of the reference's tokens in every row.
+    fn upload(&self, stream: &Stream, count: usize, tokens: Range<usize>) -> Result<Vec<Operands>> {
+        let (row, batch) = (self.reference.with_tokens(tokens), self.shape.batch);
+        let [x, dt, b, c] = [&row.x, &row.dt, &row.b, &row.c].map(|tokens| tokens.repeat(batch));
+        let mut step = Case { cu_seqlens: vec![0, x.shape[0] as i32], x, dt, b, c, ..row };
+        let upload = |slots: &Vec<i32>| {
+            step.state_indices.clone_from(slots);
+            Ok(step.upload_operands(stream, Placement::default())?)
+        };
+        self.slots[..count].iter().map(upload).collect()
+    }
+
     /// Holds the first set's last slot to the reference after `tokens`.
     fn verify_state(&self, stream: &Stream, tokens: usize) -> Result<Measured> {
         self.last_slot(stream)?.verify(&self.reference.state_after(0, tokens), self.cache.config())
@@ -150,7 +148,7 @@ impl Sets {
         let step = Case {
             cu_seqlens: vec![0, tokens as i32],
             pool,
-            ..self.reference.with_tokens(0..tokens)
+            ..self.reference.with_tokens(done..done + tokens)
         };
         step.verify_outputs(
             &self.operands[0]
@@ -185,7 +183,10 @@ pub fn replay(stream: &Stream, shape: Shape, tokens: usize) -> Result<(Timed, [M
             .plan(stream)?
             .launch()
     };
-    (0..(steps + 1) * count).try_for_each(|call| step(&mut sets, call))?;
+    for done in (0..=WINDOW).step_by(tokens) {
+        sets.operands[0] = sets.upload(stream, 1, done..done + tokens)?.remove(0);
+        (0..count).try_for_each(|set| step(&mut sets, set))?;
+    }
     let errors = [sets.verify_outputs(stream, WINDOW, tokens)?, sets.verify_state(stream, WINDOW)?];
 
     let entries = (WINDOW + 3 * tokens) * shape.entry_bytes() / 2;

@@ -68,32 +68,6 @@ pub fn time_linear(
     for _ in 1..timing::sustained_set_count(stream, case.input_bytes()) {
         sets.push(case.upload(stream, layer, 0)?);
     }
-    // TUNE
-    let variants =
-        std::env::var(if case.tokens() > 256 { "BIG" } else { "SMALL" }).unwrap_or_default();
-    for variant in variants.split_whitespace() {
-        let pairs: Vec<_> = variant.split(',').map(|p| p.split_once('=').unwrap()).collect();
-        // SAFETY: TUNE
-        pairs.iter().for_each(|(k, v)| unsafe { std::env::set_var(k, v) });
-        let forced = std::env::var("K").ok().map(|k| {
-            Linear::with_kernels(
-                stream.device(),
-                case.config.clone(),
-                vec![ferromamba::harness::fp8::kernel_variants().remove(k.parse().unwrap())],
-            )
-            .unwrap()
-        });
-        let whole = std::env::var("FUSE").is_ok();
-        print!(
-            "{:7.1}",
-            timing::time_sustained(stream, sets.len(), |set| sets[set]
-                .plan(stream, forced.as_ref().unwrap_or(layer), !whole)?
-                .launch())
-            .unwrap_or(-1.0)
-        );
-        // SAFETY: TUNE
-        pairs.iter().for_each(|(k, _)| unsafe { std::env::remove_var(k) });
-    }
     Ok(timing::time_sustained(stream, sets.len(), |set| {
         sets[set].plan(stream, layer, is_quantized)?.launch()
     })?)

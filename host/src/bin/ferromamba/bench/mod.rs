@@ -5,7 +5,7 @@ pub mod fp8;
 mod pointwise;
 pub mod ssd;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ferromamba::Stream;
 use ferromamba::harness::{probe, timing};
 use indicatif::ProgressBar;
@@ -44,13 +44,8 @@ impl Timed {
         stream: &Stream,
         calls: usize,
         bytes: usize,
-        mut launch: impl FnMut(usize) -> ferromamba::Result<()>,
+        launch: impl FnMut(usize) -> ferromamba::Result<()>,
     ) -> Result<Self> {
-        // TUNE
-        for variant in std::env::var("VARIANTS").unwrap_or_default().split_whitespace() {
-            let _set = Tuned::new(variant);
-            print!("{:7.1}", timing::time_rotation(stream, calls, bytes, &mut launch)?);
-        }
         Ok(Self { us: timing::time_rotation(stream, calls, bytes, launch)?, bytes, fp8_flops: 0 })
     }
 }
@@ -104,10 +99,16 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
 
     let ceilings = Ceilings::measure(stream)?;
     let progress = ProgressBar::new(benchmarks.len() as u64);
-    let mut records = Vec::new();
+    let (mut records, mut failures) = (Vec::new(), 0);
     for benchmark in progress.wrap_iter(benchmarks.into_iter()) {
-        let Timed { us, bytes, fp8_flops } =
-            (benchmark.run)(stream).with_context(|| name(&benchmark))?;
+        let Timed { us, bytes, fp8_flops } = match (benchmark.run)(stream) {
+            Ok(timed) => timed,
+            Err(error) => {
+                progress.suspend(|| eprintln!("{}: {error:#}", name(&benchmark)));
+                failures += 1;
+                continue;
+            }
+        };
         let floor_us = ceilings.floor_us(bytes, fp8_flops);
         if !json {
             let (name, ratio) = (name(&benchmark), us / floor_us);
@@ -120,28 +121,6 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
     if json {
         println!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }));
     }
+    ensure!(failures == 0, "{failures} cases failed, and have no time");
     Ok(())
-}
-
-// TUNE
-pub struct Tuned(Vec<String>);
-impl Tuned {
-    pub fn new(variant: &str) -> Self {
-        let pairs = variant.split(',').map(|p| p.split_once('=').unwrap());
-        // SAFETY: TUNE
-        Self(
-            pairs
-                .map(|(k, v)| {
-                    unsafe { std::env::set_var(k, v) };
-                    k.to_owned()
-                })
-                .collect(),
-        )
-    }
-}
-impl Drop for Tuned {
-    fn drop(&mut self) {
-        // SAFETY: TUNE
-        self.0.iter().for_each(|k| unsafe { std::env::remove_var(k) });
-    }
 }

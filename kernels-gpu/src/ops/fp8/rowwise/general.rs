@@ -49,7 +49,8 @@ pub unsafe fn run(problem: &Problem) {
     let recipe = Recipe { producer, dtype: problem.x.dtype, is_static: problem.rounds_as_static() };
     let mut row = Row { problem, recipe, index, inverse_rms: 0.0 };
     if producer == Producer::RmsNorm {
-        row.inverse_rms = problem.inverse_rms(block_sum(row.squares(own.clone())));
+        row.inverse_rms =
+            problem.inverse_rms(block_sum([row.squares(own.clone()), 0.0, 0.0, 0.0], 1));
     } else if producer == Producer::GatedNorm {
         for group in (thread::index() / WARP..columns / problem.norm_group)
             .step_by((THREADS / WARP) as usize)

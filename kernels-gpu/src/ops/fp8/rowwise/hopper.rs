@@ -83,6 +83,16 @@ impl Share {
         array.at([self.row, 0]) + u64::from(self.column(unit)) * element_bytes
     }
 
+    /// Runs `body` for each unit that some thread has.
+    #[inline(always)]
+    fn each_unit(self, mut body: impl FnMut(usize)) {
+        unrolled::<UNITS>(|unit| {
+            if unit == 0 || (unit as u32) < self.units {
+                body(unit);
+            }
+        });
+    }
+
     /// Starts loading the units of a 16-bit array. Those that are not there read as -0.
     #[inline(always)]
     fn load(self, array: &Array<2>) -> [[u32; 4]; UNITS] {
@@ -194,7 +204,7 @@ fn combine(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
         return values;
     }
     let second = share.load(&problem.second);
-    unrolled::<UNITS>(|unit| {
+    share.each_unit(|unit| {
         let (x, second) =
             (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
         for i in 0..8 {
@@ -218,16 +228,18 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
         stride_bytes: [0, 2],
         dtype: recipe.dtype,
     });
-    let mut squares = 0.0;
+    let mut squares = [0.0; UNITS];
     for i in 0..8 * UNITS {
-        squares = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares);
+        squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);
     }
-    let inverse_rms = problem.inverse_rms(block_sum(squares));
-    unrolled::<{ 4 * UNITS }>(|i| {
-        let (unit, pair) = (&mut values[i / 4], i % 4);
-        let normalized =
-            recipe.normalize_pair(fragment::pair(unit, pair), inverse_rms, weights[i / 4][pair]);
-        fragment::set_pair(unit, pair, normalized);
+    let inverse_rms = problem.inverse_rms(block_sum(squares, share.units));
+    share.each_unit(|unit| {
+        unrolled::<4>(|pair| {
+            let (values, weights) = (&mut values[unit], weights[unit][pair]);
+            let normalized =
+                recipe.normalize_pair(fragment::pair(values, pair), inverse_rms, weights);
+            fragment::set_pair(values, pair, normalized);
+        });
     });
     values
 }
@@ -248,11 +260,9 @@ unsafe fn store_groups(problem: &Problem, share: Share, values: &[[f32; 8]; UNIT
         // SAFETY: the group starts inside the row.
         unsafe { memory::store(problem.scales.at([share.row, group]), own_scale.value) };
     }
-    unrolled::<UNITS>(|unit| {
-        if (unit as u32) < share.units {
-            let scale = own_scale.of_lane(lane & !3 | unit as u32);
-            share.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
-        }
+    share.each_unit(|unit| {
+        let scale = own_scale.of_lane(lane & !3 | unit as u32);
+        share.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
     });
 }
 

@@ -102,7 +102,7 @@ shared_layout! {
     /// The block's shared memory.
     pub struct Shared {
         /// For the sum of squares.
-        sums: reduce::Scratch,
+        sums: reduce::RunScratch,
         /// For the largest magnitude.
         maxima: reduce::Scratch,
         /// In the general kernel, the gated norm's factor for each group.
@@ -255,6 +255,6 @@ fn block_amax(amax: f32) -> f32 {
 }
 
 #[inline(always)]
-fn block_sum(share: f32) -> f32 {
-    reduce::over_block(Smem::<Shared>::whole().sums(), share, reduce::warp_sum)
+fn block_sum(shares: [f32; 4], count: u32) -> f32 {
+    reduce::sum_of_runs(Smem::<Shared>::whole().sums(), shares, count)
 }

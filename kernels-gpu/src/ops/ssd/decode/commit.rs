@@ -1,7 +1,7 @@
 //! Folds rings or records into states, for all layers in one launch. A warp takes one head, or in the
 //! tuned kernels one strip, of one row of one layer.
 
-use super::lanes::Strip;
+use super::lanes::{SLABS, Strip};
 use super::ring::{History, Ring};
 use super::{fold, general, warp_index};
 use crate::abi::{Array, Cursor, DType, Fault, Lookup, Pages, Pool, Status};
@@ -217,7 +217,10 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
             strip.prefetch(&pool, sizes, source);
         }
         warp::sync();
-        if !rows.has_records() && thread::lane() == 0 && pool.pages.is_last_reader(source, warps) {
+        if !rows.has_records()
+            && thread::lane() == 0
+            && pool.pages.count_reader(source, warps) == warps - 1
+        {
             let pending = if rows.counts.is_present() { 0 } else { cursor.pending };
             match last.slot == source {
                 true => pool.pages.set_cursor(source, cursor.start + last.count, 0, pending),
@@ -226,6 +229,9 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         }
         let ring =
             Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, params.entry_dtype);
+        if RUNS > 0 {
+            ring.prefetch::<RUNS>(last.count, strip.start);
+        }
         let mut targets = found.targets();
         while let Some(target) = targets.next() {
             store::<STATE, RUNS>(
@@ -275,7 +281,7 @@ unsafe fn store<const STATE: u32, const RUNS: usize>(
                 pool,
                 sizes,
                 const { DType::of_state(STATE) },
-                strip,
+                (strip, 0..SLABS as u32),
                 slots,
                 history,
                 key,

@@ -1,20 +1,22 @@
 //! Folds a history into one strip of a checkpoint on the tensor cores, a slab at a time: entries are the
 //! product's K. A row of the state lies in four lanes, so its maximum costs two shuffles.
 
-use super::lanes::{self, SLABS, Share, Strip, quad, run_start, seat};
+use core::ops::Range;
+
+use super::lanes::{self, Share, Strip, quad, run_start, seat};
 use super::ring::History;
 use crate::abi::{DType, Pool};
-use crate::isa::{math, memory, warp};
+use crate::isa::{math, memory, thread, warp};
 use crate::ops::fp8::scale::amax_of_eight;
 use crate::ops::ssd::Sizes;
 use crate::ops::state::codes::{self, RowScale};
 use crate::ops::state::dither::{Dither, Key, to_neighbour};
-use crate::tile::{reduce, unrolled};
+use crate::tile::unrolled;
 
 /// A lane's two rows of a slab.
 type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
 
-/// Stores one strip of `source`, with a history of at least one bf16 entry folded in, in
+/// Stores some slabs of a strip of `source`, with a history of at least one bf16 entry folded in, in
 /// `destination`.
 ///
 /// # Safety
@@ -24,44 +26,49 @@ pub unsafe fn fold<const RUNS: usize>(
     pool: &Pool,
     sizes: &Sizes,
     dtype: DType,
-    strip: Strip,
+    (strip, slabs): (Strip, Range<u32>),
     [source, destination]: [u32; 2],
     history: &History,
     key: Key,
 ) {
-    let [from, to] =
-        [source, destination].map(|slot| Share::<RUNS>::new(pool, sizes, slot, strip, dtype));
-    let mut first_row = 0;
+    // Registers are short, so what can be is made afresh for each slab. Shuffles hide the repeats.
+    let share = |slot| {
+        Share::<RUNS>::new(
+            pool,
+            sizes,
+            warp::uniform(slot),
+            Strip { head: warp::uniform(strip.head), ..strip },
+            dtype,
+        )
+    };
+    let mut index = slabs.start;
     // The bound comes through a shuffle so that the loop stays rolled: its body is large.
-    while first_row < warp::uniform(2 * SLABS as u32) {
+    while index < warp::uniform(slabs.end) {
         // SAFETY: the caller's promise.
         unsafe {
-            let mut stored = [[[0; 8]; RUNS]; 2];
-            let scales =
-                from.load_slab(first_row, |index, run| stored[index / RUNS][index % RUNS] = run);
+            let (stored, first_row) = (share(source).load_slab(index), 2 * index);
             let mut slab: Slab<RUNS> = [[[0.0; 8]; RUNS]; 2];
             unrolled::<2>(|row| {
+                let factor = history.decay * stored.scales[row];
                 unrolled::<RUNS>(|run| {
-                    slab[row][run] = lanes::to_f32(dtype, stored[row][run])
-                        .map(|value| value * (history.decay * scales[row]))
+                    slab[row][run] =
+                        lanes::to_f32(dtype, stored.rows[row][run]).map(|value| value * factor);
                 });
             });
-            let mut first_entry = 0;
-            while first_entry < history.count {
-                add_entries(
-                    &mut slab,
-                    dtype,
-                    history,
-                    first_entry,
-                    strip.own_row(sizes) + first_row,
-                );
+            let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
+            while warp::uniform(first_entry) < history.count {
+                add_entries(&mut slab, dtype, history, warp::uniform(first_entry), own_row);
                 first_entry += 16;
+            }
+            let to = share(destination);
+            if codes::is_scaled(dtype) {
+                rescale(&mut slab, dtype, to.scales + u64::from(4 * first_row));
             }
             // Read late, or the generator's twenty round keys would hold registers throughout.
             let dither = Dither::new(key, pool.layer, destination);
             unrolled::<2>(|row| store_row(to, dtype, first_row + row as u32, slab[row], dither));
         }
-        first_row += 2;
+        index += 1;
     }
 }
 
@@ -125,6 +132,31 @@ unsafe fn add_entries<const RUNS: usize>(
     });
 }
 
+/// Turns both rows into codes that are not yet rounded, and stores their scales.
+///
+/// # Safety
+/// `scales` must be the address of the rows' scales.
+#[inline(always)]
+unsafe fn rescale<const RUNS: usize>(slab: &mut Slab<RUNS>, dtype: DType, scales: u64) {
+    let mut amax = [0.0; 2];
+    unrolled::<2>(|row| {
+        unrolled::<RUNS>(|run| amax[row] = math::max_nan(amax[row], amax_of_eight(slab[row][run])));
+    });
+    // A scale takes two long divisions, so even and odd lanes each work out one row's.
+    let (lane, is_even) = (thread::lane(), seat().is_multiple_of(2));
+    let (kept, given) = if is_even { (amax[0], amax[1]) } else { (amax[1], amax[0]) };
+    let of_pair = math::max_nan(kept, warp::shuffle_f32(given, lane ^ 1));
+    let scale = RowScale::new(dtype, math::max_nan(of_pair, warp::shuffle_f32(of_pair, lane ^ 2)));
+    if seat() < 2 {
+        // SAFETY: the caller's promise.
+        unsafe { memory::store(scales + u64::from(4 * seat()), scale.stored) };
+    }
+    unrolled::<2>(|row| {
+        let factor = warp::shuffle_f32(scale.factor, lane & !1 | row as u32);
+        unrolled::<RUNS>(|run| slab[row][run] = slab[row][run].map(|value| value * factor));
+    });
+}
+
 /// # Safety
 /// As for [`Share::store`].
 #[inline(always)]
@@ -135,16 +167,6 @@ unsafe fn store_row<const RUNS: usize>(
     mut values: [[f32; 8]; RUNS],
     dither: Dither,
 ) {
-    if codes::is_scaled(dtype) {
-        let mut amax = 0.0;
-        unrolled::<RUNS>(|run| amax = math::max_nan(amax, amax_of_eight(values[run])));
-        let scale = RowScale::new(dtype, reduce::run_amax(amax, 4));
-        unrolled::<RUNS>(|run| values[run] = values[run].map(|value| value * scale.factor));
-        if seat() == 0 {
-            // SAFETY: the caller's promise.
-            unsafe { memory::store(to.scales + u64::from(4 * row), scale.stored) };
-        }
-    }
     unrolled::<RUNS>(|run| {
         if dither.is_on && !matches!(dtype, DType::F32 | DType::BF16) {
             let bits = dither.bits(to.element(row, run) / 8);

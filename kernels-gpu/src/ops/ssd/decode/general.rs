@@ -112,7 +112,8 @@ pub unsafe fn run(step: &Step) {
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
         let Some(work) = step.work(item / sizes.heads, head, 0..sizes.headdim) else { return };
-        let ((page, cursor), (a, own_step)) = (step.page(work), step.rates(work, head));
+        let ((page, cursor), (a, own_step)) =
+            (step.page(work), step.fetch_rates(work, head).get(step, work));
         let ring = Ring::new(&step.appended, page, cursor.start, sizes, head, problem.x.dtype);
         let history = History::new(ring, cursor.live, a);
         if thread::lane() < MAX_TOKENS {
@@ -133,7 +134,7 @@ pub unsafe fn run(step: &Step) {
         }
         if step.form != Form::Plain {
             append(step, work, head, &history, own_step);
-            step.move_cursor(work, page, cursor, sizes.heads);
+            step.move_cursor(work, page, cursor, step.count_reader(page, sizes.heads));
         }
     }
 }

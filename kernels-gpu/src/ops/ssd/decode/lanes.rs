@@ -16,10 +16,22 @@ use crate::ops::state::codes;
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::unrolled;
 
+/// Slabs in a strip.
 pub const SLABS: usize = 4;
 
 /// One run of a row as it is stored. Only as many words as the type needs are used.
 pub type Stored = [u32; 8];
+
+/// The lane's two rows of a slab.
+#[derive(Clone, Copy)]
+pub struct StoredSlab<const RUNS: usize> {
+    pub rows: [[Stored; RUNS]; 2],
+    pub scales: [f32; 2],
+}
+
+impl<const RUNS: usize> StoredSlab<RUNS> {
+    pub const EMPTY: Self = Self { rows: [[[0; 8]; RUNS]; 2], scales: [1.0; 2] };
+}
 
 #[inline(always)]
 pub fn quad() -> u32 {
@@ -149,23 +161,23 @@ impl<const RUNS: usize> Share<RUNS> {
         [a, b, c, d, e, f, g, h]
     }
 
-    /// Loads the lane's two rows of a slab, from `row` on, and has each run kept under its index. Gives
-    /// their scales, or ones.
-    ///
     /// # Safety
-    /// As for [`Self::load`], with `row` even.
+    /// The slot and the strip must exist, aligned to 16 bytes, and `slab` be below [`SLABS`].
     #[inline(always)]
-    pub unsafe fn load_slab(self, row: u32, mut keep: impl FnMut(usize, Stored)) -> [f32; 2] {
+    pub unsafe fn load_slab(self, slab: u32) -> StoredSlab<RUNS> {
+        let mut stored = StoredSlab::EMPTY;
         // SAFETY: the caller's promise.
         unsafe {
-            unrolled::<RUNS>(|run| keep(run, self.load(row, run)));
-            unrolled::<RUNS>(|run| keep(RUNS + run, self.load(row + 1, run)));
+            unrolled::<2>(|row| {
+                unrolled::<RUNS>(|run| {
+                    stored.rows[row][run] = self.load(2 * slab + row as u32, run)
+                });
+            });
             if codes::is_scaled(self.dtype) {
-                memory::load(self.scales + u64::from(4 * row))
-            } else {
-                [1.0; 2]
+                stored.scales = memory::load(self.scales + u64::from(8 * slab));
             }
         }
+        stored
     }
 
     /// Rounds a run to nearest and stores it. For an 8-bit state it must be scaled already.

@@ -9,6 +9,7 @@
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
+mod checkpoint;
 pub mod commit;
 pub mod cursors;
 mod fold;
@@ -20,12 +21,15 @@ mod ring;
 
 use core::ops::Range;
 
+pub use lanes::SLABS;
+
 use super::Problem;
 use crate::abi::{Array, Cursor, Fault, Lookup, Pages};
 use crate::isa::thread::{self, WARP};
 use crate::isa::warp;
 use crate::ops::schedule::{first_unused_token, range_within};
 use crate::ops::state::dither::{Dither, Key};
+use crate::tile::global::Fetched;
 
 /// Threads in a block, in every kernel here.
 pub const THREADS: u32 = WARPS * WARP;
@@ -69,10 +73,11 @@ pub struct Step {
     pub form: Form,
     /// In the replay form, the tokens need no accepting.
     pub accepts_all: bool,
-    /// The tuned kernels ask L2 for the state of the row this many on, unless it is 0.
-    pub rows_ahead: u32,
-    /// TUNE
-    pub prefetches: bool,
+    /// Rows of one head's state that a warp of the tuned plain kernel takes: whole parts, which divide
+    /// the headdim.
+    pub warp_rows: u32,
+    /// In the other tuned kernels, a strip has a warp for each of its slabs instead of one.
+    pub splits_strips: bool,
 }
 
 /// A row whose tokens and slots are all in range, and which has at least one token.
@@ -83,6 +88,13 @@ struct Work {
     len: u32,
     source: u32,
     destination: u32,
+}
+
+/// A warp's place among those that read a cursor, in its first lane.
+#[derive(Clone, Copy)]
+struct Ticket {
+    earlier: u32,
+    readers: u32,
 }
 
 /// The running warp's index in the grid.
@@ -175,22 +187,6 @@ impl Step {
         }
     }
 
-    /// The slot whose state is worth asking L2 for now, if there is one.
-    ///
-    /// # Safety
-    /// `work` must be this step's.
-    #[inline(always)]
-    unsafe fn slot_ahead(&self, work: Work) -> Option<u32> {
-        let (Problem { packing, pool, .. }, row) = (&self.problem, work.row + self.rows_ahead);
-        // SAFETY: the caller's promise, and the row is checked.
-        match (self.rows_ahead > 0 && row < packing.batch)
-            .then(|| pool.lookup(unsafe { packing.sources.integer([row]) }))
-        {
-            Some(Lookup::Slot(slot)) => Some(slot),
-            _ => None,
-        }
-    }
-
     /// In the plain form, the slot that gets the state after the row's token `t`, if any does.
     ///
     /// # Safety
@@ -225,16 +221,29 @@ impl Step {
         self.form == Form::Replay && cursor.live + work.len > self.appended.window
     }
 
-    /// Moves the cursor past the step, once all the row's `readers` have read it. Each of those warps
-    /// calls this, after it has used the cursor.
+    /// Counts this warp among the `readers` of a row's cursor, once it has used that.
+    ///
+    /// # Safety
+    /// `page` must be from [`Self::page`].
+    #[inline(always)]
+    unsafe fn count_reader(&self, page: u32, readers: u32) -> Ticket {
+        warp::sync();
+        // SAFETY: the caller's promise.
+        let earlier = if thread::lane() == 0 {
+            unsafe { self.appended.count_reader(page, readers) }
+        } else {
+            readers
+        };
+        Ticket { earlier, readers }
+    }
+
+    /// Moves the cursor past the step, if this warp was the last to read it.
     ///
     /// # Safety
     /// `work` must be this step's, and the rest from [`Self::page`].
     #[inline(always)]
-    unsafe fn move_cursor(&self, work: Work, page: u32, cursor: Cursor, readers: u32) {
-        warp::sync();
-        // SAFETY: the caller's promise.
-        if thread::lane() == 0 && unsafe { self.appended.is_last_reader(page, readers) } {
+    unsafe fn move_cursor(&self, work: Work, page: u32, cursor: Cursor, ticket: Ticket) {
+        if ticket.earlier == ticket.readers - 1 {
             let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
             let accepted = if self.accepts_all { work.len } else { 0 };
             let live = cursor.live - folded + accepted;
@@ -253,21 +262,35 @@ impl Step {
         unsafe { Dither::new(self.dither, self.problem.pool.layer, slot) }
     }
 
-    /// A, and in each lane the δ of that token of the row, or 0 past its end.
-    ///
     /// # Safety
     /// `work` must be this step's, and `head` in range.
     #[inline(always)]
-    unsafe fn rates(&self, work: Work, head: u32) -> (f32, f32) {
-        let (problem, is_live) = (&self.problem, thread::lane() < work.len);
+    unsafe fn fetch_rates(&self, work: Work, head: u32) -> Rates {
+        let (problem, lane) = (&self.problem, thread::lane());
         // SAFETY: the caller's promise.
-        let (dt, bias, a) = unsafe {
-            (
-                problem.dt.fetch_if(is_live, [work.start + thread::lane(), head]),
-                problem.dt_bias.fetch_if(true, [head]),
-                problem.a.fetch_if(true, [head]),
-            )
-        };
-        (a.get(), if is_live { problem.step_size(dt.get() + bias.get()) } else { 0.0 })
+        unsafe {
+            Rates {
+                dt: problem.dt.fetch_if(lane < work.len, [work.start + lane, head]),
+                bias: problem.dt_bias.fetch_if(true, [head]),
+                a: problem.a.fetch_if(true, [head]),
+            }
+        }
+    }
+}
+
+/// A head's A and a row's `dt`, on their way from memory.
+#[derive(Clone, Copy)]
+struct Rates {
+    dt: Fetched,
+    bias: Fetched,
+    a: Fetched,
+}
+
+impl Rates {
+    /// A, and in each lane the δ of that token of the row, or 0 past its end.
+    #[inline(always)]
+    fn get(self, step: &Step, work: Work) -> (f32, f32) {
+        let size = step.problem.step_size(self.dt.get() + self.bias.get());
+        (self.a.get(), if thread::lane() < work.len { size } else { 0.0 })
     }
 }

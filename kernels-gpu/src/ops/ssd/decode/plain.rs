@@ -1,9 +1,10 @@
 //! The plain step for a dstate of 64, 128 or 256, which only streams the state.
 //!
-//! A warp takes 1,024 consecutive elements as eight *runs* of 128, and a lane four of each run, so
-//! that every access is whole lines. A run is two rows, one, or half of one.
+//! A warp takes one or more *parts* in turn, each 1,024 consecutive elements as eight *runs* of 128.
+//! A lane has four of each run, so that every access is whole lines. A run is two rows, one, or half
+//! of one.
 
-use super::{Step, Work, warp_index};
+use super::{Rates, Step, Work, warp_index};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync, tma, warp};
@@ -12,54 +13,46 @@ use crate::ops::state::dither::{Dither, to_neighbour};
 use crate::tile::global::Fetched;
 use crate::tile::{scalar, unrolled};
 
-/// Elements of the state that a warp takes. They must be whole rows of one head.
+/// Elements of the state in a part. They must be whole rows of one head.
 pub const ELEMENTS: u32 = RUNS as u32 * RUN;
 
 const RUNS: usize = 8;
 const RUN: u32 = 4 * WARP;
 
-/// The kernel. The grid has a warp for each [`ELEMENTS`] of the state of each of the packing's `rows()`.
+/// The kernel. The grid has a warp for each `warp_rows` of the state of each of the packing's `rows()`.
 ///
 /// # Safety
 /// The step must be as its fields say, in the plain form, with this `DSTATE`, and the states, B and C
 /// aligned to four elements.
 #[inline(always)]
 pub unsafe fn run<const DSTATE: u32>(step: &Step) {
-    let (sizes, item, rows) = (&step.problem.sizes, warp_index(), ELEMENTS / DSTATE);
-    let (parts, states) = (sizes.headdim / rows, step.problem.pool.states);
-    let (head, first_row) = (item / parts % sizes.heads, item % parts * rows);
+    let (sizes, item, states) = (&step.problem.sizes, warp_index(), step.problem.pool.states);
+    let warps = sizes.headdim / step.warp_rows;
+    let (row, head) = (item / warps / sizes.heads, item / warps % sizes.heads);
+    let first_row = item % warps * step.warp_rows;
+    let share = Share { head, group: head / sizes.heads_per_group, first_row };
     sync::launch_dependents();
     sync::wait_for_prior_kernels();
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
-        let Some(work) = step.work(item / parts / sizes.heads, head, first_row..first_row + rows)
-        else {
+        let Some(work) = step.work(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };
+        let typed = |dtype| Array { dtype, ..states };
         match states.dtype {
-            DType::F32 => advance::<DSTATE>(
-                step,
-                work,
-                head,
-                first_row,
-                Array { dtype: DType::F32, ..states },
-            ),
-            DType::BF16 => advance::<DSTATE>(
-                step,
-                work,
-                head,
-                first_row,
-                Array { dtype: DType::BF16, ..states },
-            ),
-            _ => advance::<DSTATE>(
-                step,
-                work,
-                head,
-                first_row,
-                Array { dtype: DType::F16, ..states },
-            ),
+            DType::F32 => advance::<DSTATE>(step, work, share, typed(DType::F32)),
+            DType::BF16 => advance::<DSTATE>(step, work, share, typed(DType::BF16)),
+            _ => advance::<DSTATE>(step, work, share, typed(DType::F16)),
         }
     }
+}
+
+/// Where a warp's rows of the state start.
+#[derive(Clone, Copy)]
+struct Share {
+    head: u32,
+    group: u32,
+    first_row: u32,
 }
 
 /// Lanes that have one row of a run.
@@ -70,25 +63,50 @@ const fn row_lanes(dstate: u32) -> u32 {
 /// # Safety
 /// As for [`run`], with `work` the step's and the rows in range.
 #[inline(always)]
-unsafe fn advance<const DSTATE: u32>(
+unsafe fn advance<const DSTATE: u32>(step: &Step, work: Work, mut share: Share, states: Array<2>) {
+    let element_bytes = states.dtype.size_bytes() as u32;
+    let states = Array { stride_bytes: [states.stride_bytes[0], element_bytes.into()], ..states };
+    let end = share.first_row + step.warp_rows;
+    // SAFETY: the caller's promise.
+    unsafe {
+        // A 16-bit part is too small to keep memory busy by itself.
+        if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE && warp::elect() {
+            let first = (share.head * step.problem.sizes.headdim + share.first_row) * DSTATE;
+            tma::prefetch_range(
+                states.at([work.source, first]),
+                step.warp_rows * DSTATE * element_bytes,
+            );
+        }
+        let rates = step.fetch_rates(work, share.head);
+        loop {
+            // The shuffle stops addresses being kept from part to part: there are no registers for it.
+            let afresh = Share { head: warp::uniform(share.head), ..share };
+            advance_part::<DSTATE>(step, work, afresh, states, rates);
+            share.first_row += ELEMENTS / DSTATE;
+            if share.first_row == end {
+                return;
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`advance`].
+#[inline(always)]
+unsafe fn advance_part<const DSTATE: u32>(
     step: &Step,
     work: Work,
-    head: u32,
-    first_row: u32,
+    Share { head, group, first_row }: Share,
     states: Array<2>,
+    rates: Rates,
 ) {
     let (problem, lane, lanes) = (&step.problem, thread::lane(), row_lanes(DSTATE));
-    let states = Array {
-        stride_bytes: [states.stride_bytes[0], states.dtype.size_bytes() as u64],
-        ..states
-    };
     let first_element = (head * problem.sizes.headdim + first_row) * DSTATE + 4 * lane;
     // Each run is taken as a tensor of its own, so that its address is a constant away.
     let run_of = |run: usize| Array { address: states.at([0, run as u32 * RUN]), ..states };
     // An eighth of a row's lanes have the x and get the output of each run.
     let (keepers, first_lane) = (lanes / RUNS as u32, lane / lanes * lanes);
     let own_row = first_row + (lane % lanes / keepers * RUN + 4 * first_lane) / DSTATE;
-    let group = head / problem.sizes.heads_per_group;
 
     // SAFETY: the caller's promise.
     unsafe {
@@ -96,34 +114,22 @@ unsafe fn advance<const DSTATE: u32>(
         for run in 0..RUNS {
             stored[run] = load_run(&run_of(run), [work.source, first_element]);
         }
-        if let (Some(slot), true) = (step.slot_ahead(work), warp::elect()) {
-            tma::prefetch_range(
-                states.at([slot, first_element - 4 * lane]),
-                ELEMENTS * states.dtype.size_bytes() as u32,
-            );
-        }
         let d = problem.d.fetch_if(true, [head, own_row]);
         let mut token = Token::fetch::<DSTATE>(step, work.start, [head, own_row], group);
-        let (a, own_step) = step.rates(work, head);
+        let (a, own_step) = rates.get(step, work);
         let mut state = stored.map(|bits| widen_run(states.dtype, bits));
 
-        for t in 0..work.len {
+        let mut t = 0;
+        loop {
             let widen = |halves: [[u32; 2]; 2]| {
                 halves.map(|[low, high]| widen_run(problem.x.dtype, [low, high, 0, 0]))
             };
-            let (b, c, size, x, z) = (
-                widen(token.b),
-                widen(token.c),
-                warp::shuffle_f32(own_step, t),
-                token.x.get(),
-                token.z.get(),
-            );
+            let (b, c, x, z) = (widen(token.b), widen(token.c), token.x.get(), token.z.get());
+            let size = warp::shuffle_f32(own_step, t);
             let (decay, mut shares) = (scalar::exp(a * size), [0.0; RUNS]);
             unrolled::<RUNS>(|run| {
-                let (input, half) = (
-                    warp::shuffle_f32(size * x, first_lane + keepers * run as u32),
-                    usize::from(DSTATE > RUN && run % 2 == 1),
-                );
+                let input = warp::shuffle_f32(size * x, first_lane + keepers * run as u32);
+                let half = usize::from(DSTATE > RUN && run % 2 == 1);
                 for i in 0..4 {
                     state[run][i] = math::fma(state[run][i], decay, input * b[half][i]);
                     shares[run] = math::fma(state[run][i], c[half][i], shares[run]);
@@ -133,11 +139,8 @@ unsafe fn advance<const DSTATE: u32>(
                 let dither =
                     if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
                 unrolled::<RUNS>(|run| {
-                    store_run(
-                        &run_of(run),
-                        [slot, first_element],
-                        dithered(dither, first_element + run as u32 * RUN, state[run]),
-                    );
+                    let values = dithered(dither, first_element + run as u32 * RUN, state[run]);
+                    store_run(&run_of(run), [slot, first_element], values);
                 });
             }
             let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
@@ -145,9 +148,11 @@ unsafe fn advance<const DSTATE: u32>(
                 let gate = if problem.z.is_present() { scalar::silu(z) } else { 1.0 };
                 problem.out.set_float([work.start + t, head, own_row], y * gate);
             }
-            if t + 1 < work.len {
-                token = Token::fetch::<DSTATE>(step, work.start + t + 1, [head, own_row], group);
+            t += 1;
+            if t == work.len {
+                return;
             }
+            token = Token::fetch::<DSTATE>(step, work.start + t, [head, own_row], group);
         }
     }
 }

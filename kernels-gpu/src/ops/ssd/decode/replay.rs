@@ -8,27 +8,27 @@
 //! ```
 //!
 //! A warp takes one strip, with tokens as the eight columns of `mma`, so more of them cost little.
-//! It uses no shared memory: see `lanes` for who loads what.
+//! It uses no shared memory: see `lanes` for who loads what. Its time goes in waiting for memory, so
+//! every load starts as soon as its address is known. In a small batch a strip has a warp for each
+//! slab, which repeats the rest of the work.
 
+use core::ops::Range;
+
+use super::checkpoint::{Checkpoint, Outputs, Vector};
 use super::fold::fold;
-use super::lanes::{self, SLABS, Share, Stored, Strip, quad, run_start, seat, transpose_halves};
+use super::lanes::{SLABS, Share, Strip, quad, run_start, seat, transpose_halves};
 use super::ring::{History, Ring};
 use super::{MAX_TOKENS, Step, Work, warp_index};
 use crate::abi::{Array, DType};
 use crate::isa::{math, memory, sync, thread, warp};
-use crate::ops::state::codes;
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::{scalar, unrolled};
 
-/// The lane's runs of the B or C of token or entry `quad`.
-type Vector<const RUNS: usize> = [[u32; 4]; RUNS];
 /// The lane's eight values of x, for tokens or entries `2 * seat` and the next.
 type Inputs = [[u32; 4]; 2];
-/// For each slab, the lane's two rows for tokens `2 * seat` and the next.
-type Outputs = [[f32; 4]; SLABS];
 
 /// The kernel, for the state type whose discriminant is `STATE` and a dstate of `32 * RUNS`. The grid
-/// has a warp for each strip of each of the packing's `rows()`.
+/// has a warp for each strip or slab of each of the packing's `rows()`.
 ///
 /// # Safety
 /// The step must be as its fields say, with this kernel's sizes and types, and rows and states that
@@ -37,87 +37,103 @@ type Outputs = [[f32; 4]; SLABS];
 pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let (problem, sizes, dtype) =
         (&step.problem, &step.problem.sizes, const { DType::of_state(STATE) });
-    let (item, strips) = (warp_index(), Strip::count(sizes));
-    let strip @ Strip { head, .. } = Strip::nth(sizes, item % strips);
-    let (group, own_row) = (head / sizes.heads_per_group, strip.own_row(sizes));
+    let (item, Part { row, strip, slabs }) = (warp_index(), Part::of(step, warp_index()));
+    let (head, own_row) = (strip.head, strip.own_row(sizes));
+    let group = head / sizes.heads_per_group;
     sync::launch_dependents();
     sync::wait_for_prior_kernels();
 
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
-        let Some(work) = step.work(item / strips, head, strip.start..strip.end(sizes)) else {
+        let Some(work) = step.work(row, head, strip.start..strip.end(sizes)) else {
             return;
         };
-        if step.prefetches && (step.rows_ahead == 0 || work.row < step.rows_ahead) {
-            strip.prefetch(&problem.pool, sizes, work.source);
-        }
-        if let Some(slot) = step.slot_ahead(work) {
-            strip.prefetch(&problem.pool, sizes, slot);
-        }
         let (page, cursor) = step.page(work);
-        let token_address =
-            |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
-        let c = load_vector::<RUNS>(quad() < work.len, token_address(&problem.c, quad(), group));
-        let b = load_vector::<RUNS>(quad() < work.len, token_address(&problem.b, quad(), group));
-        let x = load_inputs(0, work.len, |t| {
-            token_address(&problem.x, t, head) + u64::from(2 * own_row)
-        });
-        let (a, own_step) = step.rates(work, head);
-        let decays = Decays::new(a, own_step);
+        let rates = step.fetch_rates(work, head);
+        let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
+        let c = load_vector::<RUNS>(quad() < work.len, token(&problem.c, quad(), group));
+        let b = load_vector::<RUNS>(quad() < work.len, token(&problem.b, quad(), group));
+        let x = load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row));
+        let share = Share::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
+        let checkpoint = Checkpoint::fetch(share, dtype, slabs.clone());
 
         let ring = Ring::new(&step.appended, page, cursor.start, sizes, head, DType::BF16);
-        let mut y = [[0.0; 4]; SLABS];
+        let history_steps = ring.fetch_steps(cursor.live);
+        ring.prefetch::<RUNS>(cursor.live, strip.start);
+        let (a, own_step) = rates.get(step, work);
+        if slabs.start == 0 {
+            let is_first_of_group = head == group * sizes.heads_per_group && strip.start == 0;
+            append(
+                &ring,
+                cursor.live,
+                work,
+                (own_row, &x),
+                is_first_of_group.then_some(&b),
+                own_step,
+            );
+        }
+        let ticket = step.count_reader(page, Part::count(step));
+        let decays = Decays::new(a, own_step);
         let mixed = weigh(
             scores(&c, &b),
             [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
         );
+
+        let (mut y, c) = checkpoint.times(c);
+        let skip = problem.d.fetch_if(true, [head, 0]);
+        let history = || History::of_steps(ring, cursor.live, a, history_steps);
+        add_history(&mut y, (ring, cursor.live), history, own_row, &c, decays.through_quad);
         // A token's own term can cancel against D, so the idle half of the product adds the residue.
         let rounded = math::pack_bf16(mixed);
-        add_entries(
-            &mut y,
-            [x; 2],
-            [rounded, math::pack_bf16([0, 1].map(|i| mixed[i] - math::unpack_bf16(rounded)[i]))],
-        );
-        let is_first_of_group = head == group * sizes.heads_per_group && strip.start == 0;
-        append(&ring, cursor.live, work, (own_row, &x), is_first_of_group.then_some(&b), own_step);
+        let residue = math::pack_bf16([0, 1].map(|i| mixed[i] - math::unpack_bf16(rounded)[i]));
+        add_entries(&mut y, [x; 2], [rounded, residue]);
+        store_outputs(step, work, [head, own_row, slabs.start], skip.get(), &y, &x);
 
-        let since_checkpoint =
-            add_history(&mut y, ring, cursor.live, own_row, a, &c, decays.through_quad);
-        let through = [0, 1].map(|i| {
-            since_checkpoint * warp::shuffle_f32(decays.through_quad, 4 * (2 * seat() + i))
-        });
-        add_checkpoint(
-            &mut y,
-            Share::new(&problem.pool, sizes, work.source, strip, dtype),
-            dtype,
-            &c,
-            through,
-        );
-        store_outputs(step, work, [head, own_row], &y, &x);
-
-        step.move_cursor(work, page, cursor, strips);
+        step.move_cursor(work, page, cursor, ticket);
         if step.flushes(work, cursor) {
-            // Made afresh, through a shuffle that hides the repeat: there are no registers to keep it in.
-            let strip = Strip::nth(sizes, warp::uniform(item) % strips);
-            let ring = Ring::new(
-                &step.appended,
-                warp::uniform(page),
-                cursor.start,
-                sizes,
-                strip.head,
-                DType::BF16,
-            );
-            let history = History::new(ring, cursor.live, problem.a.float([strip.head]));
+            // Made afresh, through shuffles that hide the repeat: there are no registers to keep them in.
+            let (Part { strip, slabs, .. }, page) =
+                (Part::of(step, warp::uniform(item)), warp::uniform(page));
+            let ring =
+                Ring::new(&step.appended, page, cursor.start, sizes, strip.head, DType::BF16);
+            let history = History::of_steps(ring, cursor.live, a, history_steps);
             fold::<RUNS>(
                 &problem.pool,
                 sizes,
                 dtype,
-                strip,
-                [work.source; 2],
+                (strip, slabs),
+                [page; 2],
                 &history,
                 step.dither,
             );
         }
+    }
+}
+
+/// What one warp takes.
+struct Part {
+    row: u32,
+    strip: Strip,
+    slabs: Range<u32>,
+}
+
+impl Part {
+    /// Warps that a row has.
+    #[inline(always)]
+    fn count(step: &Step) -> u32 {
+        Strip::count(&step.problem.sizes) * if step.splits_strips { SLABS as u32 } else { 1 }
+    }
+
+    #[inline(always)]
+    fn of(step: &Step, warp: u32) -> Self {
+        let (sizes, all) = (&step.problem.sizes, SLABS as u32);
+        let (item, slabs) = if step.splits_strips {
+            (warp / all, warp % all..warp % all + 1)
+        } else {
+            (warp, 0..all)
+        };
+        let strips = Strip::count(sizes);
+        Self { row: item / strips, strip: Strip::nth(sizes, item % strips), slabs }
     }
 }
 
@@ -208,36 +224,35 @@ fn add_entries(y: &mut Outputs, x: [Inputs; 2], weights: [u32; 2]) {
     }
 }
 
-/// Gives the decay over the history.
+/// Decays `y`, which is the checkpoint's part, and adds the history's. `decay` is `e`.
 ///
 /// # Safety
 /// The ring must be live, with `count` live entries.
 #[inline(always)]
 unsafe fn add_history<const RUNS: usize>(
     y: &mut Outputs,
-    ring: Ring,
-    count: u32,
+    (ring, count): (Ring, u32),
+    history: impl FnOnce() -> History,
     own_row: u32,
-    a: f32,
     c: &Vector<RUNS>,
     decay: f32,
-) -> f32 {
+) {
     // SAFETY: the caller's promise.
     let load = |first: u32| unsafe {
         let b = |first| load_vector(first + quad() < count, ring.b(first + quad(), 0));
         let x = |first| load_inputs(first, count, |entry| ring.x(entry, own_row));
         ([b(first), b(first + 8)], [x(first), x(first + 8)])
     };
-    // The first entries are asked for before the weights, so that both wait together.
-    let oldest = load(0);
-    // SAFETY: the caller's promise.
-    let history = unsafe { History::new(ring, count, a) };
+    // The weights are worked out while the first entries are on their way.
+    let (oldest, history) = (load(0), history());
+    let through = [0, 1].map(|i| history.decay * warp::shuffle_f32(decay, 4 * (2 * seat() + i)));
+    for i in 0..4 * SLABS {
+        y[i / 4][i % 4] *= through[i % 2];
+    }
     let mut add = |first: u32, (b, x): ([Vector<RUNS>; 2], [Inputs; 2])| {
         let weights = |set: usize| {
-            let weight = |next| {
-                decay
-                    * warp::shuffle_f32(history.weight, first + 8 * set as u32 + 2 * seat() + next)
-            };
+            let entry = first + 8 * set as u32 + 2 * seat();
+            let weight = |next| decay * warp::shuffle_f32(history.weight, entry + next);
             math::pack_bf16(weigh(scores(c, &b[set]), [weight(0), weight(1)]))
         };
         add_entries(y, x, [weights(0), weights(1)]);
@@ -246,78 +261,6 @@ unsafe fn add_history<const RUNS: usize>(
     if count > 16 {
         add(16, load(16));
     }
-    history.decay
-}
-
-/// # Safety
-/// As for [`Share::load_slab`].
-#[inline(always)]
-unsafe fn add_checkpoint<const RUNS: usize>(
-    y: &mut Outputs,
-    share: Share<RUNS>,
-    dtype: DType,
-    c: &Vector<RUNS>,
-    decays: [f32; 2],
-) {
-    let mut c = *c;
-    if codes::is_scaled(dtype) {
-        // Into the order that the codes widen in.
-        unrolled::<RUNS>(|run| {
-            let ([first, second], [third, fourth]) =
-                (transpose_halves(c[run][0], c[run][1]), transpose_halves(c[run][2], c[run][3]));
-            c[run] = [first, second, third, fourth];
-        });
-    }
-    // A turn of the loop has 64 registers' worth of slabs. Its bound comes through a shuffle so that
-    // it stays rolled, or `ptxas` would start more loads than there are registers for.
-    let (at_once, mut first_row) = ((16 / (RUNS * dtype.size_bytes())).clamp(1, SLABS), 0);
-    loop {
-        let (mut stored, mut scales) = ([[0; 8]; 32], [[0.0; 2]; SLABS]);
-        unrolled::<SLABS>(|slab| {
-            if slab < at_once {
-                // SAFETY: the caller's promise.
-                scales[slab] = unsafe {
-                    share.load_slab(first_row + 2 * slab as u32, |index, run| {
-                        stored[2 * RUNS * slab + index] = run
-                    })
-                };
-            }
-        });
-        unrolled::<SLABS>(|slab| {
-            if slab < at_once {
-                let sums = read_out(dtype, |index| stored[2 * RUNS * slab + index], &c);
-                for i in 0..4 {
-                    y[slab][i] =
-                        math::fma(sums[i], scales[slab][i / 2] * decays[i % 2], y[slab][i]);
-                }
-            }
-        });
-        // The next turn's slabs move to the front.
-        *y = core::array::from_fn(|slab| y[(slab + at_once) % SLABS]);
-        first_row += 2 * at_once as u32;
-        if at_once == SLABS || first_row == warp::uniform(2 * SLABS as u32) {
-            return;
-        }
-    }
-}
-
-/// One slab of the checkpoint times C.
-#[inline(always)]
-fn read_out<const RUNS: usize>(
-    dtype: DType,
-    stored: impl Fn(usize) -> Stored,
-    c: &Vector<RUNS>,
-) -> [f32; 4] {
-    let mut sums = [0.0; 4];
-    unrolled::<RUNS>(|run| {
-        let (upper, lower) =
-            (lanes::to_bf16(dtype, stored(run)), lanes::to_bf16(dtype, stored(RUNS + run)));
-        sums =
-            warp::multiply(sums, [upper[0], lower[0], upper[1], lower[1]], [c[run][0], c[run][1]]);
-        sums =
-            warp::multiply(sums, [upper[2], lower[2], upper[3], lower[3]], [c[run][2], c[run][3]]);
-    });
-    sums
 }
 
 /// Writes the new tokens after the `live` entries.
@@ -360,7 +303,8 @@ unsafe fn append<const RUNS: usize>(
 unsafe fn store_outputs(
     step: &Step,
     work: Work,
-    [head, own_row]: [u32; 2],
+    [head, own_row, first_slab]: [u32; 3],
+    skip: f32,
     y: &Outputs,
     x: &Inputs,
 ) {
@@ -368,7 +312,7 @@ unsafe fn store_outputs(
     // SAFETY: the caller's promise. Only the row's tokens are touched.
     unsafe {
         let d: [f32; 8] = match problem.d.stride_bytes[1] {
-            0 => [problem.d.float([head, 0]); 8],
+            0 => [skip; 8],
             _ => core::array::from_fn(|row| problem.d.float([head, own_row + row as u32])),
         };
         unrolled::<2>(|next| {
@@ -384,7 +328,15 @@ unsafe fn store_outputs(
                         values[row] *= scalar::silu(z[row]);
                     }
                 }
-                memory::store(problem.out.at(at), pack_eight(DType::BF16, values));
+                let (address, packed @ [a, b, c, d]) =
+                    (problem.out.at(at), pack_eight(DType::BF16, values));
+                if step.splits_strips {
+                    let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
+                    let own = if first_slab.is_multiple_of(2) { even } else { odd };
+                    memory::store(address + u64::from(4 * first_slab), own);
+                } else {
+                    memory::store(address, packed);
+                }
             }
         });
     }

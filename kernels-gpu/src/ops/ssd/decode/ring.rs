@@ -72,6 +72,37 @@ impl Ring {
     pub fn b(&self, entry: u32, column: u32) -> u64 {
         self.b + u64::from(self.row(entry) * self.b_row_bytes + 2 * column)
     }
+
+    /// Starts loading the δ of each lane's entry, or 0 from `count` on. Entries past that are never
+    /// read: they may hold anything.
+    ///
+    /// # Safety
+    /// The ring must be live if `count`, which is at most a warp's worth, is not 0.
+    #[inline(always)]
+    pub unsafe fn fetch_steps(&self, count: u32) -> f32 {
+        let lane = thread::lane();
+        // SAFETY: the caller's promise.
+        f32::from_bits(unsafe {
+            memory::load_narrow(self.step(lane), if lane < count { 4 } else { 0 })
+        })
+    }
+
+    /// Asks L2 for `count` entries' B, of `32 * RUNS`, and for the line of their x at `column`.
+    ///
+    /// # Safety
+    /// As for [`Self::fetch_steps`], with the column in range.
+    #[inline(always)]
+    pub unsafe fn prefetch<const RUNS: usize>(&self, count: u32, column: u32) {
+        if thread::lane() < count {
+            // SAFETY: the caller's promise.
+            unsafe {
+                memory::prefetch(self.x(thread::lane(), column));
+                for line in 0..RUNS as u32 / 2 {
+                    memory::prefetch(self.b(thread::lane(), 64 * line));
+                }
+            }
+        }
+    }
 }
 
 /// The first `count` entries of a ring, ready to be folded.
@@ -85,17 +116,20 @@ pub struct History {
 }
 
 impl History {
-    /// A whole warp calls this. Entries past `count` are never read: they may hold anything.
+    /// A whole warp calls this.
     ///
     /// # Safety
-    /// The ring must be live if `count`, which is at most a warp's worth, is not 0.
+    /// As for [`Ring::fetch_steps`].
     #[inline(always)]
     pub unsafe fn new(ring: Ring, count: u32, a: f32) -> Self {
-        let lane = thread::lane();
         // SAFETY: the caller's promise.
-        let step = f32::from_bits(unsafe {
-            memory::load_narrow(ring.step(lane), if lane < count { 4 } else { 0 })
-        });
+        Self::of_steps(ring, count, a, unsafe { ring.fetch_steps(count) })
+    }
+
+    /// As [`Self::new`], given [`Ring::fetch_steps`].
+    #[inline(always)]
+    pub fn of_steps(ring: Ring, count: u32, a: f32, step: f32) -> Self {
+        let lane = thread::lane();
         // Summed from the newest back, so that no sum is a difference of larger ones.
         let mut from_here = step;
         for level in 0..WARP.ilog2() {

@@ -14,9 +14,9 @@
 //!
 //! | Warpgroup | Job | Registers (dstate 256) |
 //! |---|---|---|
-//! | `carrier` | owns S, and leaves a bf16 copy for each chunk's writer | 144 (208) |
+//! | `carrier` | owns S, and leaves a bf16 copy for each chunk's writer | 144 (200) |
 //! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (152) |
-//! | `loader` | one warp a stage: TMA loads, and the `notes` of δ and the decays | 112 (144) |
+//! | `loader` | one warp a stage: TMA loads, and the `notes` of δ and the decays | 112 (152) |
 //!
 //! A cluster's blocks either share B and C between two items, or split one: see `items`. Shared memory
 //! is 216 KiB at dstate 128.
@@ -165,7 +165,7 @@ pub unsafe fn run<
     unsafe {
         if warpgroup == 0 {
             if WRITERS == 1 {
-                thread::claim_registers::<208>()
+                thread::claim_registers::<200>()
             } else {
                 thread::claim_registers::<144>()
             }
@@ -179,7 +179,7 @@ pub unsafe fn run<
             shared.write(params, warpgroup - 1, seat);
         } else {
             if WRITERS == 1 {
-                thread::release_registers::<144>()
+                thread::release_registers::<152>()
             } else {
                 thread::release_registers::<112>()
             }

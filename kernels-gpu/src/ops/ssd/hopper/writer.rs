@@ -60,24 +60,26 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     ) -> Share {
         let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
         let (mut scores, mut y): (Share, Share) = (wgmma::unset(), wgmma::unset());
-        let times_c = |sums: &mut Share, other: Smem<[ChunkTile; SLABS]>| {
+        let multiply = |sums: &mut Share, [c, other]: [Smem<[ChunkTile; SLABS]>; 2]| {
             unrolled::<16>(|step| {
                 if step < SLABS * STEPS {
                     sums.shared_by_shared(
-                        tiles.c().k_major(step as u32),
+                        c.k_major(step as u32),
                         other.k_major(step as u32),
                         step > 0,
                     );
                 }
             });
         };
-        let scores = product::start(&mut scores, |scores| times_c(scores, tiles.b()));
+        let scores = product::start(&mut scores, |scores| multiply(scores, [tiles.c(), tiles.b()]));
         let (log_decay, skip) =
             ([0, 1].map(|pair| notes.log_decay(seat.row(pair))), notes.skip().load());
         self.published().wait(own);
-        // A lone writer's desk never moves, and `ptxas` would spill its hoisted descriptors.
-        let desk = if WRITERS == 1 { warp::uniform(0) } else { own.stage() };
-        let readout = product::start(&mut y, |y| times_c(y, self.desks().at(desk).state()));
+        // With four slabs there are no registers to keep descriptors in, so shuffles hide the repeats.
+        let afresh = |stage| if SLABS == 4 { warp::uniform(stage) } else { stage };
+        let (c, desk) =
+            (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
+        let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
         let (m, diagonal) = mix(scores.wait::<1>(), log_decay, notes, seat);
         let x: [Fragment; STEPS] =

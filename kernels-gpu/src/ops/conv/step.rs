@@ -1,0 +1,62 @@
+//! The commonest update: one token in each row, with no speculation. It is all latency, so this does
+//! without the schedule that the other kernels follow.
+
+use super::window::{Filter, Raw};
+use super::{Params, States, TUNED_LANE, WARPS};
+use crate::abi::{DType, Fault, Lookup};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{sync, warp};
+
+/// Whether a call that the tuned kernels accept is such a one.
+pub fn takes(params: &Params) -> bool {
+    params.packing.max_tokens == 1
+        && !params.packing.cu_seqlens.is_present()
+        && !params.speculative
+        && !params.accepted.is_present()
+        && params.has_packed_weights()
+}
+
+/// The kernel. Its grid is that of [`super::tuned`].
+///
+/// # Safety
+/// As for that, with a call that this [`takes`].
+#[inline(always)]
+pub unsafe fn run(params: &Params) {
+    let params = &Params { states: States { width: 4, ..params.states }, ..*params };
+    let runs = params.states.channels.div_ceil(WARP * TUNED_LANE);
+    let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
+    let (row, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * TUNED_LANE);
+    sync::launch_dependents();
+    sync::wait_for_prior_kernels();
+    // SAFETY: the caller's promise, and the row is checked.
+    unsafe {
+        match params.x.dtype {
+            _ if row >= params.packing.batch => {}
+            DType::F16 => advance(params, row, Filter::new(params, channel, DType::F16)),
+            _ => advance(params, row, Filter::new(params, channel, DType::BF16)),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`run`], with the row in range.
+#[inline(always)]
+unsafe fn advance(params: &Params, row: u32, mut filter: Filter<{ TUNED_LANE as usize }, 4>) {
+    // SAFETY: the caller's promise, and the slot is checked.
+    unsafe {
+        let input = filter.read(params, row, true);
+        let slot = params.packing.sources.integer([row]);
+        filter.load_packed_weights(params);
+        let found = params.pool.lookup(slot);
+        let Lookup::Slot(slot) = found else {
+            if found == Lookup::OutOfRange && thread::lane() == 0 {
+                params.packing.status.report(Fault::SlotOutOfRange, row);
+            }
+            return filter.write(params, row, Raw::default());
+        };
+        let mut window = filter.load_history(params, slot, 0);
+        window.push(input);
+        filter.store_history(params, slot, &window);
+        filter.write(params, row, filter.apply(params, &window));
+    }
+}

@@ -1,0 +1,105 @@
+//! Streams a checkpoint through the tensor cores, as it is stored, to multiply it by each token's C.
+
+use core::ops::Range;
+
+use super::lanes::{self, SLABS, Share, StoredSlab, transpose_halves};
+use crate::abi::DType;
+use crate::isa::warp;
+use crate::ops::state::codes;
+use crate::tile::unrolled;
+
+/// The lane's runs of the B or C of token or entry `quad`.
+pub type Vector<const RUNS: usize> = [[u32; 4]; RUNS];
+/// For each slab, the lane's two rows for tokens `2 * seat` and the next.
+pub type Outputs = [[f32; 4]; SLABS];
+
+/// Registers for slabs that are on their way, unless one slab is larger.
+const REGISTERS: usize = 32;
+
+/// One slab of a strip or all of them, of which the first few have been asked for.
+pub struct Checkpoint<const RUNS: usize> {
+    share: Share<RUNS>,
+    dtype: DType,
+    slabs: Range<u32>,
+    held: [StoredSlab<RUNS>; SLABS],
+}
+
+impl<const RUNS: usize> Checkpoint<RUNS> {
+    #[inline(always)]
+    fn at_once(dtype: DType) -> usize {
+        (REGISTERS / (4 * RUNS * dtype.size_bytes())).clamp(1, SLABS)
+    }
+
+    /// # Safety
+    /// As for [`Share::load_slab`], for as long as this lives.
+    #[inline(always)]
+    pub unsafe fn fetch(share: Share<RUNS>, dtype: DType, slabs: Range<u32>) -> Self {
+        let mut held = [StoredSlab::EMPTY; SLABS];
+        unrolled::<SLABS>(|i| {
+            if i < Self::at_once(dtype) {
+                // SAFETY: the caller's promise.
+                held[i] = unsafe { share.load_slab((slabs.start + i as u32).min(slabs.end - 1)) };
+            }
+        });
+        Self { share, dtype, slabs, held }
+    }
+
+    /// The scaled product, with a lone slab in every place. It gives `c` back, to save a copy.
+    #[inline(always)]
+    pub fn times(mut self, c: Vector<RUNS>) -> (Outputs, Vector<RUNS>) {
+        let (dtype, at_once) = (self.dtype, Self::at_once(self.dtype));
+        let (c, mut y, mut first) = (reordered(dtype, c), [[0.0; 4]; SLABS], self.slabs.start);
+        loop {
+            first += at_once as u32;
+            // Through a shuffle, so that the loop stays rolled: or `ptxas` would start more loads
+            // than there are registers for.
+            let has_more = at_once < SLABS && first < warp::uniform(self.slabs.end);
+            unrolled::<SLABS>(|i| {
+                if i < at_once {
+                    y = [y[1], y[2], y[3], read_out(dtype, &self.held[i], &c)];
+                    if has_more {
+                        // SAFETY: the promise that `fetch` took, and the slab is in the range.
+                        self.held[i] = unsafe { self.share.load_slab(first + i as u32) };
+                    }
+                }
+            });
+            if !has_more {
+                let is_lone = self.slabs.end - self.slabs.start == 1;
+                return (if is_lone { [y[SLABS - 1]; SLABS] } else { y }, reordered(dtype, c));
+            }
+        }
+    }
+}
+
+/// Into the order that codes widen in, or back.
+#[inline(always)]
+fn reordered<const RUNS: usize>(dtype: DType, mut c: Vector<RUNS>) -> Vector<RUNS> {
+    if codes::is_scaled(dtype) {
+        unrolled::<RUNS>(|run| {
+            let [first, second] = transpose_halves(c[run][0], c[run][1]);
+            let [third, fourth] = transpose_halves(c[run][2], c[run][3]);
+            c[run] = [first, second, third, fourth];
+        });
+    }
+    c
+}
+
+#[inline(always)]
+fn read_out<const RUNS: usize>(
+    dtype: DType,
+    slab: &StoredSlab<RUNS>,
+    c: &Vector<RUNS>,
+) -> [f32; 4] {
+    let mut sums = [0.0; 4];
+    unrolled::<RUNS>(|run| {
+        let (upper, lower) =
+            (lanes::to_bf16(dtype, slab.rows[0][run]), lanes::to_bf16(dtype, slab.rows[1][run]));
+        for half in 0..2 {
+            let i = 2 * half;
+            let rows = [upper[i], lower[i], upper[i + 1], lower[i + 1]];
+            sums = warp::multiply(sums, rows, [c[run][i], c[run][i + 1]]);
+        }
+    });
+    let [upper, lower] = slab.scales;
+    [sums[0] * upper, sums[1] * upper, sums[2] * lower, sums[3] * lower]
+}
