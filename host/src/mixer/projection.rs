@@ -10,6 +10,7 @@ use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
 /// The weights of a linear layer of `[n, k]`.
 #[derive(Debug)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a layer has only two, and makes them once")]
 pub enum Projection {
     /// bf16, and an optional `[n]` bias of any float type.
     Dense(Tensor, Option<Tensor>),

@@ -36,9 +36,9 @@ fn varied(config: &ConvConfig, lengths: &[usize], seed: u64) -> ConvCase {
         case.has_initial_states[row] = u8::from(choice % 3 != 1);
         case.state_indices[row] = if choice % 5 == 4 { -1 } else { case.state_indices[row] };
     }
-    case.silu = seed % 4 != 0;
-    case.bias = case.bias.filter(|_| seed % 3 != 0);
-    case.weight = case.weight.cast(if seed % 5 == 0 { DType::F32 } else { config.dtype });
+    case.silu = !seed.is_multiple_of(4);
+    case.bias = case.bias.filter(|_| !seed.is_multiple_of(3));
+    case.weight = case.weight.cast(if seed.is_multiple_of(5) { DType::F32 } else { config.dtype });
     case
 }
 

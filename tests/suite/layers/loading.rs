@@ -168,7 +168,8 @@ fn what_is_unsupported_or_does_not_fit_is_named() {
             "in_proj.weight` must be F32, BF16 or F16, of [1544, 2000000000], but it is BF16 [1544, 32]",
         ),
     ] {
-        let error = load(&edited("mamba2", keys), Conventions::default()).unwrap_err().to_string();
+        let error =
+            load(edited("mamba2", keys).path(), Conventions::default()).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
     }
 

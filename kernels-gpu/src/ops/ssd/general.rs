@@ -100,9 +100,11 @@ pub unsafe fn run(params: &Params) {
         }
         Row::Scan(mut sequence) => {
             block.load_state(sequence.source);
-            // SAFETY: the sequence came from this problem.
             while let Some(chunk) =
-                unsafe { sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool) }
+                // SAFETY: the sequence came from this problem.
+                unsafe {
+                    sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool)
+                }
             {
                 block.scan(chunk);
                 if let Some(slot) = chunk.store {

@@ -113,8 +113,8 @@ impl Share {
     ) -> [[f32; 8]; UNITS] {
         let address = |i: usize| self.address(array, i / 2, 4) + 16 * (i as u64 % 2);
         let mut halves = [[0.0; 4]; 2 * UNITS];
-        // SAFETY: each unit is inside the row, and aligned.
         unrolled::<{ 2 * UNITS }>(|i| {
+            // SAFETY: each unit is inside the row, and aligned.
             halves[i] = unsafe { memory::load_if(self.has(i / 2), address(i)) }
         });
         let mut sums = [[0.0; 8]; UNITS];

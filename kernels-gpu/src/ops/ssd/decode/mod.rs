@@ -228,8 +228,8 @@ impl Step {
     #[inline(always)]
     unsafe fn count_reader(&self, page: u32, readers: u32) -> Ticket {
         warp::sync();
-        // SAFETY: the caller's promise.
         let earlier = if thread::lane() == 0 {
+            // SAFETY: the caller's promise.
             unsafe { self.appended.count_reader(page, readers) }
         } else {
             readers

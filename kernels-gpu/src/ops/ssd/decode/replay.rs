@@ -170,8 +170,8 @@ impl Decays {
 unsafe fn load_vector<const RUNS: usize>(wanted: bool, row: u64) -> Vector<RUNS> {
     let own = row + u64::from(2 * run_start(0, seat()));
     let mut vector = [[0; 4]; RUNS];
-    // SAFETY: the caller's promise.
     unrolled::<RUNS>(|run| {
+        // SAFETY: the caller's promise.
         vector[run] = unsafe { memory::load_if(wanted, own + u64::from(2 * run_start(run, 0))) }
     });
     vector

@@ -210,7 +210,7 @@ fn mix(
             });
         }
     });
-    let holder = seat.lane & !3 | seat.lane / 8;
+    let holder = seat.lane & !3 | (seat.lane / 8);
     (m, [warp::shuffle_f32(diagonal[0], holder), warp::shuffle_f32(diagonal[1], holder)])
 }
 
