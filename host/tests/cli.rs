@@ -120,6 +120,6 @@ fn drift_and_profile_print_what_the_docs_are_made_from() {
     let first = &printed("drift")["runs"][0];
     assert!(first["state"] == "f32" && first["errors"][0][1].as_f64().unwrap() < 3e-3, "{first}");
     let profile = printed("profile");
-    assert_eq!(profile["layers"][0]["kernels"][2][0], "ssd_hopper_64");
+    assert_eq!(profile["layers"][0]["kernels"][3][0], "ssd_hopper_64");
     assert!(profile["models"][0]["decode_tokens_per_s"].is_number());
 }

@@ -100,8 +100,50 @@ impl Stored {
             }
             comparison
         };
-        let factor = if cache.stochastic_rounding.is_some() { 1.6 } else { 1.1 };
-        let rounding = by_head(&Self::round(expected, cache.dtype).values());
-        by_head(&self.values()).check("state", Bound::SSM, Some((factor, &rounding)))
+        let (factor, rounded) = match cache.stochastic_rounding {
+            Some(_) => (1.13, with_stochastic_error(expected, cache.dtype)),
+            None => (1.1, Self::round(expected, cache.dtype).values()),
+        };
+        by_head(&self.values()).check("state", Bound::SSM, Some((factor, &by_head(&rounded))))
+    }
+}
+
+/// Each value plus the RMS error that exact stochastic rounding has for it. For values spread evenly
+/// that is √2 times the error of rounding to nearest, but close to the grid it is many times more.
+fn with_stochastic_error(values: &HostTensor, dtype: DType) -> HostTensor {
+    let (scales, dstate) =
+        (Stored::round(values, dtype).scales, values.shape[values.shape.len() - 1]);
+    HostTensor::from_fn(DType::F32, &values.shape, |i| {
+        let scale = scales.as_ref().map_or(1.0, |scales| scales.get(i / dstate));
+        let magnitude = values.get(i).abs() / scale;
+        let spacing = match dtype {
+            DType::F16 => (magnitude.log2().floor().max(-14.0) - 10.0).exp2(),
+            DType::F8E4M3 => (magnitude.log2().floor().max(-6.0) - 3.0).exp2(),
+            _ => 1.0,
+        };
+        let past_grid = magnitude % spacing;
+        values.get(i) + (past_grid * (spacing - past_grid)).sqrt() * scale
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::harness::Random;
+
+    #[test]
+    fn for_normal_values_the_stochastic_allowance_is_1_6_times_rounding_to_nearest() {
+        let values = Random::new(0).normal(DType::F32, &[512, 128], 0.0, 1.0);
+        let error = |rounded: HostTensor| {
+            let mut comparison = Comparison::default();
+            comparison
+                .add(&[], rounded.values(0..values.len()).zip(values.values(0..values.len())));
+            comparison.error()
+        };
+        for dtype in [DType::F16, DType::I8, DType::F8E4M3] {
+            let allowance = 1.13 * error(with_stochastic_error(&values, dtype));
+            let ratio = allowance / error(Stored::round(&values, dtype).values());
+            assert!((ratio - 1.6).abs() < 0.02, "{dtype}: {ratio}");
+        }
     }
 }

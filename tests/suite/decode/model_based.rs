@@ -91,3 +91,27 @@ proptest! {
         }
     }
 }
+
+/// Stores come so often here that a state stays close to its last codes.
+#[test]
+fn stochastic_rounding_meets_its_bound_close_to_the_grid() {
+    use Event::{Admit, Decode, Materialize, Speculate};
+    let events = [
+        Decode,
+        Admit(0, 1),
+        Speculate(vec![(0, 0), (0, 0), (1, 1)]),
+        Speculate(vec![(0, 0), (0, 3), (3, 4)]),
+        Admit(1, 14),
+        Decode,
+        Speculate(vec![(1, 0), (4, -1), (4, 3)]),
+        Decode,
+        Speculate(vec![(4, 3), (3, -1), (3, 3)]),
+        Speculate(vec![(2, -1), (2, 1), (0, -1)]),
+        Speculate(vec![(0, 5), (1, 5), (4, 1)]),
+        Materialize(2, 1),
+    ];
+    let config = config(SMALL, 2, SLOTS as usize, DType::F8E4M3)
+        .stochastic_rounding(1_749_191_351_794_359_430)
+        .replay(ReplayConfig::new(1).window(7).max_tokens(4));
+    live(Rig::new(seeded_stream(0), SMALL, &config, Some(Tier::Tuned)), &events);
+}

@@ -32,7 +32,7 @@ pub fn draw(report: &Report, path: &Path) -> Result<()> {
         )?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 15))
         .x_desc("Peer's time over ours; a dot for each shape")
         .x_label_formatter(&|ratio| format!("{ratio}"))

@@ -51,7 +51,7 @@ pub fn draw(drift: &Drift, path: &Path) -> Result<()> {
             .build_cartesian_2d(tokens, (1e-3..1.0).log_scale())?;
         chart
             .configure_mesh()
-            .max_light_lines(0)
+            .light_line_style(TRANSPARENT)
             .label_style(("sans-serif", 14))
             .x_desc("Tokens")
             .x_label_formatter(&|tokens| format!("{tokens}"))
