@@ -206,7 +206,7 @@ kernels! {
     REPLAY_64_F16 = replay_64_f16(Step) => replay::run::<F16, 2>,
         in Replay64, 3 x decode::THREADS, shared ();
     REPLAY_64_I8 = replay_64_i8(Step) => replay::run::<I8, 2>,
-        in Replay64, 4 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared ();
     REPLAY_64_E4M3 = replay_64_e4m3(Step) => replay::run::<E4M3, 2>,
         in Replay64, 4 x decode::THREADS, shared ();
 

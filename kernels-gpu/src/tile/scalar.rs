@@ -26,3 +26,10 @@ pub fn softplus(x: f32) -> f32 {
 pub fn silu(x: f32) -> f32 {
     x * math::reciprocal(1.0 + exp(-x))
 }
+
+/// A pair as bf16, and then what rounding took from it. A product with both is as good as f32.
+#[inline(always)]
+pub fn bf16_with_residue(pair: [f32; 2]) -> [u32; 2] {
+    let rounded = math::pack_bf16(pair);
+    [rounded, math::pack_bf16([0, 1].map(|i| pair[i] - math::unpack_bf16(rounded)[i]))]
+}

@@ -84,9 +84,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(&mut y, (ring, cursor.live), history, own_row, &c, decays.through_quad);
         // A token's own term can cancel against D, so the idle half of the product adds the residue.
-        let rounded = math::pack_bf16(mixed);
-        let residue = math::pack_bf16([0, 1].map(|i| mixed[i] - math::unpack_bf16(rounded)[i]));
-        add_entries(&mut y, [x; 2], [rounded, residue]);
+        add_entries(&mut y, [x; 2], scalar::bf16_with_residue(mixed));
         store_outputs(step, work, [head, own_row, slabs.start], skip.get(), &y, &x);
 
         step.move_cursor(work, page, cursor, ticket);
@@ -253,9 +251,12 @@ unsafe fn add_history<const RUNS: usize>(
         let weights = |set: usize| {
             let entry = first + 8 * set as u32 + 2 * seat();
             let weight = |next| decay * warp::shuffle_f32(history.weight, entry + next);
-            math::pack_bf16(weigh(scores(c, &b[set]), [weight(0), weight(1)]))
+            scalar::bf16_with_residue(weigh(scores(c, &b[set]), [weight(0), weight(1)]))
         };
-        add_entries(y, x, [weights(0), weights(1)]);
+        // A weight's error is the same in all of a head's outputs, so it does not average out.
+        let (older, newer) = (weights(0), weights(1));
+        add_entries(y, x, [older[0], newer[0]]);
+        add_entries(y, x, [older[1], newer[1]]);
     };
     add(0, oldest);
     if count > 16 {
