@@ -16,10 +16,11 @@ Timing method (copy it exactly to get comparable numbers):
 2. Capture one CUDA graph of L calls on one stream, call i using set i mod S, where L is the
    smallest multiple of S that is at least 64. A call is everything the op needs, even if that is
    several kernels. Scales are already in the layout the peer wants; that is not timed.
-3. Replay once, then time one more replay, t, and let R = ceil(0.25 s / t). Queue R untimed and
-   max(R, 11) timed replays back to back, with an event between timed replays and a single
-   synchronisation at the end.
-4. `us` is the median replay time divided by L; `us_min` and `us_max` are the extremes.
+3. Replay once, then take the median t of three more (`trial_us`, a call). Only the three fastest
+   peers go on, and of those only the ones within 15% of the first.
+4. Let R = ceil(0.25 s / t). Queue R untimed and max(R, 11) timed replays back to back, with an
+   event between timed replays and a single synchronisation at the end.
+5. `us` is the median replay time divided by L; `us_min` and `us_max` are the extremes.
 
 These are sustained rates. A large GEMM can run over 10% faster in a short burst, so a shorter
 warm-up gives better but less repeatable numbers. Even so, GEMMs with M >= 512 move by up to 6%
@@ -28,19 +29,19 @@ run the peer and the candidate on the same card, one after the other.
 
 `gb_s` counts each input and output byte once, scales included; `tflop_s` counts 2 M N K.
 `rel_err` is |out - ref| / |ref| in the 2-norm on set 0, with ref computed in float64: from the
-dequantised operands for a GEMM, and without any quantisation for a quantiser (so about 0.026).
-A peer that fails gets a record with `error` and no time.
+dequantised operands for a GEMM, and from unquantised activations otherwise (so about 0.026).
+A peer that fails, or is off by more than 0.05, gets a record with `error` and no time.
+
+`linear` is the whole layer, from bf16 activations. Its peers are every quantiser with every GEMM,
+named `quantiser+gemm`, and FlashInfer's two routes.
 """
 
 import argparse
 import functools
-import importlib
-import itertools
 import json
 import math
 import multiprocessing
 import os
-import shutil
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -51,234 +52,42 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import triton
-import triton.language as tl
 from torch import Tensor
 
-DEVICE = "cuda"
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-BLOCK = 128
-RMS_EPSILON = 1e-6
+from fp8_ops import (
+    BLOCK,
+    GEMM_PEERS,
+    LINEAR_PEERS,
+    MOST_TOKENS,
+    QUANT_OPS,
+    QUANT_PEERS,
+    RMS_EPSILON,
+    Peer,
+    copy_kernel,
+    copy_memcpy,
+    dequantise_blocks,
+    empty_kernel,
+    normal,
+    plain_fp8_gemm,
+    quantise_blocks,
+    relative_error,
+    rmsnorm_quant_cuda,
+    silu_mul_quant_cuda,
+)
+from fp8_timing import Rotation
 
 ROTATED_BYTES = 200_000_000
 MIN_SETS, MAX_SETS = 2, 256
-MIN_LAUNCHES = 64
-PHASE_US = 250_000
-MIN_TIMED_REPLAYS = 11
+FINALISTS, FINALIST_MARGIN = 3, 1.15
+MAX_RELATIVE_ERROR = 0.05
 
 GEMM_M = (1, 16, 64, 128, 512, 4096)
+LINEAR_M = (1, 16, 128, 4096)
 GEMM_NK = ((4096, 7168), (7168, 2048), (24576, 1536), (7168, 16384), (2112, 7168))
 QUANT_M = (1, 64, 4096, 16384)
 HIDDEN = 7168
 
-Call = Callable[[], Any]
-"""Runs a peer once on one input set and returns its freshly allocated output."""
-Peer = Callable[..., Call]
-"""Takes one input set, does any untimed preparation and returns the call."""
 Record = dict[str, Any]
-
-
-# Loading the peers
-
-
-def vllm_python() -> Any:
-    return importlib.import_module("vllm_fp8")
-
-
-@functools.cache
-def vllm_cuda() -> Any:
-    torch.ops.load_library(str(Path(__file__).with_name("vllm_ops.so")))
-    return vllm_python()
-
-
-@functools.cache
-def deep_gemm() -> Any:
-    if nvcc := shutil.which("nvcc"):
-        os.environ.setdefault("CUDA_HOME", str(Path(nvcc).resolve().parents[1]))
-    return importlib.import_module("deep_gemm")
-
-
-# Data
-
-
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
-
-
-def quantise_blocks(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """Quantises a matrix with one scale per `rows` x 128 block; edge blocks may be partial."""
-    m, k = x.shape
-    padded = F.pad(x.float(), (0, -k % BLOCK, 0, -m % rows))
-    blocks = padded.view(-1, rows, padded.shape[1] // BLOCK, BLOCK)
-    scale = blocks.abs().amax(dim=(1, 3), keepdim=True).clamp(min=1e-4) / FP8_MAX
-    q = (blocks / scale).clamp(-FP8_MAX, FP8_MAX).view_as(padded)[:m, :k]
-    return q.contiguous().to(FP8), scale[:, 0, :, 0].contiguous()
-
-
-def dequantise_blocks(q: Tensor, scale: Tensor, rows: int, columns: int = BLOCK) -> Tensor:
-    full = scale.double().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
-    return q.double() * full[: q.shape[0], : q.shape[1]]
-
-
-def column_major(scale: Tensor, align: int = 1) -> Tensor:
-    """Copies scales to a column-major buffer whose column stride is a multiple of `align`."""
-    m, groups = scale.shape
-    return scale.new_ones(groups, m + -m % align).t()[:m].copy_(scale)
-
-
-def relative_error(out: Tensor, ref: Tensor) -> float:
-    return float((out.double() - ref).norm() / ref.norm())
-
-
-# GEMM peers: (a [M, K], a_scale [M, K/128], w [N, K], w_scale [N/128, K/128]) -> [M, N]
-
-
-def gemm_deepgemm(a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, pdl: bool = True) -> Call:
-    """vLLM turns programmatic dependent launch on, so consecutive launches may overlap."""
-    library, a_scale = deep_gemm(), column_major(a_scale, align=4)
-    library.set_pdl(pdl)
-
-    def call() -> Tensor:
-        out = a.new_empty((len(a), len(w)), dtype=torch.bfloat16)
-        library.fp8_gemm_nt((a, a_scale), (w, w_scale), out, disable_ue8m0_cast=True)
-        return out
-
-    return call
-
-
-def gemm_cublas(
-    a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
-) -> Call:
-    """cuBLAS wants M to be a multiple of 4; the padding is done beforehand and is not timed."""
-    m, pad = len(a), (0, 0, 0, -len(a) % 4)
-    a, a_scale = F.pad(a.view(torch.uint8), pad).view(FP8), column_major(F.pad(a_scale, pad))
-    return lambda: torch._scaled_mm(a, w.t(), a_scale, w_scale.t(), out_dtype=dtype)[:m]
-
-
-def gemm_cutlass(
-    a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
-) -> Call:
-    vllm, a_scale = vllm_cuda(), column_major(a_scale)
-    return lambda: vllm.cutlass_scaled_mm(a, w.t(), a_scale, w_scale.t(), dtype)
-
-
-def gemm_triton(
-    a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
-) -> Call:
-    """Uses vLLM's tuned tile sizes, which exist for the five default shapes on H100 SXM."""
-    vllm = vllm_python()
-    return lambda: vllm.w8a8_triton_block_scaled_mm(a, w, a_scale, w_scale, [BLOCK, BLOCK], dtype)
-
-
-def gemm_bf16(a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor) -> Call:
-    """Not FP8: the same product on operands dequantised to bf16 beforehand."""
-    a = dequantise_blocks(a, a_scale, 1).bfloat16()
-    w = dequantise_blocks(w, w_scale, BLOCK).bfloat16()
-    return lambda: torch.matmul(a, w.t())
-
-
-GEMM_PEERS: dict[str, Peer] = {
-    "deepgemm": gemm_deepgemm,
-    "deepgemm_no_pdl": functools.partial(gemm_deepgemm, pdl=False),
-    "cublas": gemm_cublas,
-    "vllm_cutlass": gemm_cutlass,
-    "vllm_triton": gemm_triton,
-    "bf16_matmul": gemm_bf16,
-}
-
-
-# Quantiser peers: x [M, K] -> (q, scale)
-
-QUANT_OPS = {  # (group shape with -1 for a whole axis, column-major scales)
-    "quant_tensor": ((-1, -1), False),
-    "quant_token": ((1, -1), False),
-    "quant_group": ((1, BLOCK), False),
-    "quant_group_colmajor": ((1, BLOCK), True),
-}
-
-
-def quantiser(op: str) -> Any:
-    vllm, (group, by_column) = vllm_python(), QUANT_OPS[op]
-    return vllm.QuantFP8(
-        static=False,
-        group_shape=vllm.GroupShape(*group),
-        column_major_scales=by_column,
-        tma_aligned_scales=by_column,
-        use_ue8m0=False,
-    )
-
-
-@functools.cache
-def compiled_quantiser(op: str) -> Callable[[Tensor], Any]:
-    importlib.import_module("torch._dynamo.config").recompile_limit = 1024  # type: ignore[attr-defined]
-    # Tile sizes picked while several warm-up processes shared the GPU must not be reused.
-    options = {"autotune_local_cache": False}
-    return torch.compile(
-        quantiser(op).forward_native, dynamic=False, fullgraph=True, options=options
-    )
-
-
-def quant_cuda(op: str, x: Tensor) -> Call:
-    vllm_cuda().current_platform.use_cuda_ops = True
-    return functools.partial(quantiser(op).forward_cuda, x)
-
-
-def quant_triton(op: str, x: Tensor) -> Call:
-    vllm_python().current_platform.use_cuda_ops = False
-    return functools.partial(quantiser(op).forward_cuda, x)
-
-
-def quant_compiled(op: str, x: Tensor) -> Call:
-    return functools.partial(compiled_quantiser(op), x)
-
-
-def rmsnorm_quant_cuda(x: Tensor, weight: Tensor) -> Call:
-    fused = vllm_cuda().rms_norm_per_block_quant
-    return lambda: fused(x, weight, RMS_EPSILON, FP8, [1, BLOCK], is_scale_transposed=True)
-
-
-def silu_mul_quant_cuda(x: Tensor) -> Call:
-    fused = vllm_cuda().silu_and_mul_per_block_quant
-    return lambda: fused(x, BLOCK, FP8, is_scale_transposed=True)
-
-
-# Ceilings
-
-
-@triton.jit
-def _copy(source: tl.tensor, target: tl.tensor, tile: tl.constexpr) -> None:
-    offsets = tl.program_id(0) * tile + tl.arange(0, tile)
-    tl.store(target + offsets, tl.load(source + offsets))
-
-
-def copy_kernel(x: Tensor, tile: int = 2048) -> Call:
-    def call() -> Tensor:
-        out = torch.empty_like(x)
-        _copy[(x.numel() // tile,)](x, out, tile)
-        return out
-
-    return call
-
-
-def copy_memcpy(x: Tensor) -> Call:
-    """Becomes a memcpy node of the graph, which is not the fastest way to copy."""
-    return x.clone
-
-
-def plain_fp8_gemm(a: Tensor, w: Tensor, fast: bool) -> Call:
-    one = torch.ones((), device=DEVICE)
-    return lambda: torch._scaled_mm(
-        a, w.t(), one, one, out_dtype=torch.bfloat16, use_fast_accum=fast
-    )
-
-
-@triton.jit
-def _nothing() -> None:
-    pass
-
-
-def empty_kernel() -> Call:
-    return lambda: _nothing[(1,)](num_warps=1)
 
 
 # Workloads
@@ -315,6 +124,17 @@ def gemm_workload(case: Case) -> Workload:
     return Workload(GEMM_PEERS, make_inputs, error, 2 * case.m * case.n * case.k)
 
 
+def linear_workload(case: Case) -> Workload:
+    return Workload(
+        LINEAR_PEERS,
+        lambda: (normal(case.m, case.k), *quantise_blocks(normal(case.n, case.k), BLOCK)),
+        lambda out, x, w, w_scale: relative_error(
+            out, x.double() @ dequantise_blocks(w, w_scale, BLOCK).t()
+        ),
+        2 * case.m * case.n * case.k,
+    )
+
+
 def quant_error(out: tuple[Tensor, Tensor], ref: Tensor) -> float:
     q, scale = out[0], torch.atleast_2d(out[1])
     rows, columns = q.shape[0] // scale.shape[0], q.shape[1] // scale.shape[1]
@@ -322,10 +142,9 @@ def quant_error(out: tuple[Tensor, Tensor], ref: Tensor) -> float:
 
 
 def quant_workload(case: Case) -> Workload:
-    peers = {"vllm_cuda": quant_cuda, "torch_compile": quant_compiled}
-    if case.op.startswith("quant_group"):
-        peers["vllm_triton"] = quant_triton
-    bound: dict[str, Peer] = {name: functools.partial(f, case.op) for name, f in peers.items()}
+    bound: dict[str, Peer] = {name: functools.partial(f, case.op) for name, f in QUANT_PEERS.items()}
+    if not case.op.startswith("quant_group"):
+        del bound["vllm_triton"]
     return Workload(bound, lambda: (normal(case.m, case.k),), quant_error)
 
 
@@ -370,6 +189,7 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     ),
     "ceiling_fp8": plain_gemm_workload,
     "gemm": gemm_workload,
+    "linear": linear_workload,
     **dict.fromkeys(QUANT_OPS, quant_workload),
     "rmsnorm_quant_group": rmsnorm_workload,
     "silu_mul_quant_group": silu_mul_workload,
@@ -385,8 +205,9 @@ def select_cases(args: argparse.Namespace) -> Iterator[Case]:
     for op in args.ops:
         if op in CEILING_SHAPES:
             yield Case(op, *CEILING_SHAPES[op])
-        elif op == "gemm":
-            yield from (Case(op, m, n, k) for n, k in args.nk for m in args.m or GEMM_M)
+        elif op in ("gemm", "linear"):
+            tokens = args.m or (GEMM_M if op == "gemm" else LINEAR_M)
+            yield from (Case(op, m, n, k) for n, k in args.nk for m in tokens)
         else:
             yield from (Case(op, m, 0, args.hidden) for m in args.m or QUANT_M)
 
@@ -400,40 +221,12 @@ def size_in_bytes(value: Any) -> int:
     return sum(map(size_in_bytes, value)) if isinstance(value, tuple) else 0
 
 
-def time_replays(graph: torch.cuda.CUDAGraph, untimed: int, timed: int) -> list[float]:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(timed + 1)]
-    for _ in range(untimed):
-        graph.replay()
-    events[0].record()
-    for event in events[1:]:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-
-
-def time_calls(calls: Sequence[Call], launches: int) -> list[float]:
-    """Returns microseconds per call for each timed replay."""
-    outputs: list[Any] = [None] * len(calls)  # Held so that outputs rotate as well.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for i in range(launches):
-            outputs[i % len(calls)] = None
-            outputs[i % len(calls)] = calls[i % len(calls)]()
-    replays = math.ceil(PHASE_US / time_replays(graph, untimed=1, timed=1)[0])
-    times = time_replays(graph, untimed=replays, timed=max(replays, MIN_TIMED_REPLAYS))
-    return [us / launches for us in times]
-
-
-def measure(load: Workload, name: str, sets: Sequence[tuple[Tensor, ...]]) -> Record:
-    calls = [load.peers[name](*inputs) for inputs in sets]
-    out = calls[0]()
-    launches = math.ceil(MIN_LAUNCHES / len(sets)) * len(sets)
-    times = time_calls(calls, launches)
+def measure(load: Workload, name: str, rotation: Rotation, inputs: tuple[Tensor, ...]) -> Record:
+    times, out, sets = rotation.sustained(), rotation.outputs[0], len(rotation.calls)
     us = statistics.median(times)
-    input_bytes = size_in_bytes(sets[0])
+    input_bytes = size_in_bytes(inputs)
     if name == "bf16_matmul":
-        input_bytes = 2 * (sets[0][0].numel() + sets[0][2].numel())
+        input_bytes = 2 * (inputs[0].numel() + inputs[2].numel())
     record: Record = {
         "us": round(us, 3),
         "us_min": round(min(times), 3),
@@ -444,13 +237,20 @@ def measure(load: Workload, name: str, sets: Sequence[tuple[Tensor, ...]]) -> Re
     if input_bytes:
         record["gb_s"] = round((input_bytes + size_in_bytes(out)) / us / 1e3, 1)
     if load.error:
-        record["rel_err"] = float(f"{load.error(out, *sets[0]):.3g}")
-    rotated_mb = round(len(sets) * input_bytes / 1e6, 1)
-    return record | {"sets": len(sets), "launches": launches, "rotated_mb": rotated_mb}
+        record["rel_err"] = float(f"{load.error(out, *inputs):.3g}")
+        if not record["rel_err"] <= MAX_RELATIVE_ERROR:
+            return {"error": f"a relative error of {record['rel_err']}"}
+    rotated_mb = round(sets * input_bytes / 1e6, 1)
+    return record | {"sets": sets, "launches": rotation.launches, "rotated_mb": rotated_mb}
 
 
 def peer_names(case: Case, wanted: Sequence[str] | None) -> list[str]:
-    return [name for name in WORKLOADS[case.op](case).peers if not wanted or name in wanted]
+    return [
+        name
+        for name in WORKLOADS[case.op](case).peers
+        if (not wanted or set(name.split("+")) <= set(wanted))
+        and case.m <= MOST_TOKENS.get(name, case.m)
+    ]
 
 
 def run_case(case: Case, names: Sequence[str]) -> Iterator[Record]:
@@ -458,12 +258,23 @@ def run_case(case: Case, names: Sequence[str]) -> Iterator[Record]:
     first = load.make_inputs()
     count = min(max(math.ceil(ROTATED_BYTES / max(size_in_bytes(first), 1)), MIN_SETS), MAX_SETS)
     sets = [first, *(load.make_inputs() for _ in range(count - 1))]
+    header: Record = {key: value for key, value in vars(case).items() if value}
+    rotations: dict[str, Rotation] = {}
     for name in names:
-        record: Record = {key: value for key, value in vars(case).items() if value} | {"peer": name}
         try:
-            record |= measure(load, name, sets)
+            calls = [load.peers[name](*inputs) for inputs in sets]
+            calls[0]()
+            rotations[name] = Rotation(calls)
         except Exception as failure:  # noqa: BLE001 (one failure must not end the run)
-            record["error"] = f"{type(failure).__name__}: {failure}"[:400]
+            yield header | {"peer": name, "error": f"{type(failure).__name__}: {failure}"[:400]}
+
+    finalists: list[float] = []
+    for name, rotation in sorted(rotations.items(), key=lambda item: item[1].trial_us):
+        record = header | {"peer": name, "trial_us": round(rotation.trial_us, 3)}
+        is_close = all(rotation.trial_us <= FINALIST_MARGIN * us for us in finalists)
+        if is_close and len(finalists) < FINALISTS:
+            record |= measure(load, name, rotation, first)
+            finalists += [rotation.trial_us] if "us" in record else []
         yield record
 
 
@@ -474,10 +285,17 @@ def compile_case(case: Case, name: str) -> None:
     torch.cuda.synchronize()
 
 
+def first_case(plan: Sequence[tuple[Case, list[str]]], name: str) -> Case:
+    return next(case for case, names in plan if name in names)
+
+
 def precompile(plan: Sequence[tuple[Case, list[str]]], jobs: int) -> None:
     """Compiles in parallel ahead of the timing. Failures show up again, and are recorded, there."""
-    slow = ("torch_compile", "deepgemm", "vllm_triton")
+    # The slowest builds come first. One pair with torch.compile builds its quantiser for all.
+    slow = (*MOST_TOKENS, "torch_compile", "torch_compile+deepgemm", "deepgemm", "vllm_triton")
     tasks = [(case, name) for name in slow for case, names in plan if name in names]
+    # All shapes of a FlashInfer module wait for one build, so only its first goes early.
+    tasks.sort(key=lambda task: task[1] in MOST_TOKENS and task[0] != first_case(plan, task[1]))
     if jobs < 2 or len(tasks) < 4:
         return
     with ProcessPoolExecutor(min(jobs, len(tasks)), multiprocessing.get_context("spawn")) as pool:
@@ -532,13 +350,8 @@ def main() -> None:
             records.append(record)
             write_json(args.out, header, records)  # A crash keeps what came before it.
             shape = f"{case.m}x{case.n}x{case.k}" if case.n else f"{case.m}x{case.k}"
-            print(
-                case.op,
-                shape,
-                record["peer"],
-                record.get("error") or f"{record['us']} us",
-                flush=True,
-            )
+            outcome = record.get("error") or f"{record.get('us', '-')} us, {record['trial_us']} tried"
+            print(case.op, shape, record["peer"], outcome, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,24 @@
-"""Builds a folder from which fp8_peers.py can time DeepGEMM and vLLM's FP8 kernels.
+"""Builds a folder from which fp8_peers.py can time DeepGEMM's, vLLM's and FlashInfer's kernels.
 
     python3 stage_fp8.py DEST WHEEL_CACHE              # needs pip, binutils and a network
     cd DEST && python3 fp8_peers.py --out fp8.json     # needs the GPU
 
-DEST gets DeepGEMM, vLLM's CUDA ops cut down to their sm_90 machine code, and the vLLM Python
-definitions that the benchmark calls, over a few import stubs. That is vLLM's code: keep it out of
-version control.
+DEST gets DeepGEMM, vLLM's CUDA ops cut down to their sm_90 machine code, the vLLM Python
+definitions that the benchmark calls, over a few import stubs, and the sources of FlashInfer's two
+Hopper GEMMs. That is the peers' code: keep it out of version control.
 """
 
 import ast
 import re
-import shutil
 import struct
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from wheels import fetch
+from staging import copy_scripts, dest, fetch, stage_flashinfer
 
-work, cache = map(Path, sys.argv[1:])
-wheel = fetch(cache, "vllm", "0.35.0")
+wheel = fetch("vllm", "0.35.0")
 
 QUANT = "vllm/model_executor/layers/quantization/"
 DEEP_GEMM = "vllm/third_party/deep_gemm/"
@@ -140,14 +138,37 @@ def keep_sm90(library: Path) -> None:
 
 for member in wheel.namelist():
     if member.startswith(DEEP_GEMM) and not member.endswith("/"):
-        extract(member, work / "deep_gemm" / member.removeprefix(DEEP_GEMM))
+        extract(member, dest / "deep_gemm" / member.removeprefix(DEEP_GEMM))
     elif member.startswith(QUANT + "utils/configs/") and re.search("NVIDIA_H[12]00.*fp8", member):
-        extract(member, work / "configs" / Path(member).name)
+        extract(member, dest / "configs" / Path(member).name)
 
-cuda_ops = extract("vllm/_C_stable_libtorch.abi3.so", work / "vllm_ops.so")
-subprocess.check_call(["strip", cuda_ops, work / "deep_gemm/_C_extension.abi3.so"])
+cuda_ops = extract("vllm/_C_stable_libtorch.abi3.so", dest / "vllm_ops.so")
+subprocess.check_call(["strip", cuda_ops, dest / "deep_gemm/_C_extension.abi3.so"])
 keep_sm90(cuda_ops)
 
 parts = [STUBS, *(d for item in DEFINITIONS.items() for d in definitions(*item))]
-(work / "vllm_fp8.py").write_text("\n\n\n".join(parts) + "\n")
-shutil.copy(Path(__file__).with_name("fp8_peers.py"), work)
+(dest / "vllm_fp8.py").write_text("\n\n\n".join(parts) + "\n")
+
+TRTLLM = "csrc/nv_internal/tensorrt_llm"
+stage_flashinfer(
+    modules=["jit/gemm/fp8_blockscale"],
+    sources=[
+        "csrc/fp8_blockscale_gemm_sm90_binding.cu",
+        "csrc/fp8bs_gemm_decodem_sm90*.cu",
+        "csrc/fused_moe/cutlass_backend/deepgemm_jit_setup.cu",
+        "csrc/nv_internal/cpp/common/*",
+        f"{TRTLLM}/deep_gemm/*",
+        f"{TRTLLM}/kernels/cutlass_kernels/fp8_blockscale_gemm/*.cu",
+    ],
+    roots=[
+        "csrc/nv_internal",
+        "csrc/nv_internal/include",
+        f"{TRTLLM}/cutlass_extensions/include",
+        f"{TRTLLM}/kernels/cutlass_kernels",
+        f"{TRTLLM}/kernels/cutlass_kernels/include",
+        "cutlass/tools/util/include",
+        "cccl/cub",
+        "cccl/thrust",
+    ],
+)
+copy_scripts("fp8")

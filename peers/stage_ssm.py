@@ -11,62 +11,14 @@ are never launched. DEST holds the peers' code: keep it out of version control.
 The GPU machine needs torch, triton, numpy, packaging, jinja2, filelock, ninja and nvcc.
 """
 
-import posixpath
 import re
-import shutil
-import sys
-from fnmatch import fnmatch
-from pathlib import Path
-from zipfile import ZipFile
 
-from wheels import fetch
-
-dest, cache = map(Path, sys.argv[1:])
-vllm = fetch(cache, "vllm", "0.35.0")
-flashinfer = fetch(cache, "flashinfer-python", "0.7.8")
-tvm_ffi = fetch(cache, "apache-tvm-ffi", "0.1.16")
-
-
-def extract(wheel: ZipFile, *patterns: str, into: Path = dest) -> list[str]:
-    names = []
-    for pattern in patterns:
-        found = [n for n in wheel.namelist() if fnmatch(n, pattern) and not n.endswith("/")]
-        if not found:
-            sys.exit(f"{wheel.filename} holds no {pattern}")
-        names += found
-    wheel.extractall(into, names)
-    return names
-
-
-def extract_includes(wheel: ZipFile, sources: list[str], roots: list[str]) -> None:
-    """Extract every header of the wheel that `sources` can reach."""
-    # CuTe's extended wgmma shapes: megabytes, behind a macro that is not set.
-    known = {n for n in wheel.namelist() if not n.endswith("_ext.hpp")}
-    seen, todo = set(sources), list(sources)
-    while todo:
-        name = todo.pop()
-        text = wheel.read(name).decode(errors="replace")
-        headers = re.findall(r'^\s*#\s*include\s*[<"]([^>"]+)', text, re.MULTILINE)
-        headers += [f"cuda/std/{h}" for h in re.findall(r"CUDA_STD_HEADER\((\w+)\)", text)]
-        for header in headers:
-            for root in [posixpath.dirname(name), *roots]:
-                path = posixpath.normpath(f"{root}/{header}")
-                if path in known and path not in seen:
-                    seen.add(path)
-                    todo.append(path)
-    wheel.extractall(dest, seen)
-
-
-def stub(name: str, text: str = "") -> None:
-    path = dest / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text.lstrip("\n"))
-
+from staging import FLASHINFER_DATA, copy_scripts, dest, extract, fetch, stage_flashinfer, stub
 
 # ---------------------------------------------------------------------- vLLM
 ops = "vllm/model_executor/layers/mamba/ops"
 extract(
-    vllm,
+    fetch("vllm", "0.35.0"),
     *(
         f"{ops}/{module}.py"
         for module in [
@@ -146,50 +98,26 @@ stub("vllm/v1/attention/backends/recoverssm_metadata.py", "class RecoverSSMMetad
 stub("vllm/v1/worker/utils.py", "AttentionGroup = groups_with_metadata_builders = object\n")
 
 # ---------------------------------------------------------------- FlashInfer
-extract(
-    flashinfer,
-    *(
-        f"flashinfer/{module}.py"
-        for module in [
-            "_build_meta",
-            "version",
-            "compilation_context",
-            "jit/_cuda_architecture",
-            "jit/core",
-            "jit/cpp_ext",
-            "jit/env",
-            "jit/spdlog_patch",
-            "jit/utils",
-            "jit/mamba/__init__",
-            "jit/mamba/checkpointing_ssu",
-            "jit/mamba/selective_state_update",
-            "jit/mamba/seq_chunk_cumsum",
-            "mamba/checkpointing_ssu",
-            "mamba/selective_state_update",
-        ]
-    ),
-)
-data = "flashinfer/data"
-extract_includes(
-    flashinfer,
-    extract(
-        flashinfer,
-        f"{data}/csrc/checkpointing_ssu*",
-        f"{data}/csrc/selective_state_update*",
-        f"{data}/csrc/flashinfer_mamba_binding.cu",
-        # Reached through the toolkit's headers, which must not mix two CCCL versions.
-        f"{data}/cccl/libcudacxx/include/cuda/atomic",
-        f"{data}/cccl/libcudacxx/include/cuda/std/functional",
-    ),
-    [
-        f"{data}/{root}"
-        for root in ("include", "csrc", "cutlass/include", "cccl/libcudacxx/include")
+stage_flashinfer(
+    modules=[
+        "jit/mamba/__init__",
+        "jit/mamba/checkpointing_ssu",
+        "jit/mamba/selective_state_update",
+        "jit/mamba/seq_chunk_cumsum",
+        "mamba/checkpointing_ssu",
+        "mamba/selective_state_update",
     ],
+    sources=[
+        "csrc/checkpointing_ssu*",
+        "csrc/selective_state_update*",
+        "csrc/flashinfer_mamba_binding.cu",
+    ],
+    roots=[],
 )
 # checkpointing_ssu takes minutes to build. Drop the file that compiles it all a
 # second time, and the host's branches to the varlen and no-softplus kernels.
-stub(f"{data}/csrc/checkpointing_ssu_kernel_inst.cu")
-launcher = dest / data / "include/flashinfer/mamba/launch_checkpointing_ssu.cuh"
+stub(f"{FLASHINFER_DATA}/csrc/checkpointing_ssu_kernel_inst.cu")
+launcher = dest / FLASHINFER_DATA / "include/flashinfer/mamba/launch_checkpointing_ssu.cuh"
 text, count = re.subn(
     r"launch\w*\.template operator\(\)<(D_SPLIT, true|HEADS_PER_CTA, PNW, false)>\(\);",
     'FLASHINFER_CHECK(false, "left out by stage_ssm.py");',
@@ -198,16 +126,6 @@ text, count = re.subn(
 assert count == 2, "FlashInfer's launcher has changed"
 launcher.write_text(text, encoding="utf-8")
 
-stub(
-    "flashinfer/__init__.py",
-    """
-import sys
-from pathlib import Path
-
-# Appended, so that an installed apache-tvm-ffi wins over the staged one.
-sys.path.append(str(Path(__file__).parent.parent / "site"))
-""",
-)
 stub(
     "flashinfer/api_logging.py",
     """
@@ -255,16 +173,4 @@ stub(
 )
 stub("flashinfer/trace/templates/mamba.py", "selective_state_update_trace = None\n")
 
-extract(
-    tvm_ffi,
-    "tvm_ffi/*.py",
-    "tvm_ffi/core*.so",
-    "tvm_ffi/lib/*.so",
-    "tvm_ffi/include/*",
-    "*.dist-info/METADATA",
-    "*.dist-info/RECORD",
-    into=dest / "site",
-)
-
-for script in Path(__file__).parent.glob("ssm_*.py"):
-    shutil.copy(script, dest)
+copy_scripts("ssm")

@@ -23,8 +23,9 @@ peers() {
 }
 
 fp8_peers() {
-    peers fp8 --ops gemm quant_{tensor,token,group,group_colmajor} {rmsnorm,silu_mul}_quant_group \
-        --peers deepgemm deepgemm_no_pdl cublas vllm_{cutlass,triton,cuda} torch_compile "$@"
+    peers fp8 --ops gemm linear quant_{tensor,token,group,group_colmajor} \
+        {rmsnorm,silu_mul}_quant_group --peers deepgemm{,_no_pdl} cublas vllm_{cutlass,triton,cuda} \
+        torch_compile flashinfer{,_specialized} "$@"
 }
 
 ours=$(unpacked ferromamba)

@@ -81,7 +81,7 @@ fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
     let scripts = sh.read_dir("peers")?;
     let is_used = |script: &&PathBuf| {
         let name = script.file_name().unwrap_or_default().to_string_lossy();
-        name.contains(family) || name == "wheels.py"
+        name.contains(family) || name == "staging.py"
     };
     if modified(&archive) < scripts.iter().filter(is_used).filter_map(modified).max() {
         let wheels = tools::cache()?.join("wheels");
