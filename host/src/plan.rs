@@ -247,6 +247,12 @@ pub(crate) fn grid(argument: &'static str, factors: &[u32]) -> Result<u32> {
     Ok(blocks as u32)
 }
 
+/// How many clusters of `blocks` can have an SM for each block. SMs come in groups of an even size,
+/// which larger clusters than pairs do not fill.
+pub(crate) fn clusters_at_once(blocks: u32, multiprocessors: u32) -> u32 {
+    (multiprocessors - if blocks <= 2 { 0 } else { multiprocessors / 8 }) / blocks
+}
+
 /// Whether an array's rows are dense and start on multiples of `bytes`.
 pub(crate) fn has_aligned_rows<const RANK: usize>(array: &Array<RANK>, bytes: u64) -> bool {
     let (&last, outer) = array.stride_bytes.split_last().expect("an array has an axis");

@@ -208,14 +208,14 @@ kernels! {
     REPLAY_64_I8 = replay_64_i8(Step) => replay::run::<I8, 2>,
         in Replay64, 3 x decode::THREADS, shared ();
     REPLAY_64_E4M3 = replay_64_e4m3(Step) => replay::run::<E4M3, 2>,
-        in Replay64, 4 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared ();
 
     DECODE_128 = decode_hopper_128(Step) => plain::run::<128>,
         in Decode128, 4 x decode::THREADS, shared ();
     COMMIT_128_F32 = commit_128_f32(commit::Params) => commit::run::<F32, 4>,
         in Commit128, 3 x decode::THREADS, shared ();
     COMMIT_128_BF16 = commit_128_bf16(commit::Params) => commit::run::<BF16, 4>,
-        in Commit128, 4 x decode::THREADS, shared ();
+        in Commit128, 3 x decode::THREADS, shared ();
     COMMIT_128_F16 = commit_128_f16(commit::Params) => commit::run::<F16, 4>,
         in Commit128, 3 x decode::THREADS, shared ();
     COMMIT_128_I8 = commit_128_i8(commit::Params) => commit::run::<I8, 4>,
@@ -287,24 +287,28 @@ kernels! {
     MAXIMA = maxima(rowwise::hopper::Params) => rowwise::hopper::maxima,
         in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
 
-    NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 4, 7, true, false>,
-        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<8, 7>;
-    NARROW_16 = gemm_narrow_16(narrow::Params) => narrow::run::<16, 8, 7, true, false>,
-        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<16, 7>;
-    NARROW_32 = gemm_narrow_32(narrow::Params) => narrow::run::<32, 16, 6, true, false>,
-        in GemmNarrow, 3 x narrow::THREADS, shared narrow::Shared<32, 6>;
-    NARROW_64 = gemm_narrow_64(narrow::Params) => narrow::run::<64, 32, 6, true, false>,
-        in GemmNarrow, 2 x narrow::THREADS, shared narrow::Shared<64, 6>;
-    NARROW_8_FUSED = gemm_narrow_8_fused(narrow::Params) => narrow::run::<8, 4, 7, true, true>,
-        in GemmNarrow, 3 x narrow::FUSED_THREADS, shared narrow::Shared<8, 7>;
-    NARROW_8_BF16 = gemm_narrow_8_bf16(narrow::Params) => narrow::run::<8, 4, 7, false, false>,
-        in GemmBf16, 3 x narrow::THREADS, shared narrow::Shared<8, 7>;
-    NARROW_16_BF16 = gemm_narrow_16_bf16(narrow::Params) => narrow::run::<16, 8, 7, false, false>,
-        in GemmBf16, 3 x narrow::THREADS, shared narrow::Shared<16, 7>;
-    NARROW_32_BF16 = gemm_narrow_32_bf16(narrow::Params) => narrow::run::<32, 16, 6, false, false>,
-        in GemmBf16, 3 x narrow::THREADS, shared narrow::Shared<32, 6>;
-    NARROW_64_BF16 = gemm_narrow_64_bf16(narrow::Params) => narrow::run::<64, 32, 6, false, false>,
-        in GemmBf16, 2 x narrow::THREADS, shared narrow::Shared<64, 6>;
+    NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 64, 4, 7, true, false>,
+        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<8, 64, 7>;
+    NARROW_16 = gemm_narrow_16(narrow::Params) => narrow::run::<16, 64, 8, 7, true, false>,
+        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<16, 64, 7>;
+    NARROW_32 = gemm_narrow_32(narrow::Params) => narrow::run::<32, 64, 16, 6, true, false>,
+        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<32, 64, 6>;
+    NARROW_64 = gemm_narrow_64(narrow::Params) => narrow::run::<64, 64, 32, 6, true, false>,
+        in GemmNarrow, 2 x narrow::threads(64, false), shared narrow::Shared<64, 64, 6>;
+    NARROW_64X192 = gemm_narrow_64x192(narrow::Params) => narrow::run::<64, 192, 32, 6, true, false>,
+        in GemmNarrow, 1 x narrow::threads(192, false), shared narrow::Shared<64, 192, 6>;
+    NARROW_8_FUSED = gemm_narrow_8_fused(narrow::Params) => narrow::run::<8, 64, 4, 7, true, true>,
+        in GemmNarrow, 3 x narrow::threads(64, true), shared narrow::Shared<8, 64, 7>;
+    NARROW_8_BF16 = gemm_narrow_8_bf16(narrow::Params) => narrow::run::<8, 64, 4, 7, false, false>,
+        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<8, 64, 7>;
+    NARROW_16_BF16 = gemm_narrow_16_bf16(narrow::Params) => narrow::run::<16, 64, 8, 7, false, false>,
+        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<16, 64, 7>;
+    NARROW_32_BF16 = gemm_narrow_32_bf16(narrow::Params) => narrow::run::<32, 64, 16, 6, false, false>,
+        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<32, 64, 6>;
+    NARROW_64_BF16 = gemm_narrow_64_bf16(narrow::Params) => narrow::run::<64, 64, 32, 6, false, false>,
+        in GemmBf16, 2 x narrow::threads(64, false), shared narrow::Shared<64, 64, 6>;
+    NARROW_64X192_BF16 = gemm_narrow_64x192_bf16(narrow::Params) => narrow::run::<64, 192, 32, 6, false, false>,
+        in GemmBf16, 1 x narrow::threads(192, false), shared narrow::Shared<64, 192, 6>;
 
     WIDE_128X64 = gemm_wide_128x64(wide::Params) => wide::run::<128, 64, 32, 8, true>,
         in GemmWide, 1 x wide::THREADS, shared wide::Shared<128, 64, 8>;

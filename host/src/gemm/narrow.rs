@@ -6,35 +6,56 @@ use ferromamba_kernels::ops::gemm::{Problem, narrow};
 
 use super::{encode, is_scaled};
 use crate::driver::Launch;
-use crate::plan::grid;
+use crate::plan::{clusters_at_once, grid};
 use crate::{Device, Result};
 
-const FEATURES: u32 = narrow::FEATURES as u32;
 /// A block needs this many blocks of K for splitting to pay for the reduction.
 const MIN_K_BLOCKS: u32 = 4;
 
 struct Variant {
-    tokens: u32,
+    /// Tokens and features.
+    tile: [u32; 2],
     e4m3: &'static Kernel<narrow::Params>,
     bf16: &'static Kernel<narrow::Params>,
 }
 
 static VARIANTS: [Variant; 4] = [
-    Variant { tokens: 8, e4m3: &entry::NARROW_8, bf16: &entry::NARROW_8_BF16 },
-    Variant { tokens: 16, e4m3: &entry::NARROW_16, bf16: &entry::NARROW_16_BF16 },
-    Variant { tokens: 32, e4m3: &entry::NARROW_32, bf16: &entry::NARROW_32_BF16 },
-    Variant { tokens: 64, e4m3: &entry::NARROW_64, bf16: &entry::NARROW_64_BF16 },
+    Variant { tile: [8, 64], e4m3: &entry::NARROW_8, bf16: &entry::NARROW_8_BF16 },
+    Variant { tile: [16, 64], e4m3: &entry::NARROW_16, bf16: &entry::NARROW_16_BF16 },
+    Variant { tile: [32, 64], e4m3: &entry::NARROW_32, bf16: &entry::NARROW_32_BF16 },
+    Variant { tile: [64, 64], e4m3: &entry::NARROW_64, bf16: &entry::NARROW_64_BF16 },
 ];
+/// For when the last of those has more tiles than fit on the device at once.
+static BROAD: Variant =
+    Variant { tile: [64, 192], e4m3: &entry::NARROW_64X192, bf16: &entry::NARROW_64X192_BF16 };
+
+impl Variant {
+    fn tiles(&self, problem: &Problem) -> Result<u32> {
+        grid("out", &[problem.m.div_ceil(self.tile[0]), problem.n.div_ceil(self.tile[1])])
+    }
+
+    fn choose(problem: &Problem, multiprocessors: u32) -> Result<&'static Self> {
+        let [fewer @ .., most] = &VARIANTS;
+        Ok(match fewer.iter().find(|variant| problem.m <= variant.tile[0]) {
+            Some(variant) => variant,
+            None if most.tiles(problem)? > most.e4m3.entry.resident_blocks * multiprocessors => {
+                &BROAD
+            }
+            None => most,
+        })
+    }
+}
 
 /// The number of tokens from which the wide kernel is faster, for `n` features.
 pub fn threshold(device: &Device, n: usize) -> usize {
-    let fills_device = 4 * n.div_ceil(narrow::FEATURES) >= 3 * device.info().multiprocessors;
+    let fills_device = 4 * n.div_ceil(narrow::SLAB as usize) >= 3 * device.info().multiprocessors;
     if fills_device { 65 } else { 129 }
 }
 
 /// The most blocks for each tile that still leave every block of the grid an SM to itself.
 fn split(tiles: u32, k_blocks: u32, multiprocessors: u32) -> u32 {
-    (multiprocessors / tiles).min(k_blocks / MIN_K_BLOCKS).clamp(1, narrow::MAX_SPLIT)
+    let most = (k_blocks / MIN_K_BLOCKS).min(narrow::MAX_SPLIT);
+    (2..=most).rev().find(|&split| tiles <= clusters_at_once(split, multiprocessors)).unwrap_or(1)
 }
 
 /// 16-bit activations for the kernel to quantise itself, and whether to round their scales up.
@@ -48,15 +69,15 @@ pub fn launch(
     forced_split: Option<u32>,
     fused: Option<Fused>,
 ) -> Result<Launch> {
-    let (Problem { m, n, k, .. }, [.., widest]) = (problem, &VARIANTS);
-    let variant = VARIANTS.iter().find(|variant| m <= variant.tokens).unwrap_or(widest);
-    let tiles = grid("out", &[m.div_ceil(variant.tokens), n.div_ceil(FEATURES)])?;
-    let split = forced_split
-        .unwrap_or_else(|| split(tiles, problem.k_blocks(), device.info().multiprocessors as u32));
+    let (Problem { m, n, k, .. }, multiprocessors) =
+        (problem, device.info().multiprocessors as u32);
+    let variant = Variant::choose(&problem, multiprocessors)?;
+    let ([tokens, features], tiles) = (variant.tile, variant.tiles(&problem)?);
+    let split = forced_split.unwrap_or_else(|| split(tiles, problem.k_blocks(), multiprocessors));
 
     let mut params = narrow::Params {
         activations: TensorMap::ABSENT,
-        weights: encode(device, &problem.weights, [n, k], FEATURES)?,
+        weights: encode(device, &problem.weights, [n, k], features)?,
         problem,
         unquantized: Array::ABSENT,
         ue8m0: false,
@@ -67,7 +88,7 @@ pub fn launch(
             (Array::ABSENT, Array::ABSENT);
         &entry::NARROW_8_FUSED
     } else {
-        params.activations = encode(device, &problem.activations, [m, k], variant.tokens)?;
+        params.activations = encode(device, &problem.activations, [m, k], tokens)?;
         if is_scaled(&problem) { variant.e4m3 } else { variant.bf16 }
     };
     Ok(Launch::new(kernel, grid("out", &[tiles, split])?, params).in_clusters_of(split).early())

@@ -4,7 +4,7 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::schedule::Packing;
 use ferromamba_kernels::ops::ssd::decode::{
-    Form, LANE_ROWS, MAX_TOKENS, SLABS, STRIP, Step, plain,
+    Form, LANE_ROWS, MAX_TOKENS, SLABS, STRIP, Step, WARPS, plain,
 };
 use ferromamba_kernels::ops::ssd::{Problem, Sizes};
 use ferromamba_kernels::ops::state::dither::Key;
@@ -130,6 +130,7 @@ impl<'a> Decode<'a> {
                     step.splits_strips = all * SLABS <= multiprocessors * WARPS_PER_MULTIPROCESSOR;
                     strips * if step.splits_strips { SLABS as u32 } else { 1 }
                 };
+                step.early_blocks = early_blocks(&step, warps);
                 Launch::new(hopper_kernel(&step), warp_grid(&[rows, heads, warps])?, step).early()
             }
         };
@@ -212,6 +213,7 @@ impl<'a> Decode<'a> {
             accepts_all: self.accept_all,
             warp_rows: 0,
             splits_strips: false,
+            early_blocks: 0,
         };
         Ok((step, next_dither))
     }
@@ -246,6 +248,15 @@ fn warp_rows(step: &Step, multiprocessors: usize) -> u32 {
         .map(|parts| parts * part)
         .find(fits)
         .unwrap_or(part)
+}
+
+/// How many blocks prefetch their states, given the warps that a head has.
+fn early_blocks(step: &Step, warps: u32) -> u32 {
+    /// More than this slows the prior kernel by as much as it saves. Measured on an H200.
+    const EARLY_BYTES: usize = 4 << 20;
+    let Problem { sizes, pool, .. } = &step.problem;
+    let head_bytes = (sizes.headdim * sizes.dstate) as usize * pool.states.dtype.size_bytes();
+    (EARLY_BYTES * warps as usize / (head_bytes * WARPS as usize)) as u32
 }
 
 fn hopper_kernel(step: &Step) -> &'static Kernel<Step> {

@@ -9,11 +9,11 @@ use ferromamba_kernels::tile::ragged;
 use super::{by_dstate, is_tuned_shape};
 use crate::driver::Launch;
 use crate::error::require;
-use crate::plan::{Verdict, decline_unless, grid, suits_tma};
+use crate::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
-const SILENT_COST: f64 = 0.6;
+const SILENT_COST: f64 = 0.47;
 /// Splitting pays from this many chunks in the mean sequence.
 const MIN_SPLIT_CHUNKS: u32 = 4;
 
@@ -36,12 +36,7 @@ fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)
     let (with_tail, items) =
         (grid("state_indices", &[packing.rows(), heads, strips])?, packing.batch * heads * strips);
     let is_long = items > 0 && packing.tokens / packing.batch >= MIN_SPLIT_CHUNKS * hopper::CHUNK;
-    // A GPU's SMs come in groups of an even size, so only pairs can fill it.
-    let fits = |parts: &u32| {
-        is_long
-            && items
-                <= (multiprocessors - if *parts == 2 { 0 } else { multiprocessors / 8 }) / parts
-    };
+    let fits = |&parts: &u32| is_long && items <= clusters_at_once(parts, multiprocessors);
     let parts = (2..=MAX_PARTS as u32).rev().find(fits).unwrap_or(1);
     let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
     let blocks =

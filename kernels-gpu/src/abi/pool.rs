@@ -115,6 +115,17 @@ impl Pages {
         Cursor { live: cursor.live.min(self.window), ..cursor }
     }
 
+    /// As [`Self::cursor`], as a hint while a prior kernel may still be moving it.
+    ///
+    /// # Safety
+    /// As for [`Self::cursor`].
+    #[inline(always)]
+    pub unsafe fn likely_cursor(&self, index: u32) -> Cursor {
+        // SAFETY: the caller's promise.
+        let [start, live] = [0, 4].map(|field| unsafe { memory::peek(self.page(index) + field) });
+        Cursor { start, live: live.min(self.window), ..Cursor::default() }
+    }
+
     /// Moves a cursor, leaving its count of readers alone.
     ///
     /// # Safety

@@ -26,16 +26,20 @@ pub fn arrive(barrier: u32) {
     )
 }
 
-/// Arrives at the barrier of the cluster's block `rank`.
+/// Arrives at the barrier of the cluster's block `rank`, if `wanted`. It does not branch, which would
+/// make `ptxas` doubt that the warp stays together.
 #[inline(always)]
-pub fn arrive_at(barrier: u32, rank: u32) {
+pub fn arrive_at_if(wanted: bool, barrier: u32, rank: u32) {
     instruction!(
         ptx: effect!(
-            "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {}, {};
-                mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
-            in(reg32) barrier, in(reg32) rank
+            "{{ .reg .b32 remote; .reg .pred wanted; setp.ne.u32 wanted, {2}, 0;
+                mapa.shared::cluster.u32 remote, {0}, {1};
+                @wanted mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
+            in(reg32) barrier, in(reg32) rank, in(reg32) u32::from(wanted)
         ),
-        model: mbarrier::arrive(barrier, rank, 0),
+        model: if wanted {
+            mbarrier::arrive(barrier, rank, 0)
+        },
     )
 }
 

@@ -133,7 +133,19 @@ pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
     if wanted { unsafe { load(address) } } else { T::zeroed() }
 }
 
-/// Starts bringing the line that holds `address` into L2.
+/// Reads a word that a prior kernel may still be writing, so it serves only as a hint.
+///
+/// # Safety
+/// The address must be readable and aligned to 4.
+#[inline(always)]
+pub unsafe fn peek(address: u64) -> u32 {
+    instruction!(
+        ptx: value!(reg32, "ld.relaxed.gpu.global.b32 {}, [{}];", in(reg64) address),
+        model: global::peek(address),
+    )
+}
+
+/// Starts bringing the line that holds `address` into L2, which needs no wait for prior kernels.
 ///
 /// # Safety
 /// The address must be readable.
@@ -141,7 +153,7 @@ pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
 pub unsafe fn prefetch(address: u64) {
     instruction!(
         ptx: effect!("prefetch.global.L2 [{}];", in(reg64) address),
-        model: _ = global::load::<u8>(address),
+        model: _ = global::peek::<u8>(address),
     )
 }
 

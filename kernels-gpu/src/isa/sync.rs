@@ -40,7 +40,8 @@ pub fn fence_async_proxy() {
 }
 
 /// Waits until the kernels before this one have finished and their writes are visible. A kernel
-/// that is launched early must do this before it touches global memory. Hopper only.
+/// that is launched early must do this before it touches global memory, but for hints to L2.
+/// Hopper only.
 #[inline(always)]
 pub fn wait_for_prior_kernels() {
     instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use crate::abi::{Array, Fault, Lookup, Pool, Status};
 use crate::isa::thread::{self, WARP};
-use crate::isa::warp;
+use crate::isa::{memory, warp};
 
 /// How tokens are packed into rows, and where the rows' states are.
 #[repr(C)]
@@ -48,6 +48,26 @@ impl Packing {
     #[inline(always)]
     pub(super) fn is_decode(&self) -> bool {
         self.max_tokens > 0
+    }
+
+    /// Asks L2 for the first rows' entries in every table. A whole warp calls this.
+    ///
+    /// # Safety
+    /// This must be as its fields say.
+    #[inline(always)]
+    pub(super) unsafe fn prefetch(&self) {
+        let row = 8 * thread::lane();
+        let prefetch = |table: &Array<1>| {
+            if row < self.batch && table.is_present() {
+                // SAFETY: the caller's promise.
+                unsafe { memory::prefetch(table.at([row])) };
+            }
+        };
+        prefetch(&self.cu_seqlens);
+        prefetch(&self.sources);
+        prefetch(&self.destinations);
+        prefetch(&self.has_initial_states);
+        prefetch(&self.cu_snapshots);
     }
 
     /// Where a row's tokens start and end, unchecked.

@@ -93,7 +93,7 @@ impl Smem<Barrier> {
     #[inline(always)]
     pub fn arrive_as_warp(self) {
         warp::sync();
-        if thread::lane() == 0 {
+        if warp::elect() {
             mbarrier::arrive(self.address());
         }
     }
@@ -102,8 +102,7 @@ impl Smem<Barrier> {
     /// as it does in waiting for a product.
     #[inline(always)]
     pub fn arrive_in_cluster(self) {
-        if thread::lane() < thread::cluster_blocks() {
-            mbarrier::arrive_at(self.address(), thread::lane());
-        }
+        let lane = thread::lane();
+        mbarrier::arrive_at_if(lane < thread::cluster_blocks(), self.address(), lane);
     }
 }

@@ -31,5 +31,6 @@ pub fn silu(x: f32) -> f32 {
 #[inline(always)]
 pub fn bf16_with_residue(pair: [f32; 2]) -> [u32; 2] {
     let rounded = math::pack_bf16(pair);
-    [rounded, math::pack_bf16([0, 1].map(|i| pair[i] - math::unpack_bf16(rounded)[i]))]
+    let [first, second] = math::unpack_bf16(rounded);
+    [rounded, math::pack_bf16([pair[0] - first, pair[1] - second])]
 }

@@ -8,6 +8,15 @@ use crate::emulator::machine::{self, Machine, require};
 
 /// A pointer to `bytes` bytes that the kernel may touch.
 pub fn checked(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mut u8 {
+    require!(
+        machine.threads[machine.current].may_touch_global,
+        "it touches global memory before waiting for the prior kernels"
+    );
+    allocated(machine, address, bytes, align)
+}
+
+/// A pointer to `bytes` bytes that exist, which is all that a hint needs.
+pub fn allocated(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mut u8 {
     let is_inside =
         |range: &core::ops::Range<u64>| range.contains(&address) && bytes <= range.end - address;
     require!(
@@ -15,10 +24,6 @@ pub fn checked(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mut 
         "{bytes} bytes at {address:#x} are outside every allocation"
     );
     require!(address.is_multiple_of(align), "{address:#x} is not aligned to {align}");
-    require!(
-        machine.threads[machine.current].may_touch_global,
-        "it touches global memory before waiting for the prior kernels"
-    );
     ptr::with_exposed_provenance_mut(address as usize)
 }
 
@@ -30,6 +35,12 @@ fn pointer<T>(address: u64) -> *mut T {
 pub fn load<T: Pod>(address: u64) -> T {
     // SAFETY: the pointer is aligned and inside an allocation that only this launch is using.
     unsafe { pointer::<T>(address).read() }
+}
+
+pub fn peek<T: Pod>(address: u64) -> T {
+    let size = size_of::<T>() as u64;
+    // SAFETY: as for `load`.
+    unsafe { machine::with(|machine| allocated(machine, address, size, size)).cast::<T>().read() }
 }
 
 pub fn store<T: Pod>(address: u64, value: T) {

@@ -163,7 +163,7 @@ pub fn prefetch(map: &TensorMap, at: &[u32]) {
 
 pub fn prefetch_range(address: u64, bytes: u32) {
     require!(bytes.is_multiple_of(16), "a prefetch of {bytes} bytes");
-    machine::with(|machine| global::checked(machine, address, bytes.into(), 16));
+    machine::with(|machine| global::allocated(machine, address, bytes.into(), 16));
 }
 
 pub fn store(map: &TensorMap, at: &[u32], from: u32) {

@@ -1,17 +1,18 @@
 //! The product for few tokens, whose time is that of streaming the weights.
 //!
 //! It computes `outᵀ = W Aᵀ`: weights fill `wgmma`'s 64 rows, and tokens its columns, in steps of 8.
-//! A block takes 64 features. The blocks of a cluster split K, and then add up their sums in rank
-//! order, each reading a share from the others' shared memory.
+//! A block has a warpgroup for each 64 of its features. They share the activations, which with many
+//! tokens are as much to load as one warpgroup's weights. The blocks of a cluster split K, and then
+//! add up their sums in rank order, each reading a share from the others' shared memory.
 //!
-//! | Warps | Job |
+//! | Warps, in order | Job |
 //! |---|---|
-//! | 0 to 3 | the products |
-//! | 4 | TMA loads of the operands |
-//! | 5 | copies of the scales |
-//! | 6 to 9 | if fused: quantise 16-bit activations straight into the stages |
+//! | 4 or 12 | the products |
+//! | 1 | TMA loads of the operands |
+//! | 1 | copies of the scales |
+//! | 4, if fused | quantise 16-bit activations straight into the stages |
 //!
-//! Several blocks fit on an SM, so the next launch sets itself up while this one finishes.
+//! Where several blocks fit on an SM, the next launch sets itself up while this one finishes.
 
 use core::ops::Range;
 
@@ -27,24 +28,23 @@ use crate::tile::pipeline::{Barrier, Turn};
 use crate::tile::product::InFlight;
 use crate::tile::{Smem, Tile, reduce, shared_layout};
 
-/// Threads in a block.
-pub const THREADS: u32 = WARPGROUP + 2 * WARP;
-/// Threads in a block that also quantises.
-pub const FUSED_THREADS: u32 = THREADS + QUANTIZER_WARPS * WARP;
-/// Features that a block takes.
-pub const FEATURES: usize = 64;
+/// Features that a warpgroup takes.
+pub const SLAB: u32 = 64;
 /// The most blocks that split K.
 pub const MAX_SPLIT: u32 = 8;
 /// The most tokens that the kernel can quantise itself.
 pub const MAX_FUSED_TOKENS: u32 = 2;
 
-const LOADER_WARP: u32 = 4;
-const SCALES_WARP: u32 = 5;
 const QUANTIZER_WARPS: u32 = 4;
 const MATH_BARRIER: u32 = 1;
 
-/// A block's sums for one token, with padding that spreads tokens over the banks.
-type TokenSums = [f32; FEATURES + 4];
+/// A warpgroup's sums for one token, with padding that spreads tokens over the banks.
+type TokenSums = [f32; SLAB as usize + 4];
+
+/// Threads in a block that takes this many features.
+pub const fn threads(features: u32, is_fused: bool) -> u32 {
+    features / SLAB * WARPGROUP + (2 + if is_fused { QUANTIZER_WARPS } else { 0 }) * WARP
+}
 
 /// The kernel's parameter. The maps are those of [`super::map_spec`].
 #[repr(C)]
@@ -52,7 +52,7 @@ type TokenSums = [f32; FEATURES + 4];
 pub struct Params {
     /// Boxes have a tile's tokens. Absent if fused.
     pub activations: TensorMap,
-    /// Boxes have [`FEATURES`] rows.
+    /// Boxes have a tile's features.
     pub weights: TensorMap,
     /// The call. If fused, it has no activations and no scales for them.
     pub problem: Problem,
@@ -63,7 +63,7 @@ pub struct Params {
 }
 
 shared_layout! {
-    struct Layout<const TOKENS: usize, const STAGES: usize> {
+    struct Layout<const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
         /// Afterwards, the block's sums.
         operands: [Operands<TOKENS, FEATURES>; STAGES],
         scales: [Scales<TOKENS>; STAGES],
@@ -74,10 +74,12 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const TOKENS: usize, const STAGES: usize>(Layout<TOKENS, STAGES>);
+pub struct Shared<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
+    Layout<TOKENS, FEATURES, STAGES>,
+);
 
-/// The kernel, for tiles of `TOKENS` tokens. `REGISTERS` is half of that. The grid has a cluster
-/// for each tile. The operands are e4m3 if `SCALED`, and bf16 if not.
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `TOKENS`. The grid has a
+/// cluster for each tile. The operands are e4m3 if `SCALED`, and bf16 if not.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with no size 0, `n` and `k` multiples of 8, and the
@@ -85,6 +87,7 @@ pub struct Shared<const TOKENS: usize, const STAGES: usize>(Layout<TOKENS, STAGE
 #[inline(always)]
 pub unsafe fn run<
     const TOKENS: usize,
+    const FEATURES: usize,
     const REGISTERS: usize,
     const STAGES: usize,
     const SCALED: bool,
@@ -96,11 +99,13 @@ pub unsafe fn run<
 {
     const {
         assert!(
-            size_of::<[TokenSums; TOKENS]>() <= size_of::<[Operands<TOKENS, FEATURES>; STAGES]>()
+            size_of::<[TokenSums; TOKENS]>() * FEATURES / SLAB as usize
+                <= size_of::<[Operands<TOKENS, FEATURES>; STAGES]>()
         )
     };
-    let (problem, shared) = (&params.problem, Smem::<Layout<TOKENS, STAGES>>::whole());
-    let warp = warp::uniform(thread::index() / WARP);
+    let (problem, shared) = (&params.problem, Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole());
+    let (warp, math_warps) =
+        (warp::uniform(thread::index() / WARP), FEATURES as u32 / SLAB * WARPGROUP / WARP);
     let (rank, split) = (thread::cluster_rank(), thread::cluster_blocks());
     let (tile, down) = (thread::block() / split, problem.m.div_ceil(TOKENS as u32));
     let corner =
@@ -110,9 +115,9 @@ pub unsafe fn run<
     shared.scales().init();
     if thread::index() == WARP {
         shared.loaded().init(if SCALED { 1 + WARP + u32::from(FUSED) } else { 1 });
-        shared.drained().init(WARPGROUP / WARP);
+        shared.drained().init(math_warps);
         mbarrier::fence_init();
-    } else if warp == LOADER_WARP && warp::elect() {
+    } else if warp == math_warps && warp::elect() {
         if !FUSED {
             tma::prefetch_map(&params.activations);
         }
@@ -124,27 +129,74 @@ pub unsafe fn run<
 
     // SAFETY: the caller's promise.
     unsafe {
-        if warp < LOADER_WARP {
-            shared
-                .multiply::<REGISTERS, SCALED>(k_blocks.end - k_blocks.start, Seat::in_warp(warp));
-        } else if warp == LOADER_WARP {
+        if warp < math_warps {
+            let slab = Slab::new::<FEATURES>(corner, warp);
+            shared.multiply::<REGISTERS, SCALED>(k_blocks.end - k_blocks.start, slab);
+        } else if warp == math_warps {
             shared.load_operands::<FUSED>(params, corner, k_blocks, depth(SCALED));
-        } else if SCALED && warp == SCALES_WARP {
+        } else if SCALED && warp == math_warps + 1 {
             shared.load_scales(problem, corner, k_blocks);
         } else if FUSED {
-            shared.quantize(params, k_blocks, warp - SCALES_WARP - 1);
+            shared.quantize(params, k_blocks, warp - math_warps - 2);
         }
-        sync::cluster_ordered();
-        shared.store_outputs(problem, corner);
+        if split == 1 {
+            sync::block();
+            shared.store_outputs(problem, corner, 1, Smem::load);
+        } else {
+            sync::cluster_ordered();
+            shared.store_outputs(problem, corner, split, |own| sum_over_cluster(own, split));
+            // A block must outlive its peers' reads of its sums.
+            sync::cluster();
+        }
     }
-    // A block must outlive its peers' reads of its sums.
-    sync::cluster();
 }
 
-impl<const TOKENS: usize, const STAGES: usize> Smem<Layout<TOKENS, STAGES>> {
+/// The sum of what each block of the cluster has in this place, in rank order.
+#[inline(always)]
+fn sum_over_cluster(own: Smem<[f32; 4]>, split: u32) -> [f32; 4] {
+    let mut shares = [[0.0; 4]; MAX_SPLIT as usize];
+    for rank in 0..MAX_SPLIT {
+        if rank < split {
+            shares[rank as usize] = own.load_of(rank);
+        }
+    }
+    [0, 1, 2, 3].map(|i| {
+        let mut sum = shares[0][i];
+        for rank in 1..MAX_SPLIT as usize {
+            sum += shares[rank][i];
+        }
+        sum
+    })
+}
+
+/// A math thread's place in its block.
+#[derive(Clone, Copy)]
+struct Slab {
+    /// Its warpgroup.
+    index: u32,
+    /// Which of a stage's two scales is its weights'.
+    scale: u32,
+    seat: Seat,
+}
+
+impl Slab {
     #[inline(always)]
-    fn sums(self) -> Smem<[TokenSums; TOKENS]> {
-        self.operands().offset(0)
+    fn new<const FEATURES: usize>(corner: Corner, warp: u32) -> Self {
+        let index = if FEATURES as u32 == SLAB { 0 } else { warp * WARP / WARPGROUP };
+        Self {
+            index,
+            scale: (corner.feature % BLOCK + index * SLAB) / BLOCK,
+            seat: Seat::in_warp(warp),
+        }
+    }
+}
+
+impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<TOKENS, FEATURES, STAGES>>
+{
+    #[inline(always)]
+    fn sums(self, slab: u32) -> Smem<[TokenSums; TOKENS]> {
+        self.operands().offset::<[_; 0]>(0).at(slab)
     }
 
     /// # Safety
@@ -247,13 +299,18 @@ impl<const TOKENS: usize, const STAGES: usize> Smem<Layout<TOKENS, STAGES>> {
         self,
         sums: &mut [f32; REGISTERS],
         turn: Turn<STAGES>,
+        slab: Slab,
     ) -> InFlight<'_, REGISTERS>
     where
         [f32; REGISTERS]: Accumulator,
     {
         self.loaded().wait(turn);
         let operands = self.operands().at(turn.stage());
-        start_block::<SCALED, _, _, _>(sums, operands.weights(), operands.activations())
+        start_block::<SCALED, _, _, _>(
+            sums,
+            operands.weights().rows_from(slab.index * SLAB),
+            operands.activations(),
+        )
     }
 
     /// Scales and adds a stage's product, while `LATER` others are in flight.
@@ -263,10 +320,10 @@ impl<const TOKENS: usize, const STAGES: usize> Smem<Layout<TOKENS, STAGES>> {
         sums: &mut [f32; REGISTERS],
         product: InFlight<'_, REGISTERS>,
         turn: Turn<STAGES>,
-        seat: Seat,
+        Slab { scale, seat, .. }: Slab,
     ) {
         let scales = self.scales().at(turn.stage());
-        let weight_scale = scales.weights().at(0).load();
+        let weight_scale = scales.weights().at(scale).load();
         let mut by_token = [[0.0; 2]; REGISTERS];
         for pair in 0..REGISTERS / 4 {
             by_token[pair] = scales.tokens().at(seat.column(2 * pair)).offset(0).load();
@@ -280,75 +337,77 @@ impl<const TOKENS: usize, const STAGES: usize> Smem<Layout<TOKENS, STAGES>> {
 
     /// Leaves the block's sums in shared memory, by token.
     #[inline(always)]
-    fn multiply<const REGISTERS: usize, const SCALED: bool>(self, k_blocks: u32, seat: Seat)
+    fn multiply<const REGISTERS: usize, const SCALED: bool>(self, k_blocks: u32, slab: Slab)
     where
         [f32; REGISTERS]: Accumulator,
     {
         let (mut sums, mut turn, mut left) =
             ([0.0; REGISTERS], Turn::FIRST, warp::uniform(k_blocks));
-        // Two blocks at a time, so that the second's product hides the first's latency.
-        while SCALED && left >= 2 {
+        // A lone warpgroup takes two blocks at a time, so that one product hides the other's latency.
+        while SCALED && FEATURES as u32 == SLAB && left >= 2 {
             let (turns, [mut first, mut second]) =
                 ([turn, turn.next()], [wgmma::unset(), wgmma::unset()]);
             let (first, second) = (
-                self.start::<_, true>(&mut first, turns[0]),
-                self.start::<_, true>(&mut second, turns[1]),
+                self.start::<_, true>(&mut first, turns[0], slab),
+                self.start::<_, true>(&mut second, turns[1], slab),
             );
-            self.add::<_, 1>(&mut sums, first, turns[0], seat);
-            self.add::<_, 0>(&mut sums, second, turns[1], seat);
+            self.add::<_, 1>(&mut sums, first, turns[0], slab);
+            self.add::<_, 0>(&mut sums, second, turns[1], slab);
             (turn, left) = (turns[1].next(), left - 2);
         }
-        if SCALED && left == 1 {
-            self.add::<_, 0>(
-                &mut sums,
-                self.start::<_, true>(&mut wgmma::unset(), turn),
-                turn,
-                seat,
-            );
-        }
-        while !SCALED && left > 0 {
-            self.start::<_, false>(&mut sums, turn).wait::<0>();
-            self.drained().of(turn).arrive_as_warp();
+        while warp::uniform(left) > 0 {
+            if SCALED {
+                let mut partial = wgmma::unset();
+                self.add::<_, 0>(
+                    &mut sums,
+                    self.start::<_, true>(&mut partial, turn, slab),
+                    turn,
+                    slab,
+                );
+            } else {
+                self.start::<_, false>(&mut sums, turn, slab).wait::<0>();
+                self.drained().of(turn).arrive_as_warp();
+            }
             (turn, left) = (turn.next(), left - 1);
         }
         // The sums overwrite the stages, which the other warps may still be reading.
-        sync::named(MATH_BARRIER, WARPGROUP);
+        sync::named(MATH_BARRIER, FEATURES as u32 / SLAB * WARPGROUP);
+        let (own, seat) = (self.sums(slab.index), slab.seat);
         for i in 0..REGISTERS {
-            self.sums().at(seat.column(i / 2) + i as u32 % 2).at(seat.row(i / 2)).store(sums[i]);
+            own.at(seat.column(i / 2) + i as u32 % 2).at(seat.row(i / 2)).store(sums[i]);
         }
     }
 
-    /// Adds up the cluster's sums, four features a thread, and stores this block's share.
+    /// Stores this block's share of the tile, four features a thread. `total` reads their sums.
     ///
     /// # Safety
     /// As for [`run`].
     #[inline(always)]
-    unsafe fn store_outputs(self, problem: &Problem, corner: Corner) {
-        const LANES: u32 = FEATURES as u32 / 4;
-        let (split, tokens_at_once) = (thread::cluster_blocks(), thread::threads() / LANES);
-        let own_feature = thread::index() % LANES * 4;
+    unsafe fn store_outputs(
+        self,
+        problem: &Problem,
+        corner: Corner,
+        split: u32,
+        total: impl Fn(Smem<[f32; 4]>) -> [f32; 4],
+    ) {
+        // Threads past the last whole token have none.
+        let lanes = FEATURES as u32 / 4;
+        let tokens_at_once = thread::threads() / lanes;
+        let (own_token, own_feature) = (thread::index() / lanes, thread::index() % lanes * 4);
         let feature = corner.feature + own_feature;
         // SAFETY: the caller's promise.
         let affine = [0, 1, 2, 3].map(|i| unsafe { problem.affine(feature + i) });
-        let tokens =
-            if feature < problem.n { (problem.m - corner.token).min(TOKENS as u32) } else { 0 };
+        let tokens = if feature < problem.n && own_token < tokens_at_once {
+            (problem.m - corner.token).min(TOKENS as u32)
+        } else {
+            0
+        };
 
-        let mut token = thread::index() / LANES * split + thread::cluster_rank();
+        let mut token = own_token * split + thread::cluster_rank();
         while token < tokens {
-            let mut shares = [[0.0; 4]; MAX_SPLIT as usize];
-            for rank in 0..MAX_SPLIT {
-                if rank < split {
-                    shares[rank as usize] =
-                        self.sums().at(token).at(own_feature).offset(0).load_of(rank);
-                }
-            }
-            let [a, b, c, d] = [0, 1, 2, 3].map(|i| {
-                let mut sum: f32 = shares[0][i];
-                for rank in 1..MAX_SPLIT as usize {
-                    sum += shares[rank][i];
-                }
-                math::fma(sum, affine[i].0, affine[i].1)
-            });
+            let sums =
+                total(self.sums(own_feature / SLAB).at(token).at(own_feature % SLAB).offset(0));
+            let [a, b, c, d] = [0, 1, 2, 3].map(|i| math::fma(sums[i], affine[i].0, affine[i].1));
             let packed = [pack(problem.out.dtype, [a, b]), pack(problem.out.dtype, [c, d])];
             // SAFETY: the token and the four features exist, and the caller's promise aligns them.
             unsafe { memory::store(problem.out.at([corner.token + token, feature]), packed) };

@@ -255,6 +255,8 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
             }
             // SAFETY: the caller's promise.
             unsafe { self.store_outputs(params, &sums, corner, warp) };
+            // Unless the warp meets again, `ptxas` keeps descriptors in the wrong registers.
+            warp::sync();
         }
         // Shared memory must outlive the last store.
         tma::wait_stores_read::<0>();
@@ -273,12 +275,15 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         let (operands, scales) = (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
         let [first, next] = scales.weights().load();
         let by_strip = [first, if starts_halfway { next } else { first }, next];
+        let by_row: [[f32; 2]; MAX_SLABS] = core::array::from_fn(|slab| {
+            let start = Self::slab_start(warp, slab);
+            let load = |pair| scales.tokens().at(start + Seat::in_warp(warp).row(pair)).load();
+            if slab < Self::SLABS { [load(0), load(1)] } else { [0.0; 2] }
+        });
         let mut partial = wgmma::unset();
         unrolled::<MAX_SLABS>(|slab| {
             if slab < Self::SLABS {
                 let start = Self::slab_start(warp, slab);
-                let by_row = [0, 1]
-                    .map(|pair| scales.tokens().at(start + Seat::in_warp(warp).row(pair)).load());
                 let in_flight = start_block::<true, _, _, _>(
                     &mut partial,
                     operands.activations().rows_from(start),
@@ -289,7 +294,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                     self.drained().of(turn).arrive_in_cluster();
                 }
                 for i in 0..REGISTERS {
-                    let scale = by_row[i / 2 % 2] * by_strip[2 * i / STRIP];
+                    let scale = by_row[slab][i / 2 % 2] * by_strip[2 * i / STRIP];
                     sums[slab][i] = math::fma(scale, partial[i], sums[slab][i]);
                 }
             }

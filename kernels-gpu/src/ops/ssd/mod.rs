@@ -14,9 +14,11 @@ pub mod decode;
 pub mod general;
 pub mod hopper;
 
+use core::ops::Range;
+
 use super::schedule::Packing;
 use crate::abi::{Array, Pool};
-use crate::isa::math;
+use crate::isa::{math, tma, warp};
 use crate::tile::scalar;
 
 /// One call's arguments. A kernel may assume that every array has the shape given here.
@@ -70,5 +72,19 @@ impl Problem {
     fn step_size(&self, biased: f32) -> f32 {
         let step = if self.softplus { scalar::softplus(biased) } else { biased };
         math::min_nan(math::max_nan(step, self.dt_limit[0]), self.dt_limit[1])
+    }
+}
+
+/// Asks L2 for some rows of one head's state. A whole warp calls this. Hopper only.
+///
+/// # Safety
+/// The slot and the rows must exist, aligned to 16 bytes.
+#[inline(always)]
+unsafe fn prefetch_rows(pool: &Pool, sizes: &Sizes, slot: u32, head: u32, rows: Range<u32>) {
+    if warp::elect() {
+        let first = pool.states.at([slot, (head * sizes.headdim + rows.start) * sizes.dstate]);
+        let bytes = (rows.end - rows.start) * sizes.dstate * pool.states.stride_bytes[1] as u32;
+        // SAFETY: the caller's promise.
+        unsafe { tma::prefetch_range(first, bytes) };
     }
 }

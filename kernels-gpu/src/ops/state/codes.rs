@@ -65,14 +65,21 @@ pub fn decode(dtype: DType, code: u8) -> f32 {
     if dtype == DType::I8 { f32::from(code as i8) } else { e4m3::decode(code) }
 }
 
+/// The codes of four values times a row's `factor`, with one rounding for INT8. Hopper only.
+#[inline(always)]
+pub fn encode_four_times(dtype: DType, values: [f32; 4], factor: f32) -> u32 {
+    if dtype != DType::I8 {
+        return math::pack_e4m3(values.map(|value| value * factor));
+    }
+    let code = |i: usize| math::fma(values[i], factor, ROUNDER).to_bits();
+    let two = |i: usize| math::pick_bytes(code(i), code(i + 1), 0x40);
+    math::pick_bytes(two(0), two(2), 0x5410)
+}
+
 /// As [`encode`], four at a time. Hopper only.
 #[inline(always)]
 pub fn encode_four(dtype: DType, scaled: [f32; 4]) -> u32 {
-    if dtype != DType::I8 {
-        return math::pack_e4m3(scaled);
-    }
-    let two = |i: usize| math::pick_bytes(round_int8(scaled[i]), round_int8(scaled[i + 1]), 0x40);
-    math::pick_bytes(two(0), two(2), 0x5410)
+    encode_four_times(dtype, scaled, 1.0)
 }
 
 /// As [`decode`], four at a time and with no conversion instruction for INT8. Hopper only.

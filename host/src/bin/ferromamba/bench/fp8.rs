@@ -9,6 +9,7 @@ use ferromamba::{DType, Stream};
 use super::{Benchmark, Timed};
 
 const GEMM_M: [usize; 6] = [1, 16, 64, 128, 512, 4096];
+const LINEAR_M: [usize; 4] = [1, 16, 128, 4096];
 const GEMM_NK: [[usize; 2]; 5] =
     [[4096, 7168], [7168, 2048], [24576, 1536], [7168, 16384], [2112, 7168]];
 const QUANT_M: [usize; 4] = [1, 64, 4096, 16384];
@@ -22,11 +23,11 @@ enum Values {
 }
 
 pub fn benchmarks(small: bool) -> Vec<Benchmark> {
-    let gemm_shapes = GEMM_NK.into_iter().flat_map(|[n, k]| GEMM_M.map(|m| [m, n, k]));
-    let (gemm_shapes, quant_shapes): (Vec<_>, Vec<_>) = match small {
-        true => (vec![[16, 128, 256]], vec![[4, 256]]),
-        false => (gemm_shapes.collect(), QUANT_M.map(|m| [m, HIDDEN]).into()),
+    let layer_shapes = |tokens: &[usize]| -> Vec<_> {
+        let all = GEMM_NK.iter().flat_map(|&[n, k]| tokens.iter().map(move |&m| [m, n, k]));
+        if small { vec![[16, 128, 256]] } else { all.collect() }
     };
+    let quant_shapes = if small { vec![[4, 256]] } else { QUANT_M.map(|m| [m, HIDDEN]).into() };
     let groups = QuantFp8::new(Scaling::PerGroup(128));
     let quantizers = [
         ("quant_tensor", QuantFp8::new(Scaling::PerTensor), Values::Plain),
@@ -36,24 +37,32 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
         ("rmsnorm_quant_group", groups.scale_layout(ScaleLayout::ColumnMajor), Values::RmsNorm),
         ("silu_mul_quant_group", groups.scale_layout(ScaleLayout::ColumnMajor), Values::SiluMul),
     ];
-    let mut benchmarks: Vec<_> = gemm_shapes.into_iter().map(gemm).collect();
+    let mut benchmarks = Vec::new();
+    benchmarks.extend(layer_shapes(&GEMM_M).into_iter().map(|shape| layer(shape, true)));
+    benchmarks.extend(layer_shapes(&LINEAR_M).into_iter().map(|shape| layer(shape, false)));
     for (op, quant, values) in quantizers {
         benchmarks.extend(quant_shapes.iter().map(|&shape| quantizer(op, quant, values, shape)));
     }
     benchmarks
 }
 
-fn gemm(shape @ [m, n, k]: [usize; 3]) -> Benchmark {
+/// The product alone if the activations are quantised already, and else the whole layer.
+fn layer(shape @ [m, n, k]: [usize; 3], is_quantized: bool) -> Benchmark {
     let run = move |stream: &Stream| {
         let case = LinearCase::normal(stream, shape)?;
         let layer = Linear::new(stream.device(), case.config.clone())?;
         let mut call = case.upload(stream, &layer, 0)?;
-        call.plan(stream, &layer, true)?.launch()?;
+        call.plan(stream, &layer, is_quantized)?.launch()?;
         case.verify_sample(&call.outcome(stream)?)?;
-        let us = time_linear(stream, &layer, &case, call, true)?;
-        Ok(Timed { us, bytes: case.input_bytes() + 2 * m * n, fp8_flops: 2 * m * n * k })
+        let us = time_linear(stream, &layer, &case, call, is_quantized)?;
+        let wider_input = if is_quantized { 0 } else { m * k };
+        Ok(Timed {
+            us,
+            bytes: case.input_bytes() + wider_input + 2 * m * n,
+            fp8_flops: 2 * m * n * k,
+        })
     };
-    Benchmark::new("gemm", format!("{m}x{n}x{k}"), run)
+    Benchmark::new(if is_quantized { "gemm" } else { "linear" }, format!("{m}x{n}x{k}"), run)
 }
 
 /// Microseconds for one call of `case`, of which `first` is one copy on the device.

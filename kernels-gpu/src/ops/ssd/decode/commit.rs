@@ -7,7 +7,7 @@ use super::{fold, general, warp_index};
 use crate::abi::{Array, Cursor, DType, Fault, Lookup, Pages, Pool, Status};
 use crate::isa::{sync, thread, warp};
 use crate::ops::schedule::Row;
-use crate::ops::ssd::{Problem, Sizes};
+use crate::ops::ssd::{Problem, Sizes, prefetch_rows};
 use crate::ops::state::dither::{Dither, Key};
 use crate::ops::state::row::StoredRow;
 
@@ -214,7 +214,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
             Err(_) => return,
         };
         if RUNS > 0 && last.count > 0 {
-            strip.prefetch(&pool, sizes, source);
+            prefetch_rows(&pool, sizes, source, head, strip.start..strip.end(sizes));
         }
         warp::sync();
         if !rows.has_records()

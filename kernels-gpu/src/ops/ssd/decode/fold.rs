@@ -11,7 +11,7 @@ use crate::ops::fp8::scale::amax_of_eight;
 use crate::ops::ssd::Sizes;
 use crate::ops::state::codes::{self, RowScale};
 use crate::ops::state::dither::{Dither, Key, to_neighbour};
-use crate::tile::unrolled;
+use crate::tile::{scalar, unrolled};
 
 /// A lane's two rows of a slab.
 type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
@@ -61,12 +61,15 @@ pub unsafe fn fold<const RUNS: usize>(
                 first_entry += 16;
             }
             let to = share(destination);
-            if codes::is_scaled(dtype) {
-                rescale(&mut slab, dtype, to.scales + u64::from(4 * first_row));
-            }
+            let factors = match codes::is_scaled(dtype) {
+                true => store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)),
+                false => [1.0; 2],
+            };
             // Read late, or the generator's twenty round keys would hold registers throughout.
             let dither = Dither::new(key, pool.layer, destination);
-            unrolled::<2>(|row| store_row(to, dtype, first_row + row as u32, slab[row], dither));
+            unrolled::<2>(|row| {
+                store_row(to, dtype, first_row + row as u32, (slab[row], factors[row]), dither)
+            });
         }
         index += 1;
     }
@@ -98,10 +101,8 @@ unsafe fn add_entries<const RUNS: usize>(
         };
         let (first, second) = (weighted(2 * half), weighted(2 * half + 1));
         for row in 0..2 {
-            let pair = math::pack_bf16([first[row], second[row]]);
-            let [a, b] = math::unpack_bf16(pair);
-            rounded[2 * half + row] = pair;
-            residue[2 * half + row] = math::pack_bf16([first[row] - a, second[row] - b]);
+            [rounded[2 * half + row], residue[2 * half + row]] =
+                scalar::bf16_with_residue([first[row], second[row]]);
         }
     });
 
@@ -114,7 +115,7 @@ unsafe fn add_entries<const RUNS: usize>(
             b[i] = unsafe {
                 memory::load_if(
                     is_live(i),
-                    history.ring.b(entry(i), run_start(run, 0) + 4 * quad()),
+                    history.ring.b(entry(i), run_start(dtype, run, quad() / 2) + 4 * (quad() % 2)),
                 )
             };
         }
@@ -132,12 +133,16 @@ unsafe fn add_entries<const RUNS: usize>(
     });
 }
 
-/// Turns both rows into codes that are not yet rounded, and stores their scales.
+/// Stores both rows' scales, and gives the factors that turn the rows into codes.
 ///
 /// # Safety
 /// `scales` must be the address of the rows' scales.
 #[inline(always)]
-unsafe fn rescale<const RUNS: usize>(slab: &mut Slab<RUNS>, dtype: DType, scales: u64) {
+unsafe fn store_scales<const RUNS: usize>(
+    slab: &Slab<RUNS>,
+    dtype: DType,
+    scales: u64,
+) -> [f32; 2] {
     let mut amax = [0.0; 2];
     unrolled::<2>(|row| {
         unrolled::<RUNS>(|run| amax[row] = math::max_nan(amax[row], amax_of_eight(slab[row][run])));
@@ -151,10 +156,7 @@ unsafe fn rescale<const RUNS: usize>(slab: &mut Slab<RUNS>, dtype: DType, scales
         // SAFETY: the caller's promise.
         unsafe { memory::store(scales + u64::from(4 * seat()), scale.stored) };
     }
-    unrolled::<2>(|row| {
-        let factor = warp::shuffle_f32(scale.factor, lane & !1 | row as u32);
-        unrolled::<RUNS>(|run| slab[row][run] = slab[row][run].map(|value| value * factor));
-    });
+    [0, 1].map(|row| warp::shuffle_f32(scale.factor, lane & !1 | row))
 }
 
 /// # Safety
@@ -164,17 +166,22 @@ unsafe fn store_row<const RUNS: usize>(
     to: Share<RUNS>,
     dtype: DType,
     row: u32,
-    mut values: [[f32; 8]; RUNS],
+    (mut values, factor): ([[f32; 8]; RUNS], f32),
     dither: Dither,
 ) {
+    let dithers = dither.is_on && !matches!(dtype, DType::F32 | DType::BF16);
+    let mut earlier = [0; 8];
     unrolled::<RUNS>(|run| {
-        if dither.is_on && !matches!(dtype, DType::F32 | DType::BF16) {
+        if dithers {
             let bits = dither.bits(to.element(row, run) / 8);
             for i in 0..8 {
-                values[run][i] = to_neighbour(dtype, values[run][i], bits[i / 2] >> (16 * (i % 2)));
+                let scaled = values[run][i] * factor;
+                values[run][i] = to_neighbour(dtype, scaled, bits[i / 2] >> (16 * (i % 2)));
             }
         }
+        let stored = to.round(values[run], if dithers { 1.0 } else { factor });
         // SAFETY: the caller's promise.
-        unsafe { to.store(row, run, values[run]) };
+        unsafe { to.store(row, run, earlier, stored) };
+        earlier = stored;
     });
 }

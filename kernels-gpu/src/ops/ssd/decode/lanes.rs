@@ -4,13 +4,13 @@
 //! `quad = lane / 4` and `seat = lane % 4`:
 //!
 //! - the lane's rows are `8 * quad..8 * quad + 8`, two for each of four *slabs* of 16;
-//! - its columns are `RUNS = dstate / 32` *runs* of eight, run `i` starting at `8 * (4 * i + seat)`.
+//! - its columns are `RUNS = dstate / 32` *runs* of eight, at [`run_start`].
 //!
 //! Quads past the headdim repeat its last rows, and store the same values again.
 
 use super::{LANE_ROWS, STRIP};
 use crate::abi::{DType, Pool};
-use crate::isa::{math, memory, thread, tma, warp};
+use crate::isa::{math, memory, thread};
 use crate::ops::ssd::Sizes;
 use crate::ops::state::codes;
 use crate::tile::global::{pack_eight, unpack_eight};
@@ -43,10 +43,12 @@ pub fn seat() -> u32 {
     thread::lane() % 4
 }
 
-/// The first column of a run of the lanes in `seat`.
+/// The first column of a run of the lanes in `seat`. An 8-bit state's runs come in adjacent pairs, so
+/// that its accesses are 16 bytes too: with narrower ones, L2's requests are the limit.
 #[inline(always)]
-pub fn run_start(run: usize, seat: u32) -> u32 {
-    8 * (4 * run as u32 + seat)
+pub fn run_start(dtype: DType, run: usize, seat: u32) -> u32 {
+    let (run, adjacent) = (run as u32, if codes::is_scaled(dtype) { 2 } else { 1 });
+    8 * ((4 * (run / adjacent) + seat) * adjacent + run % adjacent)
 }
 
 /// One strip of one head.
@@ -81,27 +83,6 @@ impl Strip {
     pub fn own_row(self, sizes: &Sizes) -> u32 {
         (self.start + LANE_ROWS * quad()).min(sizes.headdim - LANE_ROWS)
     }
-
-    /// Asks L2 for all of it. A whole warp calls this.
-    ///
-    /// # Safety
-    /// The strip and the slot must exist, aligned to 16 bytes.
-    #[inline(always)]
-    pub unsafe fn prefetch(self, pool: &Pool, sizes: &Sizes, slot: u32) {
-        if warp::elect() {
-            let first =
-                pool.states.at([slot, (self.head * sizes.headdim + self.start) * sizes.dstate]);
-            // SAFETY: the caller's promise.
-            unsafe {
-                tma::prefetch_range(
-                    first,
-                    (self.end(sizes) - self.start)
-                        * sizes.dstate
-                        * pool.states.stride_bytes[1] as u32,
-                )
-            };
-        }
-    }
 }
 
 /// The lane's part of one strip of one slot.
@@ -121,7 +102,7 @@ impl<const RUNS: usize> Share<RUNS> {
     #[inline(always)]
     pub fn new(pool: &Pool, sizes: &Sizes, slot: u32, strip: Strip, dtype: DType) -> Self {
         let first_row = strip.head * sizes.headdim + strip.own_row(sizes);
-        let first_element = first_row * Self::DSTATE + run_start(0, seat());
+        let first_element = first_row * Self::DSTATE + run_start(dtype, 0, seat());
         Self {
             origin: pool.states.at([slot, first_element]),
             scales: pool.pages.scale(slot, first_row),
@@ -133,32 +114,35 @@ impl<const RUNS: usize> Share<RUNS> {
     /// The index in the slot of a run's first element.
     #[inline(always)]
     pub fn element(self, row: u32, run: usize) -> u32 {
-        self.first_element + row * Self::DSTATE + run_start(run, 0)
+        self.first_element + row * Self::DSTATE + run_start(self.dtype, run, 0)
     }
 
     #[inline(always)]
     fn address(self, row: u32, run: usize) -> u64 {
         let size = self.dtype.size_bytes() as u64;
-        self.origin + u64::from(row * Self::DSTATE) * size + u64::from(run_start(run, 0)) * size
+        self.origin
+            + u64::from(row * Self::DSTATE) * size
+            + u64::from(run_start(self.dtype, run, 0)) * size
     }
 
+    /// Loads an even run and the next.
+    ///
     /// # Safety
     /// The slot and the strip must exist, aligned to 16 bytes, and `row` be below 8.
     #[inline(always)]
-    unsafe fn load(self, row: u32, run: usize) -> Stored {
-        let address = self.address(row, run);
+    unsafe fn load_two(self, row: u32, run: usize) -> [Stored; 2] {
         // SAFETY: the caller's promise.
-        let ([a, b, c, d], [e, f, g, h]) = unsafe {
-            match self.dtype.size_bytes() {
-                1 => {
-                    let [a, b] = memory::load(address);
-                    ([a, b, 0, 0], [0; 4])
-                }
-                2 => (memory::load(address), [0; 4]),
-                _ => (memory::load(address), memory::load(address + 16)),
-            }
-        };
-        [a, b, c, d, e, f, g, h]
+        let piece =
+            |run, offset| unsafe { memory::load::<[u32; 4]>(self.address(row, run) + offset) };
+        if codes::is_scaled(self.dtype) {
+            let [a, b, c, d] = piece(run, 0);
+            return [[a, b, 0, 0, 0, 0, 0, 0], [c, d, 0, 0, 0, 0, 0, 0]];
+        }
+        [run, run + 1].map(|run| {
+            let [a, b, c, d] = piece(run, 0);
+            let [e, f, g, h] = if self.dtype == DType::F32 { piece(run, 16) } else { [0; 4] };
+            [a, b, c, d, e, f, g, h]
+        })
     }
 
     /// # Safety
@@ -170,7 +154,10 @@ impl<const RUNS: usize> Share<RUNS> {
         unsafe {
             unrolled::<2>(|row| {
                 unrolled::<RUNS>(|run| {
-                    stored.rows[row][run] = self.load(2 * slab + row as u32, run)
+                    if run % 2 == 0 {
+                        [stored.rows[row][run], stored.rows[row][run + 1]] =
+                            self.load_two(2 * slab + row as u32, run);
+                    }
                 });
             });
             if codes::is_scaled(self.dtype) {
@@ -180,28 +167,37 @@ impl<const RUNS: usize> Share<RUNS> {
         stored
     }
 
-    /// Rounds a run to nearest and stores it. For an 8-bit state it must be scaled already.
+    /// Rounds a run to nearest, after multiplying an 8-bit state's by `factor`.
+    #[inline(always)]
+    pub fn round(self, values: [f32; 8], factor: f32) -> Stored {
+        let [a, b, c, d, e, f, g, h] = values;
+        let [a, b, c, d] = match self.dtype.size_bytes() {
+            1 => {
+                let four = |values| codes::encode_four_times(self.dtype, values, factor);
+                [four([a, b, c, d]), four([e, f, g, h]), 0, 0]
+            }
+            2 => pack_eight(self.dtype, values),
+            _ => return values.map(f32::to_bits),
+        };
+        [a, b, c, d, 0, 0, 0, 0]
+    }
+
+    /// Stores a run. An 8-bit state's even run waits, and goes with the next as `earlier`.
     ///
     /// # Safety
-    /// As for [`Self::load`].
+    /// As for [`Self::load_two`].
     #[inline(always)]
-    pub unsafe fn store(self, row: u32, run: usize, values: [f32; 8]) {
-        let (address, [a, b, c, d, e, f, g, h]) = (self.address(row, run), values);
+    pub unsafe fn store(self, row: u32, run: usize, earlier: Stored, stored: Stored) {
+        let [a, b, c, d, e, f, g, h] = stored;
         // SAFETY: the caller's promise.
         unsafe {
-            match self.dtype.size_bytes() {
-                1 => memory::store(
-                    address,
-                    [
-                        codes::encode_four(self.dtype, [a, b, c, d]),
-                        codes::encode_four(self.dtype, [e, f, g, h]),
-                    ],
-                ),
-                2 => memory::store(address, pack_eight(self.dtype, values)),
-                _ => {
-                    memory::store(address, [a, b, c, d]);
-                    memory::store(address + 16, [e, f, g, h]);
-                }
+            if !codes::is_scaled(self.dtype) {
+                memory::store(self.address(row, run), [a, b, c, d]);
+            } else if run % 2 == 1 {
+                memory::store(self.address(row, run - 1), [earlier[0], earlier[1], a, b]);
+            }
+            if self.dtype == DType::F32 {
+                memory::store(self.address(row, run) + 16, [e, f, g, h]);
             }
         }
     }

@@ -26,7 +26,7 @@ pub use lanes::SLABS;
 use super::Problem;
 use crate::abi::{Array, Cursor, Fault, Lookup, Pages};
 use crate::isa::thread::{self, WARP};
-use crate::isa::warp;
+use crate::isa::{memory, warp};
 use crate::ops::schedule::{first_unused_token, range_within};
 use crate::ops::state::dither::{Dither, Key};
 use crate::tile::global::Fetched;
@@ -78,6 +78,8 @@ pub struct Step {
     pub warp_rows: u32,
     /// In the other tuned kernels, a strip has a warp for each of its slabs instead of one.
     pub splits_strips: bool,
+    /// Blocks of a tuned kernel that ask L2 for their states while they wait for the prior kernels.
+    pub early_blocks: u32,
 }
 
 /// A row whose tokens and slots are all in range, and which has at least one token.
@@ -104,6 +106,21 @@ fn warp_index() -> u32 {
 }
 
 impl Step {
+    /// The slot that a row will likely start from, if the block is one of the early ones.
+    ///
+    /// # Safety
+    /// The step must be as its fields say.
+    #[inline(always)]
+    unsafe fn likely_source(&self, row: u32) -> Option<u32> {
+        let Problem { packing, pool, .. } = &self.problem;
+        if thread::block() >= self.early_blocks || row >= packing.batch {
+            return None;
+        }
+        // SAFETY: the caller's promise. An i64's first word is its low one.
+        let slot = warp::uniform(unsafe { memory::peek(packing.sources.at([row])) });
+        (slot < pool.slots).then_some(slot)
+    }
+
     /// Reads and checks one row. If it has nothing to run, this zeroes its outputs in `columns` of
     /// `head`, and leaves it no records. A whole warp calls this.
     ///

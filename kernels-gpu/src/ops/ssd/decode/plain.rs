@@ -7,8 +7,9 @@
 use super::{Rates, Step, Work, warp_index};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{math, memory, sync, tma, warp};
+use crate::isa::{math, memory, sync, warp};
 use crate::ops::slots::{load_run, store_run, widen_run};
+use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::ops::state::dither::{Dither, to_neighbour};
 use crate::tile::global::Fetched;
 use crate::tile::{scalar, unrolled};
@@ -32,9 +33,18 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
     let first_row = item % warps * step.warp_rows;
     let share = Share { head, group: head / sizes.heads_per_group, first_row };
     sync::launch_dependents();
-    sync::wait_for_prior_kernels();
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
+        if let Some(slot) = step.likely_source(row) {
+            prefetch_rows(
+                &step.problem.pool,
+                sizes,
+                slot,
+                head,
+                first_row..first_row + step.warp_rows,
+            );
+        }
+        sync::wait_for_prior_kernels();
         let Some(work) = step.work(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };
@@ -70,12 +80,9 @@ unsafe fn advance<const DSTATE: u32>(step: &Step, work: Work, mut share: Share, 
     // SAFETY: the caller's promise.
     unsafe {
         // A 16-bit part is too small to keep memory busy by itself.
-        if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE && warp::elect() {
-            let first = (share.head * step.problem.sizes.headdim + share.first_row) * DSTATE;
-            tma::prefetch_range(
-                states.at([work.source, first]),
-                step.warp_rows * DSTATE * element_bytes,
-            );
+        if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE {
+            let Problem { pool, sizes, .. } = &step.problem;
+            prefetch_rows(pool, sizes, work.source, share.head, share.first_row..end);
         }
         let rates = step.fetch_rates(work, share.head);
         loop {

@@ -18,9 +18,11 @@ use super::checkpoint::{Checkpoint, Outputs, Vector};
 use super::fold::fold;
 use super::lanes::{SLABS, Share, Strip, quad, run_start, seat, transpose_halves};
 use super::ring::{History, Ring};
-use super::{MAX_TOKENS, Step, Work, warp_index};
-use crate::abi::{Array, DType};
+use super::{Form, MAX_TOKENS, Step, Work, warp_index};
+use crate::abi::{Array, Cursor, DType};
 use crate::isa::{math, memory, sync, thread, warp};
+use crate::ops::ssd::{Problem, prefetch_rows};
+use crate::ops::state::codes;
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::{scalar, unrolled};
 
@@ -41,18 +43,21 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let (head, own_row) = (strip.head, strip.own_row(sizes));
     let group = head / sizes.heads_per_group;
     sync::launch_dependents();
-    sync::wait_for_prior_kernels();
 
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
+        if let Some(slot) = step.likely_source(row).filter(|_| slabs.start == 0) {
+            prefetch_slot::<RUNS>(step, slot, strip, dtype);
+        }
+        sync::wait_for_prior_kernels();
         let Some(work) = step.work(row, head, strip.start..strip.end(sizes)) else {
             return;
         };
         let (page, cursor) = step.page(work);
         let rates = step.fetch_rates(work, head);
         let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
-        let c = load_vector::<RUNS>(quad() < work.len, token(&problem.c, quad(), group));
-        let b = load_vector::<RUNS>(quad() < work.len, token(&problem.b, quad(), group));
+        let c = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group));
+        let b = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group));
         let x = load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row));
         let share = Share::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
         let checkpoint = Checkpoint::fetch(share, dtype, slabs.clone());
@@ -68,7 +73,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
                 cursor.live,
                 work,
                 (own_row, &x),
-                is_first_of_group.then_some(&b),
+                (dtype, is_first_of_group.then_some(&b)),
                 own_step,
             );
         }
@@ -82,7 +87,14 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let (mut y, c) = checkpoint.times(c);
         let skip = problem.d.fetch_if(true, [head, 0]);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
-        add_history(&mut y, (ring, cursor.live), history, own_row, &c, decays.through_quad);
+        add_history(
+            &mut y,
+            (ring, cursor.live),
+            history,
+            own_row,
+            (dtype, &c),
+            decays.through_quad,
+        );
         // A token's own term can cancel against D, so the idle half of the product adds the residue.
         add_entries(&mut y, [x; 2], scalar::bf16_with_residue(mixed));
         store_outputs(step, work, [head, own_row, slabs.start], skip.get(), &y, &x);
@@ -104,6 +116,28 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
                 &history,
                 step.dither,
             );
+        }
+    }
+}
+
+/// Asks L2 for what a strip will read of a slot.
+///
+/// # Safety
+/// As for [`run`], with the slot and the strip in range.
+#[inline(always)]
+unsafe fn prefetch_slot<const RUNS: usize>(step: &Step, slot: u32, strip: Strip, dtype: DType) {
+    let Problem { pool, sizes, .. } = &step.problem;
+    // SAFETY: the caller's promise. Any start that a cursor has had is inside the ring.
+    unsafe {
+        prefetch_rows(pool, sizes, slot, strip.head, strip.start..strip.end(sizes));
+        if codes::is_scaled(dtype) {
+            memory::prefetch(Share::<RUNS>::new(pool, sizes, slot, strip, dtype).scales);
+        }
+        if step.form == Form::Replay {
+            let Cursor { start, live, .. } = pool.pages.likely_cursor(slot);
+            let ring = Ring::new(&pool.pages, slot, start, sizes, strip.head, DType::BF16);
+            memory::prefetch(ring.step(thread::lane().min(live)));
+            ring.prefetch::<RUNS>(live, strip.start);
         }
     }
 }
@@ -162,15 +196,18 @@ impl Decays {
     }
 }
 
+/// The lane's runs, for a state of `dtype`.
+///
 /// # Safety
 /// If it is `wanted`, `row` must be the address of a row of B or C.
 #[inline(always)]
-unsafe fn load_vector<const RUNS: usize>(wanted: bool, row: u64) -> Vector<RUNS> {
-    let own = row + u64::from(2 * run_start(0, seat()));
+unsafe fn load_vector<const RUNS: usize>(dtype: DType, wanted: bool, row: u64) -> Vector<RUNS> {
+    let own = row + u64::from(2 * run_start(dtype, 0, seat()));
     let mut vector = [[0; 4]; RUNS];
     unrolled::<RUNS>(|run| {
         // SAFETY: the caller's promise.
-        vector[run] = unsafe { memory::load_if(wanted, own + u64::from(2 * run_start(run, 0))) }
+        vector[run] =
+            unsafe { memory::load_if(wanted, own + u64::from(2 * run_start(dtype, run, 0))) }
     });
     vector
 }
@@ -232,12 +269,12 @@ unsafe fn add_history<const RUNS: usize>(
     (ring, count): (Ring, u32),
     history: impl FnOnce() -> History,
     own_row: u32,
-    c: &Vector<RUNS>,
+    (dtype, c): (DType, &Vector<RUNS>),
     decay: f32,
 ) {
     // SAFETY: the caller's promise.
     let load = |first: u32| unsafe {
-        let b = |first| load_vector(first + quad() < count, ring.b(first + quad(), 0));
+        let b = |first| load_vector(dtype, first + quad() < count, ring.b(first + quad(), 0));
         let x = |first| load_inputs(first, count, |entry| ring.x(entry, own_row));
         ([b(first), b(first + 8)], [x(first), x(first + 8)])
     };
@@ -274,7 +311,7 @@ unsafe fn append<const RUNS: usize>(
     live: u32,
     work: Work,
     (own_row, x): (u32, &Inputs),
-    b: Option<&Vector<RUNS>>,
+    (dtype, b): (DType, Option<&Vector<RUNS>>),
     own_step: f32,
 ) {
     // SAFETY: the caller's promise.
@@ -287,7 +324,7 @@ unsafe fn append<const RUNS: usize>(
         }
         if let Some(b) = b.filter(|_| quad() < work.len) {
             unrolled::<RUNS>(|run| {
-                memory::store(ring.b(live + quad(), run_start(run, seat())), b[run])
+                memory::store(ring.b(live + quad(), run_start(dtype, run, seat())), b[run])
             });
         }
         if thread::lane() < work.len {

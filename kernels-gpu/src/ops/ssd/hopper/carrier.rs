@@ -1,15 +1,25 @@
 //! Carries S from chunk to chunk, in registers.
+//!
+//! Every chunk waits for this one warpgroup, so its inner loop is short and straight. It covers a
+//! *stretch*: chunks between which S neither comes from a slot nor goes to one.
 
 use core::array;
 
-use super::notes::{CarrierOrder, NONE, ZEROS};
+use super::notes::{NONE, Pace, ZEROS};
 use super::state::Rows;
-use super::{Layout, Params, STEPS};
+use super::{Layout, Params, Recipient, STEPS};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{math, sync, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::Turn;
 use crate::tile::{Smem, product, unrolled};
+
+/// What a thread reads of a stage.
+struct Inputs {
+    pace: Pace,
+    x: [Fragment; STEPS],
+    weights: [[u32; 4]; STEPS],
+}
 
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<SLABS, STAGES, WRITERS>>
@@ -21,115 +31,165 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     where
         [f32; STATE]: Bf16Accumulator,
     {
-        let (mut count, mut state) = (0, [0.0; STATE]);
+        let (mut count, mut state, recipient) = (0, [0.0; STATE], Recipient::new(params));
         let is_split = params.partition.parts > 1;
         let mut must_announce = is_split;
         loop {
-            // As in the writers, `ptxas` must see that this is uniform.
+            // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
             count = warp::uniform(count);
             let (turn, writer) = (Turn::after(count), Turn::after(count));
             self.loaded().wait(turn);
             let notes = self.notes().at(turn.stage());
-            let order = notes.carrier_order().load();
-            let order = CarrierOrder {
-                len: warp::uniform(order.len),
-                outputs: warp::uniform(order.outputs),
-                load: warp::uniform(order.load),
-                store: warp::uniform(order.store),
-            };
-            if order.len == NONE {
+            let (order, place) = (notes.carrier_order().load(), notes.writer_order().load());
+            let len = warp::uniform(order.len);
+            if len == NONE {
                 break;
             }
-            let rows = || Rows::new(&params.problem, notes.writer_order().load(), seat);
-            match order.load {
+            let rows = || Rows::new(&params.problem, place, seat);
+            match warp::uniform(order.load) {
                 NONE => {}
                 ZEROS => state = [0.0; STATE],
                 // SAFETY: the loader's orders come from the schedule, which checked them.
                 slot => unsafe { rows().load(&mut state, slot) },
             }
-            let rows_to_store = (order.store != NONE).then(rows);
 
-            self.consumed().wait_previous_lap(writer);
-            if order.len == 0 {
+            let store = if len == 0 {
                 // The product would turn a stored -0 into +0.
+                self.consumed().wait_previous_lap(writer);
                 self.published().of(writer).arrive_as_warp();
+                self.release(recipient, turn);
+                count = count.wrapping_add(1);
+                order.store
             } else {
-                self.advance(&mut state, turn, writer, order.outputs > 0, seat);
-            }
-            self.release(params, turn.stage());
-            count = count.wrapping_add(1);
+                self.stretch(&mut state, &mut count, recipient, seat)
+            };
 
             // The slot that one part stores to may be the one that another starts from.
             if core::mem::take(&mut must_announce) {
                 self.started().at(0).arrive_in_cluster();
             }
-            if let Some(rows) = rows_to_store {
+            if warp::uniform(store) != NONE {
                 if is_split {
                     self.started().wait(Turn::FIRST);
                 }
                 // SAFETY: as for the load.
-                unsafe { rows.store(&state, order.store) };
+                unsafe { rows().store(&state, store) };
             }
+            warp::sync();
         }
         if must_announce {
             self.started().at(0).arrive_in_cluster();
         }
     }
 
-    /// Moves S over one chunk. If it is `wanted`, the writer first gets a copy.
+    /// Moves S over the stretch that starts at a loaded stage. Gives the slot to store it in.
     #[inline(always)]
-    fn advance<const STATE: usize>(
+    fn stretch<const STATE: usize>(
         self,
         state: &mut [f32; STATE],
-        turn: Turn<STAGES>,
-        writer: Turn<WRITERS>,
-        wanted: bool,
+        count: &mut u32,
+        recipient: Recipient,
         seat: Seat,
-    ) where
+    ) -> u32
+    where
         [f32; STATE]: Bf16Accumulator,
     {
-        let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
-        let x: [Fragment; STEPS] =
-            array::from_fn(|step| tiles.x().at(0).load_transposed(seat, step as u32));
-        // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
-        let weights: [[u32; 2]; 2 * STEPS] =
-            array::from_fn(|i| notes.weights().at(seat.column_pair(2 * i)).load());
-        let chunk_decay = notes.chunk_decay().load();
-        if wanted {
-            let copy = self.desks().at(writer.stage()).state();
-            unrolled::<16>(|step| {
-                if step < SLABS * STEPS {
-                    copy.at((step / STEPS) as u32).store_fragment(
-                        seat,
-                        (step % STEPS) as u32,
-                        fragment::to_bf16(state, step),
-                    );
+        let mut inputs = self.read_inputs(Turn::after(*count), seat);
+        loop {
+            *count = warp::uniform(*count);
+            let (turn, writer, pace) = (Turn::after(*count), Turn::after(*count), inputs.pace);
+            let (has_outputs, is_last) = (pace.outputs > 0, pace.is_last != 0);
+            self.consumed().wait_previous_lap(writer);
+            if has_outputs {
+                self.copy_state(state, writer, seat);
+            }
+            unrolled::<16>(|run| {
+                for i in 0..STATE / 16 {
+                    state[run * (STATE / 16) + i] *= pace.decay;
                 }
             });
+            // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
+            let weighted: [Fragment; STEPS] = array::from_fn(|step| {
+                array::from_fn(|i| {
+                    weigh(
+                        inputs.x[step][i],
+                        inputs.weights[step][i & 2],
+                        inputs.weights[step][i | 1],
+                    )
+                })
+            });
+            let b = self.tiles().at(turn.stage()).b();
+            let update = product::start_from_registers(state, weighted, |state, x, step| {
+                state.registers_by_shared::<1>(x, b.n_major(step), true);
+            });
+            if has_outputs {
+                // The writer reads the copy with `wgmma`.
+                sync::fence_async_proxy();
+            }
+            self.published().of(writer).arrive_as_warp();
+            // The last chunk reads its own stage again, which spares the loop a branch.
+            let next = Turn::after(count.wrapping_add((!is_last).into()));
+            *count = count.wrapping_add(1);
+            let finish = || {
+                update.wait::<0>();
+                self.release(recipient, turn);
+            };
+            let read_next = || {
+                self.loaded().wait(next);
+                self.read_inputs(next, seat)
+            };
+            if STAGES > 2 {
+                inputs = read_next();
+                finish();
+            } else {
+                // In so short a ring, waiting with a stage in hand would leave one load in flight.
+                finish();
+                if !is_last {
+                    inputs = read_next();
+                }
+            }
+            if is_last {
+                return pace.store;
+            }
         }
+    }
 
-        unrolled::<16>(|run| {
-            for i in 0..STATE / 16 {
-                state[run * (STATE / 16) + i] *= chunk_decay;
+    #[inline(always)]
+    fn read_inputs(self, turn: Turn<STAGES>, seat: Seat) -> Inputs {
+        let (x, notes) = (self.tiles().at(turn.stage()).x(), self.notes().at(turn.stage()));
+        Inputs {
+            pace: notes.pace().load(),
+            x: array::from_fn(|step| x.at(0).load_transposed(seat, step as u32)),
+            weights: array::from_fn(|step| {
+                notes.weights().at(step as u32).at(seat.lane % 4).offset(0).load()
+            }),
+        }
+    }
+
+    #[inline(always)]
+    fn copy_state<const STATE: usize>(
+        self,
+        state: &[f32; STATE],
+        writer: Turn<WRITERS>,
+        seat: Seat,
+    ) {
+        let copy = self.desks().at(writer.stage()).state();
+        unrolled::<16>(|step| {
+            if step < SLABS * STEPS {
+                let fragment = fragment::to_bf16(state, step);
+                copy.at((step / STEPS) as u32).store_fragment(
+                    seat,
+                    (step % STEPS) as u32,
+                    fragment,
+                );
             }
         });
-        let weighted: [Fragment; STEPS] =
-            array::from_fn(|step| array::from_fn(|i| weigh(x[step][i], weights[2 * step + i / 2])));
-        let update = product::start_from_registers(state, weighted, |state, x, step| {
-            state.registers_by_shared::<1>(x, tiles.b().n_major(step), true);
-        });
-        if wanted {
-            // The writer reads the copy with `wgmma`.
-            sync::fence_async_proxy();
-        }
-        self.published().of(writer).arrive_as_warp();
-        update.wait::<0>();
     }
 }
 
 /// Scales two tokens' x by their weights. With the residue, only the product is rounded to bf16.
 #[inline(always)]
-fn weigh(x: u32, [weight, residue]: [u32; 2]) -> u32 {
+fn weigh(x: u32, weight: u32, residue: u32) -> u32 {
     const NEGATIVE_ZEROS: u32 = 0x8000_8000;
     math::fma_bf16x2(x, weight, math::fma_bf16x2(x, residue, NEGATIVE_ZEROS))
 }

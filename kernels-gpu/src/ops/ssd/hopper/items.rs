@@ -61,8 +61,9 @@ impl Items {
         if partition.sorts {
             // SAFETY: the caller's promise, and the row is clamped.
             let [start, end] = unsafe { packing.bounds(lane.min(packing.batch - 1)) };
+            // Lanes past the batch come last.
             let len = if lane < packing.batch { end.wrapping_sub(start) as u32 } else { 0 };
-            for other in 0..WARP {
+            for other in 0..packing.batch {
                 let theirs = warp::shuffle(len, other);
                 own_place += u32::from(theirs > len || theirs == len && other < lane);
             }

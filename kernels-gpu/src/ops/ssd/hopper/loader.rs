@@ -1,5 +1,4 @@
-//! Fills the stages. Each warp walks the block's whole schedule and fills one stage of the ring. It
-//! asks for a chunk's `dt` a lap early, so that it never waits for memory.
+//! Fills the stages. Each warp walks the block's whole schedule and fills one stage of the ring.
 
 use core::ops::Range;
 
@@ -9,20 +8,19 @@ use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, tma, warp};
 use crate::ops::schedule::Row;
-use crate::ops::ssd::Problem;
+use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::tile::fragment::Seat;
-use crate::tile::global::Fetched;
 use crate::tile::pipeline::Turn;
 use crate::tile::{Smem, ragged};
 
-/// A chunk whose stage is not yet filled.
+/// A chunk, and its place in the ring.
 #[derive(Clone, Copy)]
-struct Pending<const STAGES: usize> {
+struct Job<const STAGES: usize> {
     turn: Turn<STAGES>,
     start: u32,
     item: Item,
     order: CarrierOrder,
-    dt: [Fetched; 2],
+    ends_stretch: bool,
 }
 
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
@@ -33,7 +31,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     pub(super) unsafe fn load_chunks(self, params: &Params, seat: Seat) {
         let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
-        let (mut turn, mut pending) = (Turn::FIRST, None);
+        let mut turn = Turn::FIRST;
         // SAFETY: the caller's promise; the schedule checks the rest.
         unsafe {
             let mut items = Items::new(partition, packing);
@@ -68,18 +66,16 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                             load,
                             store: store.unwrap_or(NONE),
                         };
-                        if let Some(earlier) =
-                            pending.replace(Pending::fetch(params, turn, chunk.start, item, order))
-                        {
-                            self.fill(params, earlier);
-                        }
+                        let end = chunk.start + chunk.len;
+                        let ends_stretch = chunk.store.is_some() || end >= own.end;
+                        self.fill(
+                            params,
+                            Job { turn, start: chunk.start, item, order, ends_stretch },
+                        );
                     }
                     load = NONE;
                     turn.advance();
                 }
-            }
-            if let Some(last) = pending {
-                self.fill(params, last);
             }
         }
         for _ in 0..WRITERS {
@@ -93,12 +89,23 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     /// # Safety
     /// As for [`super::run`], with the chunk from the schedule.
     #[inline(always)]
-    unsafe fn fill(self, params: &Params, chunk: Pending<STAGES>) {
-        let (problem, Pending { turn, start, item: Item { head, strip, .. }, order, dt }) =
-            (&params.problem, chunk);
-        // SAFETY: the caller's promise.
-        let (bias, a, skip) = unsafe {
+    unsafe fn fill(self, params: &Params, job: Job<STAGES>) {
+        let (problem, Job { turn, start, item: Item { head, strip, .. }, order, .. }) =
+            (&params.problem, job);
+        let (first, sizes) = (start + 2 * thread::lane(), &problem.sizes);
+        // SAFETY: the caller's promise; only tokens and rows that exist are touched.
+        let (dt, bias, a, skip) = unsafe {
+            if order.load < ZEROS {
+                let rows = strip * STRIP..sizes.headdim.min((strip + 1) * STRIP);
+                prefetch_rows(&problem.pool, sizes, order.load, head, rows);
+            }
+            // This warp's next chunk is likely a lap on.
+            for i in 0..2 {
+                let next = first + i + STAGES as u32 * CHUNK;
+                memory::prefetch(problem.dt.at([next.min(problem.packing.tokens - 1), head]));
+            }
             (
+                [0, 1].map(|i| problem.dt.fetch_if(live(order.len)[i], [first + i as u32, head])),
                 problem.dt_bias.fetch_if(true, [head]),
                 problem.a.fetch_if(true, [head]),
                 problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
@@ -108,28 +115,24 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         self.drained().wait_previous_lap(turn);
         if warp::elect() {
             // SAFETY: the caller's promise.
-            unsafe { self.load_tiles(params, chunk) };
+            unsafe { self.load_tiles(params, job) };
             notes.carrier_order().store(order);
             notes.writer_order().store(WriterOrder { start, outputs: order.outputs, head, strip });
-            notes.skip().store(skip.get());
         }
-        Decays::new(
-            a.get(),
-            dt.map(|dt| problem.step_size(dt.get() + bias.get())),
-            live(order.len),
-        )
-        .store(notes);
+        let steps = dt.map(|dt| problem.step_size(dt.get() + bias.get()));
+        Decays::new(a.get(), steps, live(order.len)).store(
+            notes,
+            order,
+            job.ends_stretch,
+            skip.get(),
+        );
         self.loaded().of(turn).arrive_as_warp();
     }
 
     /// # Safety
     /// As for [`Self::fill`].
     #[inline(always)]
-    unsafe fn load_tiles(
-        self,
-        params: &Params,
-        Pending { turn, start, item, order, .. }: Pending<STAGES>,
-    ) {
+    unsafe fn load_tiles(self, params: &Params, Job { turn, start, item, order, .. }: Job<STAGES>) {
         let (tiles, loaded) = (self.tiles().at(turn.stage()), self.loaded().of(turn));
         let at = |head, slab| ragged::coordinates(start, order.len, head, slab);
         let (group, has_c) = (item.head / params.problem.sizes.heads_per_group, order.outputs > 0);
@@ -181,39 +184,6 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
 #[inline(always)]
 fn live(len: u32) -> [bool; 2] {
     [0, 1].map(|i| 2 * thread::lane() + i < len)
-}
-
-impl<const STAGES: usize> Pending<STAGES> {
-    /// Starts loading `dt`, and asks L2 for the initial state.
-    ///
-    /// # Safety
-    /// As for [`super::run`], with the chunk from the schedule.
-    #[inline(always)]
-    unsafe fn fetch(
-        params: &Params,
-        turn: Turn<STAGES>,
-        start: u32,
-        item: Item,
-        order: CarrierOrder,
-    ) -> Self {
-        let (Problem { dt, pool, sizes, .. }, first) =
-            (&params.problem, start + 2 * thread::lane());
-        // SAFETY: the caller's promise; only the chunk's tokens and the strip's rows are read.
-        unsafe {
-            let dt = [0, 1].map(|i| dt.fetch_if(live(order.len)[i], [first + i as u32, item.head]));
-            if order.load < ZEROS && warp::elect() {
-                let (first_row, rows) = (
-                    item.head * sizes.headdim + item.strip * STRIP,
-                    STRIP.min(sizes.headdim - item.strip * STRIP),
-                );
-                tma::prefetch_range(
-                    pool.states.at([order.load, first_row * sizes.dstate]),
-                    rows * sizes.dstate * pool.states.stride_bytes[1] as u32,
-                );
-            }
-            Self { turn, start, item, order, dt }
-        }
-    }
 }
 
 /// # Safety

@@ -24,6 +24,7 @@
 mod carrier;
 mod items;
 mod loader;
+mod mix;
 mod notes;
 mod state;
 mod writer;
@@ -37,7 +38,7 @@ use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Seat;
-use crate::tile::pipeline::Barrier;
+use crate::tile::pipeline::{Barrier, Turn};
 use crate::tile::{Smem, Tile, ragged, shared_layout};
 
 /// Tokens in a full chunk.
@@ -154,6 +155,9 @@ pub unsafe fn run<
         tma::prefetch_map(&params.b);
         tma::prefetch_map(&params.c);
         tma::prefetch_map(&params.out);
+    } else if warp == 2 {
+        // SAFETY: the caller's promise.
+        unsafe { params.problem.packing.prefetch() };
     }
     sync::block();
     sync::cluster();
@@ -190,16 +194,28 @@ pub unsafe fn run<
     sync::cluster();
 }
 
+/// The block, if any, that a lane tells when its warp is done with a stage.
+#[derive(Clone, Copy)]
+struct Recipient(u32);
+
+impl Recipient {
+    const NOBODY: u32 = u32::MAX;
+
+    #[inline(always)]
+    fn new(params: &Params) -> Self {
+        let (sharers, lane) = (params.partition.sharers, thread::lane());
+        let rank = if sharers == 1 { thread::cluster_rank() } else { lane };
+        // Through a shuffle, or `ptxas` would work it out again for every chunk.
+        Self(warp::shuffle(if lane < sharers { rank } else { Self::NOBODY }, lane))
+    }
+}
+
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<SLABS, STAGES, WRITERS>>
 {
     /// Gives a stage back. The warp must have just met.
     #[inline(always)]
-    fn release(self, params: &Params, stage: u32) {
-        let sharers = params.partition.sharers;
-        if thread::lane() < sharers {
-            let rank = if sharers == 1 { thread::cluster_rank() } else { thread::lane() };
-            mbarrier::arrive_at(self.drained().at(stage).address(), rank);
-        }
+    fn release(self, Recipient(rank): Recipient, turn: Turn<STAGES>) {
+        mbarrier::arrive_at_if(rank != Recipient::NOBODY, self.drained().of(turn).address(), rank);
     }
 }

@@ -4,10 +4,10 @@ use core::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{CHUNK, WARP_ROWS};
+use super::{CHUNK, STEPS, WARP_ROWS};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, warp};
-use crate::tile::{Smem, shared_layout};
+use crate::tile::{Smem, scalar, shared_layout};
 
 const PAIRS: usize = CHUNK as usize / 2;
 const _: () = assert!(PAIRS == WARP as usize);
@@ -34,6 +34,18 @@ pub struct CarrierOrder {
     pub store: u32,
 }
 
+/// What the carrier needs of every chunk of a stretch.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Pace {
+    /// `exp(Λ)`.
+    pub decay: f32,
+    pub outputs: u32,
+    /// Not 0 if the stretch ends with this chunk.
+    pub is_last: u32,
+    pub store: u32,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct WriterOrder {
@@ -54,20 +66,23 @@ pub struct NearPair {
     pub step: [f32; 2],
 }
 
+/// Something for each pair of tokens, such that a lane's two pairs of a step are one load.
+type BySeat<T> = [[[T; 2]; 4]; STEPS];
+
 shared_layout! {
     #[repr(align(16))]
     pub(super) struct Notes {
         near: [NearPair; PAIRS],
         /// The same from later runs: δ times the decay up to the end of their own.
-        far: [[f32; 2]; PAIRS],
+        far: BySeat<[f32; 2]>,
         /// `exp(Λ - a) δ` as a pair of bf16, and then what rounding took from it, likewise.
-        weights: [[u32; 2]; PAIRS],
+        weights: BySeat<[u32; 2]>,
+        /// `a` at the end of each run but the last, and then the head's D, or 0 if each of its
+        /// columns has its own.
+        run_ends_and_skip: [f32; STEPS],
+        pace: Pace,
         carrier_order: CarrierOrder,
         writer_order: WriterOrder,
-        /// `exp(Λ)`.
-        chunk_decay: f32,
-        /// The head's D, or 0 if each of its columns has its own.
-        skip: f32,
     }
 }
 
@@ -76,6 +91,7 @@ pub struct Decays {
     near: NearPair,
     far: [f32; 2],
     weights: [u32; 2],
+    run_end: f32,
     chunk_decay: f32,
 }
 
@@ -136,27 +152,34 @@ impl Decays {
             (through_second.of_lane(lane | (WARP_ROWS / 2 - 1)), through_second.of_lane(WARP - 1));
 
         let up_to = |end: Sum| [0, 1].map(|i| math::exp2(end.minus(sums[i]).value()) * step[i]);
-        let weights = up_to(chunk_end);
-        let rounded = math::pack_bf16(weights);
         Self {
             near: NearPair { log_decay: sums.map(Sum::value), step },
             far: up_to(run_end),
-            weights: [
-                rounded,
-                math::pack_bf16([0, 1].map(|i| weights[i] - math::unpack_bf16(rounded)[i])),
-            ],
+            weights: scalar::bf16_with_residue(up_to(chunk_end)),
+            run_end: run_end.value(),
             chunk_decay: math::exp2(chunk_end.value()),
         }
     }
 
     #[inline(always)]
-    pub(super) fn store(&self, notes: Smem<Notes>) {
+    pub(super) fn store(&self, notes: Smem<Notes>, order: CarrierOrder, is_last: bool, skip: f32) {
         let lane = thread::lane();
+        let (step, seat, half) = (lane / 8, lane % 4, lane / 4 % 2);
         notes.near().at(lane).store(self.near);
-        notes.far().at(lane).store(self.far);
-        notes.weights().at(lane).store(self.weights);
+        notes.far().at(step).at(seat).at(half).store(self.far);
+        notes.weights().at(step).at(seat).at(half).store(self.weights);
+        if lane.is_multiple_of(8) {
+            let is_skip = step == STEPS as u32 - 1;
+            notes.run_ends_and_skip().at(step).store(if is_skip { skip } else { self.run_end });
+        }
         if lane == 0 {
-            notes.chunk_decay().store(self.chunk_decay);
+            let CarrierOrder { outputs, store, .. } = order;
+            notes.pace().store(Pace {
+                decay: self.chunk_decay,
+                outputs,
+                is_last: is_last.into(),
+                store,
+            });
         }
     }
 }

@@ -1,7 +1,10 @@
 //! Computes and stores a chunk's outputs. A warp has 16 tokens, and a thread two of them.
 
-use super::notes::{NONE, Notes, WriterOrder};
-use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS};
+use bytemuck::Zeroable;
+
+use super::mix::MixNotes;
+use super::notes::{NONE, WriterOrder};
+use super::{CHUNK, ChunkTile, Layout, Params, Recipient, STEPS, STRIP, WARP_ROWS};
 use crate::isa::wgmma::{self, Bf16Accumulator};
 use crate::isa::{math, memory, sync, tma, warp};
 use crate::ops::ssd::Problem;
@@ -10,7 +13,7 @@ use crate::tile::pipeline::Turn;
 use crate::tile::{Smem, product, ragged, scalar, unrolled};
 
 /// A thread's share of `C Bᵀ`, or of Y.
-type Share = [f32; CHUNK as usize / 2];
+pub type Share = [f32; CHUNK as usize / 2];
 
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<SLABS, STAGES, WRITERS>>
@@ -19,27 +22,31 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     /// As for [`super::run`].
     #[inline(always)]
     pub(super) unsafe fn write(self, params: &Params, index: u32, seat: Seat) {
-        let mut count = index;
+        let (mut count, recipient) = (warp::uniform(index), Recipient::new(params));
+        // A chunk's outputs are sent during the next chunk's first product, which hides the fence.
+        let mut staged = WriterOrder::zeroed();
         loop {
-            // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
-            count = warp::uniform(count);
             let (turn, own) = (Turn::after(count), Turn::after(count));
             self.loaded().wait(turn);
             let order = self.notes().at(turn.stage()).writer_order().load();
-            match warp::uniform(order.outputs) {
-                NONE => break,
-                0 => {
-                    self.published().wait(own);
-                    self.consumed().of(own).arrive_as_warp();
-                    self.release(params, turn.stage());
-                }
-                // SAFETY: the loader's orders come from the schedule, which checked them.
-                _ => unsafe {
-                    let mut y = self.outputs(&params.problem, order, turn, own, seat);
-                    self.release(params, turn.stage());
+            // SAFETY: the loader's orders come from the schedule, which checked them.
+            let send = move || unsafe { self.send_outputs(params, staged, index, seat) };
+            if order.outputs == NONE {
+                send();
+                break;
+            } else if order.outputs == 0 {
+                self.published().wait(own);
+                self.consumed().of(own).arrive_as_warp();
+                self.release(recipient, turn);
+            } else {
+                // SAFETY: as above.
+                unsafe {
+                    let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
+                    self.release(recipient, turn);
                     gate(&mut y, &params.problem, order, seat);
-                    self.store_outputs(params, &y, order, index, seat);
-                },
+                    self.stage_outputs(&y, index, seat);
+                }
+                staged = order;
             }
             count = count.wrapping_add(WRITERS as u32);
         }
@@ -54,9 +61,9 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         self,
         problem: &Problem,
         order: WriterOrder,
-        turn: Turn<STAGES>,
-        own: Turn<WRITERS>,
+        (turn, own): (Turn<STAGES>, Turn<WRITERS>),
         seat: Seat,
+        meanwhile: impl FnOnce(),
     ) -> Share {
         let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
         let (mut scores, mut y): (Share, Share) = (wgmma::unset(), wgmma::unset());
@@ -71,9 +78,11 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 }
             });
         };
+        // These products take all of shared memory's bandwidth, so loads go first.
+        let notes = MixNotes::load(notes, seat);
         let scores = product::start(&mut scores, |scores| multiply(scores, [tiles.c(), tiles.b()]));
-        let (log_decay, skip) =
-            ([0, 1].map(|pair| notes.log_decay(seat.row(pair))), notes.skip().load());
+        meanwhile();
+        let weights = notes.weights();
         self.published().wait(own);
         // With four slabs there are no registers to keep descriptors in, so shuffles hide the repeats.
         let afresh = |stage| if SLABS == 4 { warp::uniform(stage) } else { stage };
@@ -81,11 +90,10 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
-        let (m, diagonal) = mix(scores.wait::<1>(), log_decay, notes, seat);
+        let (m, diagonal) = weights.mix(scores.wait::<1>(), seat);
         let x: [Fragment; STEPS] =
             core::array::from_fn(|step| tiles.x().at(0).load_fragment(seat, step as u32));
-        let (decay, own_weight) =
-            (log_decay.map(math::exp2), diagonal.map(|diagonal| diagonal + skip));
+        let (decay, own_weight) = (weights.decay, diagonal.map(|diagonal| diagonal + weights.skip));
         let sums = readout.wait::<0>();
         self.consumed().of(own).arrive_as_warp();
         for pair in 0..4 * STEPS {
@@ -123,26 +131,24 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         y
     }
 
+    #[inline(always)]
+    fn stage_outputs(self, y: &Share, writer: u32, seat: Seat) {
+        // The last chunk's outputs must have left.
+        tma::wait_stores_read::<0>();
+        warp::sync();
+        for step in 0..STEPS {
+            let tile = self.desks().at(writer).out();
+            tile.store_fragment(seat, step as u32, fragment::to_bf16(y, step));
+        }
+    }
+
     /// Each warp stores its own tokens.
     ///
     /// # Safety
     /// As for [`Self::outputs`].
     #[inline(always)]
-    unsafe fn store_outputs(
-        self,
-        params: &Params,
-        y: &Share,
-        order: WriterOrder,
-        writer: u32,
-        seat: Seat,
-    ) {
+    unsafe fn send_outputs(self, params: &Params, order: WriterOrder, writer: u32, seat: Seat) {
         let (tile, first) = (self.desks().at(writer).out(), WARP_ROWS * seat.warp);
-        // The last chunk's outputs must have left.
-        tma::wait_stores_read::<0>();
-        warp::sync();
-        for step in 0..STEPS {
-            tile.store_fragment(seat, step as u32, fragment::to_bf16(y, step));
-        }
         sync::fence_async_proxy();
         warp::sync();
         if first < order.outputs && warp::elect() {
@@ -157,61 +163,6 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             tma::commit_stores();
         }
     }
-}
-
-/// M below its diagonal, and the diagonal of the thread's rows. That stays in f32, because it can
-/// cancel against D.
-#[inline(always)]
-fn mix(
-    scores: &Share,
-    log_decay: [f32; 2],
-    notes: Smem<Notes>,
-    seat: Seat,
-) -> ([Fragment; STEPS], [f32; 2]) {
-    let (mut m, mut diagonal) = ([[0; 4]; STEPS], [0.0; 2]);
-    unrolled::<STEPS>(|step| {
-        let columns = [0, 2].map(|i| seat.column_pair(4 * step + i));
-        if (step as u32) < seat.warp {
-            // Split at the end of the columns' run, each half of a decay is at most 1.
-            let (sources, run_end) = (
-                columns.map(|pair| notes.far().at(pair).load()),
-                notes.log_decay(WARP_ROWS * (step as u32 + 1) - 1),
-            );
-            let since = log_decay.map(|own| math::exp2(own - run_end));
-            for i in 0..4 {
-                let score = fragment::pair(scores, 4 * step + i);
-                m[step][i] = math::pack_bf16(
-                    [0, 1].map(|next| score[next] * sources[i / 2][next] * since[i % 2]),
-                );
-            }
-        } else if step as u32 == seat.warp {
-            let sources = columns.map(|pair| notes.near().at(pair).load());
-            // The quarter above the diagonal stays 0.
-            unrolled::<3>(|quarter| {
-                let i = [0, 1, 3][quarter];
-                let (score, source) = (fragment::pair(scores, 4 * step + i), sources[i / 2]);
-                let mut weighted = [0, 1].map(|next| {
-                    score[next]
-                        * source.step[next]
-                        * math::exp2(log_decay[i % 2] - source.log_decay[next])
-                });
-                if i != 1 {
-                    diagonal[i % 2] = if seat.lane & 4 == 0 { weighted[0] } else { weighted[1] };
-                    // Selected, not multiplied: above the diagonal the decay may be infinite.
-                    weighted = [0, 1].map(|next| {
-                        if 2 * (seat.lane % 4) + (next as u32) < seat.lane / 4 {
-                            weighted[next]
-                        } else {
-                            0.0
-                        }
-                    });
-                }
-                m[step][i] = math::pack_bf16(weighted);
-            });
-        }
-    });
-    let holder = seat.lane & !3 | (seat.lane / 8);
-    (m, [warp::shuffle_f32(diagonal[0], holder), warp::shuffle_f32(diagonal[1], holder)])
 }
 
 /// Multiplies by `silu(z)`, if there is a z.

@@ -1,0 +1,106 @@
+//! Turns `C Bᵀ` into M. A warp's 16 tokens are a *run*: it sees earlier runs from afar, and its own
+//! token by token.
+
+use core::array;
+
+use super::STEPS;
+use super::notes::{NearPair, Notes};
+use super::writer::Share;
+use crate::isa::{math, warp};
+use crate::tile::fragment::{self, Fragment, Seat};
+use crate::tile::{Smem, unrolled};
+
+const FAR_STEPS: usize = STEPS - 1;
+
+/// The pairs of a run's own fragment, but for the one above the diagonal: 0, 1 and 3.
+const fn near_pair(quarter: usize) -> usize {
+    3 * quarter / 2
+}
+
+/// What a thread reads of the notes.
+pub struct MixNotes {
+    /// `a` of its two rows, in base 2.
+    log_decay: [f32; 2],
+    near: [NearPair; 2],
+    far: [[[f32; 2]; 2]; FAR_STEPS],
+    run_ends_and_skip: [f32; STEPS],
+}
+
+/// What a thread's scores are multiplied by.
+pub struct Weights {
+    near: [[f32; 2]; 3],
+    /// Split at the end of the columns' run, each half of a decay is at most 1.
+    far: [[[f32; 2]; 2]; FAR_STEPS],
+    since_run: [[f32; 2]; FAR_STEPS],
+    /// `exp(a)` of its two rows.
+    pub decay: [f32; 2],
+    /// The head's D.
+    pub skip: f32,
+}
+
+impl MixNotes {
+    #[inline(always)]
+    pub(super) fn load(notes: Smem<Notes>, seat: Seat) -> Self {
+        Self {
+            log_decay: [0, 1].map(|pair| notes.log_decay(seat.row(pair))),
+            near: [0, 2].map(|pair| notes.near().at(8 * seat.warp + seat.column_pair(pair)).load()),
+            far: array::from_fn(|step| notes.far().at(step as u32).at(seat.lane % 4).load()),
+            run_ends_and_skip: notes.run_ends_and_skip().load(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn weights(self) -> Weights {
+        let Self { log_decay, near, far, run_ends_and_skip } = self;
+        let near_weights = |quarter| {
+            let i = near_pair(quarter);
+            let NearPair { log_decay: source, step } = near[i / 2];
+            [0, 1].map(|next| step[next] * math::exp2(log_decay[i % 2] - source[next]))
+        };
+        let since = |run: usize| log_decay.map(|own| math::exp2(own - run_ends_and_skip[run]));
+        Weights {
+            near: [near_weights(0), near_weights(1), near_weights(2)],
+            far,
+            since_run: [since(0), since(1), since(2)],
+            decay: log_decay.map(math::exp2),
+            skip: run_ends_and_skip[FAR_STEPS],
+        }
+    }
+}
+
+impl Weights {
+    /// M below its diagonal, and the diagonal of the thread's rows. That stays in f32, because it can
+    /// cancel against D.
+    #[inline(always)]
+    pub fn mix(&self, scores: &Share, seat: Seat) -> ([Fragment; STEPS], [f32; 2]) {
+        let (mut m, mut diagonal) = ([[0; 4]; STEPS], [0.0; 2]);
+        unrolled::<STEPS>(|step| {
+            let score = |i: usize| fragment::pair(scores, 4 * step + i);
+            if step < FAR_STEPS && (step as u32) < seat.warp {
+                let (sources, since) = (self.far[step], self.since_run[step]);
+                m[step] = array::from_fn(|i| {
+                    math::pack_bf16(
+                        [0, 1].map(|next| score(i)[next] * sources[i / 2][next] * since[i % 2]),
+                    )
+                });
+            } else if step as u32 == seat.warp {
+                unrolled::<3>(|quarter| {
+                    let i = near_pair(quarter);
+                    let mut weighted = [0, 1].map(|next| score(i)[next] * self.near[quarter][next]);
+                    if i != 1 {
+                        diagonal[i % 2] =
+                            if seat.lane & 4 == 0 { weighted[0] } else { weighted[1] };
+                        // Selected, not multiplied: above the diagonal the decay may be infinite.
+                        weighted = [0, 1].map(|next| {
+                            let is_below = seat.column(0) + (next as u32) < seat.lane / 4;
+                            if is_below { weighted[next] } else { 0.0 }
+                        });
+                    }
+                    m[step][i] = math::pack_bf16(weighted);
+                });
+            }
+        });
+        let holder = seat.lane & !3 | (seat.lane / 8);
+        (m, [warp::shuffle_f32(diagonal[0], holder), warp::shuffle_f32(diagonal[1], holder)])
+    }
+}
