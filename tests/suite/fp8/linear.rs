@@ -51,6 +51,23 @@ fn every_variant_is_right_on_ragged_tiles() {
 }
 
 #[test]
+fn broad_tiles_take_each_slabs_own_scales_with_and_without_a_split() {
+    let stream = stream();
+    // More tiles of 64 than fit at once. Every other one of 192 starts inside a block of scales.
+    let n = 128 * stream.device().info().multiprocessors + 72;
+    let random = LinearCase::random(LinearConfig::new(n, 400), 50, 0).unwrap();
+    let case = LinearCase { bias: Some(normal(&[n])), ..random };
+    for (name, layer) in variants(&stream, &case.config) {
+        if name.contains("split 1") || name.contains("split 3") {
+            let mut call = case.upload(&stream, &layer, 0).unwrap();
+            let plan = call.plan(&stream, &layer, true).unwrap();
+            assert_eq!(plan.kernels().collect::<Vec<_>>(), ["gemm_narrow_64x192"]);
+            case.verify(&case.run(&stream, &layer, 8).unwrap()).unwrap();
+        }
+    }
+}
+
+#[test]
 fn row_major_and_column_major_scales_give_the_exact_product() {
     let (stream, config) = (stream(), LinearConfig::new(8, 256));
     let ones =

@@ -176,3 +176,14 @@ fn error_stays_near_bf16_rounding_from_the_first_token_to_the_last() {
         }
     }
 }
+
+#[test]
+fn a_few_tokens_of_one_head_meet_the_bound_with_nothing_to_average_over() {
+    let stream = stream();
+    for (len, seed) in (0..400).map(|seed| (2, seed)).chain((3..=18).map(|len| (len, 0))) {
+        let random = Case::random(Model::new(1, 64, 128, 1), &[len], 0, seed);
+        let case = Case { has_initial_states: None, ..random };
+        let outcome = case.run(&stream, Placement::default(), Some(Tier::Tuned)).unwrap();
+        case.verify(&outcome).unwrap_or_else(|error| panic!("{len} tokens, seed {seed}: {error}"));
+    }
+}

@@ -45,9 +45,10 @@ impl Record {
         let kind = match op {
             _ if shape.starts_with("h16p") => ", 16 heads",
             _ if shape.starts_with('h') && !shape.contains("p64n128") => ", other state shapes",
-            "gemm" if tokens.is_some_and(|tokens| tokens <= 128) => ", M to 128",
-            "gemm" => ", M from 512",
-            "replay_decode" | "replay_verify" if !is_8_bit => ", f32 and bf16",
+            "gemm" | "linear" if tokens.is_some_and(|tokens| tokens <= 128) => ", M to 128",
+            "gemm" | "linear" => ", M from 512",
+            "replay_decode" | "replay_verify" if shape.ends_with("fp32") => ", f32",
+            "replay_decode" | "replay_verify" if shape.ends_with("bf16") => ", bf16",
             _ if is_8_bit && shape.contains("/b1/") => ", 8-bit, batch 1",
             _ if is_8_bit => ", 8-bit, batch from 16",
             _ => "",

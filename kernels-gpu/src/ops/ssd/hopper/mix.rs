@@ -8,7 +8,7 @@ use super::notes::{NearPair, Notes};
 use super::writer::Share;
 use crate::isa::{math, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
-use crate::tile::{Smem, unrolled};
+use crate::tile::{Smem, scalar, unrolled};
 
 const FAR_STEPS: usize = STEPS - 1;
 
@@ -36,6 +36,16 @@ pub struct Weights {
     pub decay: [f32; 2],
     /// The head's D.
     pub skip: f32,
+}
+
+/// A thread's share of M.
+pub struct Mixed {
+    /// What is below the diagonal.
+    pub below: [Fragment; STEPS],
+    /// What rounding took from the first run's own part of that.
+    pub first_residue: Fragment,
+    /// The diagonal in its two rows. That stays in f32, because it can cancel against D.
+    pub diagonal: [f32; 2],
 }
 
 impl MixNotes {
@@ -69,11 +79,9 @@ impl MixNotes {
 }
 
 impl Weights {
-    /// M below its diagonal, and the diagonal of the thread's rows. That stays in f32, because it can
-    /// cancel against D.
     #[inline(always)]
-    pub fn mix(&self, scores: &Share, seat: Seat) -> ([Fragment; STEPS], [f32; 2]) {
-        let (mut m, mut diagonal) = ([[0; 4]; STEPS], [0.0; 2]);
+    pub fn mix(&self, scores: &Share, seat: Seat) -> Mixed {
+        let (mut m, mut first_residue, mut diagonal) = ([[0; 4]; STEPS], [0; 4], [0.0; 2]);
         unrolled::<STEPS>(|step| {
             let score = |i: usize| fragment::pair(scores, 4 * step + i);
             if step < FAR_STEPS && (step as u32) < seat.warp {
@@ -96,11 +104,19 @@ impl Weights {
                             if is_below { weighted[next] } else { 0.0 }
                         });
                     }
-                    m[step][i] = math::pack_bf16(weighted);
+                    let [rounded, residue] = scalar::bf16_with_residue(weighted);
+                    m[step][i] = rounded;
+                    if step == 0 {
+                        first_residue[i] = residue;
+                    }
                 });
             }
         });
         let holder = seat.lane & !3 | (seat.lane / 8);
-        (m, [warp::shuffle_f32(diagonal[0], holder), warp::shuffle_f32(diagonal[1], holder)])
+        Mixed {
+            below: m,
+            first_residue,
+            diagonal: diagonal.map(|own| warp::shuffle_f32(own, holder)),
+        }
     }
 }

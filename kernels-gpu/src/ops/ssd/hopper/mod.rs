@@ -18,6 +18,8 @@
 //! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (152) |
 //! | `loader` | one warp a stage: TMA loads, and the `notes` of δ and the decays | 112 (152) |
 //!
+//! Shared memory's bandwidth is the limit: a chunk moves about 200 KiB through it.
+//!
 //! A cluster's blocks either share B and C between two items, or split one: see `items`. Shared memory
 //! is 216 KiB at dstate 128.
 

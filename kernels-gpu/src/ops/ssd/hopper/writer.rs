@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::mix::MixNotes;
+use super::mix::{MixNotes, Mixed};
 use super::notes::{NONE, WriterOrder};
 use super::{CHUNK, ChunkTile, Layout, Params, Recipient, STEPS, STRIP, WARP_ROWS};
 use crate::isa::wgmma::{self, Bf16Accumulator};
@@ -90,7 +90,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
-        let (m, diagonal) = weights.mix(scores.wait::<1>(), seat);
+        let Mixed { below, first_residue, diagonal } = weights.mix(scores.wait::<1>(), seat);
         let x: [Fragment; STEPS] =
             core::array::from_fn(|step| tiles.x().at(0).load_fragment(seat, step as u32));
         let (decay, own_weight) = (weights.decay, diagonal.map(|diagonal| diagonal + weights.skip));
@@ -124,10 +124,13 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 }
             });
         }
-        product::start_from_registers(sums, m, |y, m, step| {
-            y.registers_by_shared::<1>(m, tiles.x().n_major(step), true)
-        })
-        .wait::<0>();
+        let times_x =
+            |y: &mut Share, m, step| y.registers_by_shared::<1>(m, tiles.x().n_major(step), true);
+        let sums = product::start_from_registers(sums, below, times_x).wait::<0>();
+        // A weight's error is the same in all of a token's outputs, so it needs many tokens to average out.
+        if order.outputs <= WARP_ROWS {
+            product::start_from_registers(sums, [first_residue], times_x).wait::<0>();
+        }
         y
     }
 
