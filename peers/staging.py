@@ -44,8 +44,7 @@ def extract(wheel: ZipFile, *patterns: str, into: Path = dest) -> list[str]:
 
 def extract_includes(wheel: ZipFile, sources: list[str], roots: list[str]) -> None:
     """Extract every header of the wheel that `sources` can reach."""
-    # CuTe's extended wgmma shapes: megabytes, behind a macro that is not set.
-    known = {n for n in wheel.namelist() if not n.endswith("_ext.hpp")}
+    known = set(wheel.namelist())
     seen, todo = set(sources), list(sources)
     while todo:
         name = todo.pop()

@@ -98,10 +98,10 @@ impl Smem<Barrier> {
         }
     }
 
-    /// Arrives once for the whole warp in every block of the cluster. The warp must have just met,
-    /// as it does in waiting for a product.
+    /// As [`Self::arrive_as_warp`], in every block of the cluster.
     #[inline(always)]
     pub fn arrive_in_cluster(self) {
+        warp::sync();
         let lane = thread::lane();
         mbarrier::arrive_at_if(lane < thread::cluster_blocks(), self.address(), lane);
     }

@@ -208,14 +208,17 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         let states = Array { address: params.layers.integer([layer]) as u64, ..rows.pool.states };
         let pool = Pool { states, pages: rows.pool.pages.skip_layers(layer), layer, ..rows.pool };
         let a = params.a.fetch_if(true, [layer, head]);
+        // Before the row's other tables are read, since nearly every row has something to fold.
+        if RUNS > 0
+            && let Lookup::Slot(slot) = pool.lookup(rows.sources.integer([row]))
+        {
+            prefetch_rows(&pool, sizes, slot, head, strip.start..strip.end(sizes));
+        }
         let found @ Move { source, page, cursor, last, .. } = match rows.read(layer, row) {
             Ok(found) => found,
             Err(Some(fault)) if thread::lane() == 0 => return rows.status.report(fault, row),
             Err(_) => return,
         };
-        if RUNS > 0 && last.count > 0 {
-            prefetch_rows(&pool, sizes, source, head, strip.start..strip.end(sizes));
-        }
         warp::sync();
         if !rows.has_records()
             && thread::lane() == 0

@@ -215,9 +215,10 @@ impl Recipient {
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<SLABS, STAGES, WRITERS>>
 {
-    /// Gives a stage back. The warp must have just met.
+    /// Gives a stage back, when all the warp's lanes have got here.
     #[inline(always)]
     fn release(self, Recipient(rank): Recipient, turn: Turn<STAGES>) {
+        warp::sync();
         mbarrier::arrive_at_if(rank != Recipient::NOBODY, self.drained().of(turn).address(), rank);
     }
 }
