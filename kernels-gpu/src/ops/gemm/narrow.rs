@@ -142,8 +142,6 @@ pub unsafe fn run<
         if split == 1 {
             sync::block();
             shared.store_outputs(problem, corner, 1, Smem::load);
-            // Without this, racecheck holds these reads against the next block's writes.
-            sync::block();
         } else {
             sync::cluster_ordered();
             shared.store_outputs(problem, corner, split, |own| sum_over_cluster(own, split));

@@ -208,17 +208,14 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         let states = Array { address: params.layers.integer([layer]) as u64, ..rows.pool.states };
         let pool = Pool { states, pages: rows.pool.pages.skip_layers(layer), layer, ..rows.pool };
         let a = params.a.fetch_if(true, [layer, head]);
-        // Before the row's other tables are read, since nearly every row has something to fold.
-        if RUNS > 0
-            && let Lookup::Slot(slot) = pool.lookup(rows.sources.integer([row]))
-        {
-            prefetch_rows(&pool, sizes, slot, head, strip.start..strip.end(sizes));
-        }
         let found @ Move { source, page, cursor, last, .. } = match rows.read(layer, row) {
             Ok(found) => found,
             Err(Some(fault)) if thread::lane() == 0 => return rows.status.report(fault, row),
             Err(_) => return,
         };
+        if RUNS > 0 && last.count > 0 {
+            prefetch_rows(&pool, sizes, source, head, strip.start..strip.end(sizes));
+        }
         warp::sync();
         if !rows.has_records()
             && thread::lane() == 0
@@ -235,16 +232,16 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         if RUNS > 0 {
             ring.prefetch::<RUNS>(last.count, strip.start);
         }
+        // The fold needs nearly every register, so each target is kept in a lane of its own.
         let mut targets = found.targets();
-        while let Some(target) = targets.next() {
-            store::<STATE, RUNS>(
-                &pool,
-                sizes,
-                strip,
-                [source, target.slot],
-                &History::new(ring, target.count, a.get()),
-                params.dither,
-            );
+        let (first, second) = (targets.next().unwrap_or(last), targets.next());
+        let own = if thread::lane() == 0 { first } else { second.unwrap_or(first) };
+        let (a, mut left, mut lane) = (a.get(), 1 + u32::from(second.is_some()), 0);
+        while left > 0 {
+            let [slot, count] = [own.slot, own.count].map(|value| warp::shuffle(value, lane));
+            let history = History::new(ring, count, a);
+            store::<STATE, RUNS>(&pool, sizes, strip, [source, slot], &history, params.dither);
+            (lane, left) = (1, left - 1);
         }
     }
 }

@@ -89,12 +89,13 @@ unsafe fn add_entries<const RUNS: usize>(
     row: u32,
 ) {
     let entry = |i: usize| first_entry + 2 * seat() + [0, 1, 8, 9][i];
-    let is_live = |i: usize| entry(i) < history.count;
+    // Past the last entry the weights are 0, so that one is read again. It is cheaper than not reading.
+    let live = |i: usize| entry(i).min(history.count - 1);
     let (mut rounded, mut residue) = ([0; 4], [0; 4]);
     unrolled::<2>(|half| {
         let weighted = |i: usize| {
             // SAFETY: the caller's promise, and the entry is live.
-            let x = unsafe { memory::load_if(is_live(i), history.ring.x(entry(i), row)) };
+            let x = unsafe { memory::load(history.ring.x(live(i), row)) };
             let (weight, [upper, lower]) =
                 (warp::shuffle_f32(history.weight, entry(i)), math::unpack_bf16(x));
             [upper * weight, lower * weight]
@@ -108,17 +109,12 @@ unsafe fn add_entries<const RUNS: usize>(
 
     // A product has columns `left` and `left + 4` of each seat's run, so its column `quad` is in one
     // half of the run of seat `quad / 2`.
+    let own_column = run_start(dtype, 0, quad() / 2) + 4 * (quad() % 2);
+    let rows = [0, 1, 2, 3].map(|i| history.ring.b(live(i), own_column));
     unrolled::<RUNS>(|run| {
-        let mut b = [[0u32; 2]; 4];
-        for i in 0..4 {
-            // SAFETY: the caller's promise, and the entry is live.
-            b[i] = unsafe {
-                memory::load_if(
-                    is_live(i),
-                    history.ring.b(entry(i), run_start(dtype, run, quad() / 2) + 4 * (quad() % 2)),
-                )
-            };
-        }
+        let offset = u64::from(2 * run_start(dtype, run, 0));
+        // SAFETY: the caller's promise, and the entries are live.
+        let b: [[u32; 2]; 4] = rows.map(|row| unsafe { memory::load(row + offset) });
         for left in 0..4 {
             let b = [0, 2]
                 .map(|i| lanes::transpose_halves(b[i][left / 2], b[i + 1][left / 2])[left % 2]);
@@ -170,7 +166,6 @@ unsafe fn store_row<const RUNS: usize>(
     dither: Dither,
 ) {
     let dithers = dither.is_on && !matches!(dtype, DType::F32 | DType::BF16);
-    let mut earlier = [0; 8];
     unrolled::<RUNS>(|run| {
         if dithers {
             let bits = dither.bits(to.element(row, run) / 8);
@@ -179,9 +174,7 @@ unsafe fn store_row<const RUNS: usize>(
                 values[run][i] = to_neighbour(dtype, scaled, bits[i / 2] >> (16 * (i % 2)));
             }
         }
-        let stored = to.round(values[run], if dithers { 1.0 } else { factor });
         // SAFETY: the caller's promise.
-        unsafe { to.store(row, run, earlier, stored) };
-        earlier = stored;
+        unsafe { to.store(row, run, &values, if dithers { 1.0 } else { factor }) };
     });
 }

@@ -167,37 +167,29 @@ impl<const RUNS: usize> Share<RUNS> {
         stored
     }
 
-    /// Rounds a run to nearest, after multiplying an 8-bit state's by `factor`.
-    #[inline(always)]
-    pub fn round(self, values: [f32; 8], factor: f32) -> Stored {
-        let [a, b, c, d, e, f, g, h] = values;
-        let [a, b, c, d] = match self.dtype.size_bytes() {
-            1 => {
-                let four = |values| codes::encode_four_times(self.dtype, values, factor);
-                [four([a, b, c, d]), four([e, f, g, h]), 0, 0]
-            }
-            2 => pack_eight(self.dtype, values),
-            _ => return values.map(f32::to_bits),
-        };
-        [a, b, c, d, 0, 0, 0, 0]
-    }
-
-    /// Stores a run. An 8-bit state's even run waits, and goes with the next as `earlier`.
+    /// Rounds one of a row's runs to nearest and stores it. An 8-bit state's is multiplied by `factor`
+    /// first, and an even one waits to go with the next.
     ///
     /// # Safety
     /// As for [`Self::load_two`].
     #[inline(always)]
-    pub unsafe fn store(self, row: u32, run: usize, earlier: Stored, stored: Stored) {
-        let [a, b, c, d, e, f, g, h] = stored;
+    pub unsafe fn store(self, row: u32, run: usize, values: &[[f32; 8]; RUNS], factor: f32) {
+        let four = |run: usize, first: usize| [0, 1, 2, 3].map(|i| values[run][first + i]);
+        let codes = |run, first| codes::encode_four_times(self.dtype, four(run, first), factor);
+        let address = self.address(row, run);
         // SAFETY: the caller's promise.
         unsafe {
-            if !codes::is_scaled(self.dtype) {
-                memory::store(self.address(row, run), [a, b, c, d]);
-            } else if run % 2 == 1 {
-                memory::store(self.address(row, run - 1), [earlier[0], earlier[1], a, b]);
-            }
-            if self.dtype == DType::F32 {
-                memory::store(self.address(row, run) + 16, [e, f, g, h]);
+            match self.dtype.size_bytes() {
+                1 if run.is_multiple_of(2) => {}
+                1 => memory::store(
+                    self.address(row, run - 1),
+                    [codes(run - 1, 0), codes(run - 1, 4), codes(run, 0), codes(run, 4)],
+                ),
+                2 => memory::store(address, pack_eight(self.dtype, values[run])),
+                _ => {
+                    memory::store(address, four(run, 0));
+                    memory::store(address + 16, four(run, 4));
+                }
             }
         }
     }
