@@ -157,6 +157,25 @@ pub unsafe fn prefetch(address: u64) {
     )
 }
 
+/// Brings the kernel's whole parameter into the constant cache, where each line's first use would
+/// otherwise stall. It is for the time before the wait for the prior kernels.
+#[inline(always)]
+#[allow(unused_variables, reason = "the emulator has no constant cache")]
+pub fn prefetch_parameter<P>(parameter: &P) {
+    instruction!(
+        ptx: {
+            let (words, mut mixed) = (core::ptr::from_ref(parameter).cast::<u32>(), 0);
+            for line in 0..size_of::<P>().div_ceil(64) {
+                // The word is inside the parameter, all of whose bytes the driver has set.
+                mixed ^= *words.add(16 * line);
+            }
+            // A use that does nothing, but which `ptxas` cannot drop.
+            effect!("{{ .reg .pred p; setp.eq.u32 p, {}, 0; @p nanosleep.u32 0; }}", in(reg32) mixed)
+        },
+        model: (),
+    )
+}
+
 /// Writes global memory.
 ///
 /// # Safety

@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use super::lanes::{self, Share, Strip, quad, run_start, seat};
+use super::lanes::{self, Share, Strip, half_start, quad, run_start, seat};
 use super::ring::History;
 use crate::abi::{DType, Pool};
 use crate::isa::{math, memory, thread, warp};
@@ -41,9 +41,11 @@ pub unsafe fn fold<const RUNS: usize>(
             dtype,
         )
     };
-    let mut index = slabs.start;
+    // Last slab first: after a step has read them all, that one is the likeliest to be in L2.
+    let mut index = slabs.end;
     // The bound comes through a shuffle so that the loop stays rolled: its body is large.
-    while index < warp::uniform(slabs.end) {
+    while index > warp::uniform(slabs.start) {
+        index -= 1;
         // SAFETY: the caller's promise.
         unsafe {
             let (stored, first_row) = (share(source).load_slab(index), 2 * index);
@@ -71,7 +73,6 @@ pub unsafe fn fold<const RUNS: usize>(
                 store_row(to, dtype, first_row + row as u32, (slab[row], factors[row]), dither)
             });
         }
-        index += 1;
     }
 }
 
@@ -109,7 +110,7 @@ unsafe fn add_entries<const RUNS: usize>(
 
     // A product has columns `left` and `left + 4` of each seat's run, so its column `quad` is in one
     // half of the run of seat `quad / 2`.
-    let own_column = run_start(dtype, 0, quad() / 2) + 4 * (quad() % 2);
+    let own_column = half_start(dtype, 0, quad() % 2, quad() / 2);
     let rows = [0, 1, 2, 3].map(|i| history.ring.b(live(i), own_column));
     unrolled::<RUNS>(|run| {
         let offset = u64::from(2 * run_start(dtype, run, 0));

@@ -4,7 +4,7 @@
 //! `quad = lane / 4` and `seat = lane % 4`:
 //!
 //! - the lane's rows are `8 * quad..8 * quad + 8`, two for each of four *slabs* of 16;
-//! - its columns are `RUNS = dstate / 32` *runs* of eight, at [`run_start`].
+//! - its columns are `RUNS = dstate / 32` *runs* of eight, at [`half_start`].
 //!
 //! Quads past the headdim repeat its last rows, and store the same values again.
 
@@ -43,13 +43,23 @@ pub fn seat() -> u32 {
     thread::lane() % 4
 }
 
-/// The first column of a run of the lanes in `seat`. An 8-bit state's runs come in adjacent pairs, so
-/// that its accesses are 16 bytes too: with narrower ones, L2's requests are the limit.
+/// The first column of a half of a run of the lanes in `seat`. A quad's 16-byte accesses to a state
+/// are adjacent, or L2's requests would be the limit: so an f32 run's halves lie apart, and 8-bit runs
+/// come in pairs.
+#[inline(always)]
+pub fn half_start(dtype: DType, run: usize, half: u32, seat: u32) -> u32 {
+    let (own, piece) = (8 * run as u32 + 4 * half, 16 / dtype.size_bytes() as u32);
+    (4 * (own / piece) + seat) * piece + own % piece
+}
+
+/// The first column of a run.
 #[inline(always)]
 pub fn run_start(dtype: DType, run: usize, seat: u32) -> u32 {
-    let (run, adjacent) = (run as u32, if codes::is_scaled(dtype) { 2 } else { 1 });
-    8 * ((4 * (run / adjacent) + seat) * adjacent + run % adjacent)
+    half_start(dtype, run, 0, seat)
 }
+
+/// From the first half of a run of f32 to its second.
+const F32_HALF_BYTES: u64 = 64;
 
 /// One strip of one head.
 #[derive(Clone, Copy)]
@@ -140,7 +150,8 @@ impl<const RUNS: usize> Share<RUNS> {
         }
         [run, run + 1].map(|run| {
             let [a, b, c, d] = piece(run, 0);
-            let [e, f, g, h] = if self.dtype == DType::F32 { piece(run, 16) } else { [0; 4] };
+            let [e, f, g, h] =
+                if self.dtype == DType::F32 { piece(run, F32_HALF_BYTES) } else { [0; 4] };
             [a, b, c, d, e, f, g, h]
         })
     }
@@ -188,7 +199,7 @@ impl<const RUNS: usize> Share<RUNS> {
                 2 => memory::store(address, pack_eight(self.dtype, values[run])),
                 _ => {
                     memory::store(address, four(run, 0));
-                    memory::store(address + 16, four(run, 4));
+                    memory::store(address + F32_HALF_BYTES, four(run, 4));
                 }
             }
         }

@@ -116,6 +116,7 @@ impl Step {
         if thread::block() >= self.early_blocks || row >= packing.batch {
             return None;
         }
+        memory::prefetch_parameter(self);
         // SAFETY: the caller's promise. An i64's first word is its low one.
         let slot = warp::uniform(unsafe { memory::peek(packing.sources.at([row])) });
         (slot < pool.slots).then_some(slot)

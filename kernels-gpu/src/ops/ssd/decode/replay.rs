@@ -16,7 +16,7 @@ use core::ops::Range;
 
 use super::checkpoint::{Checkpoint, Outputs, Vector};
 use super::fold::fold;
-use super::lanes::{SLABS, Share, Strip, quad, run_start, seat, transpose_halves};
+use super::lanes::{SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves};
 use super::ring::{History, Ring};
 use super::{Form, MAX_TOKENS, Step, Work, warp_index};
 use crate::abi::{Array, Cursor, DType};
@@ -205,9 +205,16 @@ unsafe fn load_vector<const RUNS: usize>(dtype: DType, wanted: bool, row: u64) -
     let own = row + u64::from(2 * run_start(dtype, 0, seat()));
     let mut vector = [[0; 4]; RUNS];
     unrolled::<RUNS>(|run| {
+        let half = |half| own + u64::from(2 * half_start(dtype, run, half, 0));
         // SAFETY: the caller's promise.
-        vector[run] =
-            unsafe { memory::load_if(wanted, own + u64::from(2 * run_start(dtype, run, 0))) }
+        vector[run] = unsafe {
+            if dtype == DType::F32 {
+                let [[a, b], [c, d]] = [0, 1].map(|i| memory::load_if(wanted, half(i)));
+                [a, b, c, d]
+            } else {
+                memory::load_if(wanted, half(0))
+            }
+        }
     });
     vector
 }
@@ -324,7 +331,13 @@ unsafe fn append<const RUNS: usize>(
         }
         if let Some(b) = b.filter(|_| quad() < work.len) {
             unrolled::<RUNS>(|run| {
-                memory::store(ring.b(live + quad(), run_start(dtype, run, seat())), b[run])
+                let half = |half| ring.b(live + quad(), half_start(dtype, run, half, seat()));
+                if dtype == DType::F32 {
+                    memory::store(half(0), [b[run][0], b[run][1]]);
+                    memory::store(half(1), [b[run][2], b[run][3]]);
+                } else {
+                    memory::store(half(0), b[run]);
+                }
             });
         }
         if thread::lane() < work.len {
