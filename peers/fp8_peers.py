@@ -142,7 +142,9 @@ def quant_error(out: tuple[Tensor, Tensor], ref: Tensor) -> float:
 
 
 def quant_workload(case: Case) -> Workload:
-    bound: dict[str, Peer] = {name: functools.partial(f, case.op) for name, f in QUANT_PEERS.items()}
+    bound: dict[str, Peer] = {
+        name: functools.partial(f, case.op) for name, f in QUANT_PEERS.items()
+    }
     if not case.op.startswith("quant_group"):
         del bound["vllm_triton"]
     return Workload(bound, lambda: (normal(case.m, case.k),), quant_error)
@@ -350,7 +352,9 @@ def main() -> None:
             records.append(record)
             write_json(args.out, header, records)  # A crash keeps what came before it.
             shape = f"{case.m}x{case.n}x{case.k}" if case.n else f"{case.m}x{case.k}"
-            outcome = record.get("error") or f"{record.get('us', '-')} us, {record['trial_us']} tried"
+            outcome = (
+                record.get("error") or f"{record.get('us', '-')} us, {record['trial_us']} tried"
+            )
             print(case.op, shape, record["peer"], outcome, flush=True)
 
 
