@@ -32,8 +32,8 @@ run the peer and the candidate on the same card, one after the other.
 dequantised operands for a GEMM, and from unquantised activations otherwise (so about 0.026).
 A peer that fails, or is off by more than 0.05, gets a record with `error` and no time.
 
-`linear` is the whole layer, from bf16 activations. Its peers are every quantiser with every GEMM,
-named `quantiser+gemm`, and FlashInfer's two routes.
+`linear` is the whole layer, from bf16 activations. Its peers are FlashInfer's two routes, and every
+quantiser with `deepgemm`, `cublas`, `vllm_cutlass` or `vllm_triton`, named `quantiser+gemm`.
 """
 
 import argparse

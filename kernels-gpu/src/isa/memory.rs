@@ -162,6 +162,8 @@ pub unsafe fn prefetch(address: u64) {
 #[inline(always)]
 #[allow(unused_variables, reason = "the emulator has no constant cache")]
 pub fn prefetch_parameter<P>(parameter: &P) {
+    // So its size is whole words too.
+    const { assert!(align_of::<P>() >= 4) };
     instruction!(
         ptx: {
             let (words, mut mixed) = (core::ptr::from_ref(parameter).cast::<u32>(), 0);

@@ -57,13 +57,13 @@ fn broad_tiles_take_each_slabs_own_scales_with_and_without_a_split() {
     let n = 128 * stream.device().info().multiprocessors + 72;
     let random = LinearCase::random(LinearConfig::new(n, 400), 50, 0).unwrap();
     let case = LinearCase { bias: Some(normal(&[n])), ..random };
-    for (name, layer) in variants(&stream, &case.config) {
-        if name.contains("split 1") || name.contains("split 3") {
-            let mut call = case.upload(&stream, &layer, 0).unwrap();
-            let plan = call.plan(&stream, &layer, true).unwrap();
-            assert_eq!(plan.kernels().collect::<Vec<_>>(), ["gemm_narrow_64x192"]);
-            case.verify(&case.run(&stream, &layer, 8).unwrap()).unwrap();
-        }
+    let layers = variants(&stream, &case.config);
+    for split in ["split 1", "split 3"] {
+        let (_, layer) = layers.iter().find(|(name, _)| name.contains(split)).expect(split);
+        let mut call = case.upload(&stream, layer, 0).unwrap();
+        let plan = call.plan(&stream, layer, true).unwrap();
+        assert_eq!(plan.kernels().collect::<Vec<_>>(), ["gemm_narrow_64x192"]);
+        case.verify(&case.run(&stream, layer, 8).unwrap()).unwrap();
     }
 }
 

@@ -1,6 +1,6 @@
 //! Global memory, which is the host's.
 
-use core::ptr;
+use core::{mem, ptr};
 
 use bytemuck::Pod;
 
@@ -8,15 +8,6 @@ use crate::emulator::machine::{self, Machine, require};
 
 /// A pointer to `bytes` bytes that the kernel may touch.
 pub fn checked(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mut u8 {
-    require!(
-        machine.threads[machine.current].may_touch_global,
-        "it touches global memory before waiting for the prior kernels"
-    );
-    allocated(machine, address, bytes, align)
-}
-
-/// A pointer to `bytes` bytes that exist, which is all that a hint needs.
-pub fn allocated(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mut u8 {
     let is_inside =
         |range: &core::ops::Range<u64>| range.contains(&address) && bytes <= range.end - address;
     require!(
@@ -24,7 +15,21 @@ pub fn allocated(machine: &Machine, address: u64, bytes: u64, align: u64) -> *mu
         "{bytes} bytes at {address:#x} are outside every allocation"
     );
     require!(address.is_multiple_of(align), "{address:#x} is not aligned to {align}");
+    require!(
+        machine.threads[machine.current].may_touch_global,
+        "it touches global memory before waiting for the prior kernels"
+    );
     ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// Runs a hint's accesses, which are checked like any other but need no wait for the prior kernels.
+pub fn hint<R>(touch: impl FnOnce(&mut Machine) -> R) -> R {
+    machine::with(|machine| {
+        let may_touch_global = mem::replace(&mut machine.thread().may_touch_global, true);
+        let result = touch(machine);
+        machine.thread().may_touch_global = may_touch_global;
+        result
+    })
 }
 
 fn pointer<T>(address: u64) -> *mut T {
@@ -40,7 +45,7 @@ pub fn load<T: Pod>(address: u64) -> T {
 pub fn peek<T: Pod>(address: u64) -> T {
     let size = size_of::<T>() as u64;
     // SAFETY: as for `load`.
-    unsafe { machine::with(|machine| allocated(machine, address, size, size)).cast::<T>().read() }
+    unsafe { hint(|machine| checked(machine, address, size, size)).cast::<T>().read() }
 }
 
 pub fn store<T: Pod>(address: u64, value: T) {

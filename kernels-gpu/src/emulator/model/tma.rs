@@ -154,16 +154,12 @@ pub fn land_loads(block: &mut Block, barrier: u32) -> usize {
 }
 
 pub fn prefetch(map: &TensorMap, at: &[u32]) {
-    machine::with(|machine| {
-        let may_touch_global = mem::replace(&mut machine.thread().may_touch_global, true);
-        spans(machine, map, at, 0);
-        machine.thread().may_touch_global = may_touch_global;
-    });
+    global::hint(|machine| spans(machine, map, at, 0));
 }
 
 pub fn prefetch_range(address: u64, bytes: u32) {
     require!(bytes.is_multiple_of(16), "a prefetch of {bytes} bytes");
-    machine::with(|machine| global::allocated(machine, address, bytes.into(), 16));
+    global::hint(|machine| global::checked(machine, address, bytes.into(), 16));
 }
 
 pub fn store(map: &TensorMap, at: &[u32], from: u32) {

@@ -23,7 +23,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     pub(super) unsafe fn write(self, params: &Params, index: u32, seat: Seat) {
         let (mut count, recipient) = (warp::uniform(index), Recipient::new(params));
-        // A chunk's outputs are sent during the next chunk's first product, which hides the fence.
+        // A chunk's outputs are sent during the next chunk's first product, so the fence overlaps that.
         let mut staged = WriterOrder::zeroed();
         loop {
             let (turn, own) = (Turn::after(count), Turn::after(count));
