@@ -76,15 +76,18 @@ pub fn launches(
     }
 
     let row_units = problem.columns / UNIT;
-    // A small input is done soonest with its loads spread over as many threads as it has units.
-    let is_small =
-        u64::from(problem.rows) * u64::from(row_units) <= u64::from(multiprocessors * MAX_THREADS);
+    // A small input is done soonest with its loads spread over many threads and blocks. Half of each
+    // SM's threads stay free, for the next kernel to set itself up.
+    let all_units = u64::from(problem.rows) * u64::from(row_units);
+    let spread = all_units.div_ceil(u64::from(multiprocessors * MAX_THREADS / 2));
+    let is_small = spread <= 2;
     let (units, segment_units) = match fixed_segment(&problem) {
         Some(columns) if is_small => ((columns / UNIT).div_ceil(MAX_THREADS), columns / UNIT),
         Some(columns) => (MAX_UNITS, columns / UNIT),
         None => {
-            let units = if is_small { 1 } else { MAX_UNITS };
-            let segments = row_units.div_ceil(units * SEGMENT_THREADS);
+            let units = if is_small { spread as u32 } else { MAX_UNITS };
+            let threads = if units == 1 { SEGMENT_THREADS / 2 } else { SEGMENT_THREADS };
+            let segments = row_units.div_ceil(units * threads);
             (units, row_units.div_ceil(units * segments).next_multiple_of(WARP) * units)
         }
     };

@@ -287,28 +287,32 @@ kernels! {
     MAXIMA = maxima(rowwise::hopper::Params) => rowwise::hopper::maxima,
         in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
 
-    NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 64, 4, 7, true, false>,
-        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<8, 64, 7>;
-    NARROW_16 = gemm_narrow_16(narrow::Params) => narrow::run::<16, 64, 8, 7, true, false>,
-        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<16, 64, 7>;
-    NARROW_32 = gemm_narrow_32(narrow::Params) => narrow::run::<32, 64, 16, 6, true, false>,
-        in GemmNarrow, 3 x narrow::threads(64, false), shared narrow::Shared<32, 64, 6>;
-    NARROW_64 = gemm_narrow_64(narrow::Params) => narrow::run::<64, 64, 32, 6, true, false>,
-        in GemmNarrow, 2 x narrow::threads(64, false), shared narrow::Shared<64, 64, 6>;
-    NARROW_64X192 = gemm_narrow_64x192(narrow::Params) => narrow::run::<64, 192, 32, 6, true, false>,
-        in GemmNarrow, 1 x narrow::threads(192, false), shared narrow::Shared<64, 192, 6>;
-    NARROW_8_FUSED = gemm_narrow_8_fused(narrow::Params) => narrow::run::<8, 64, 4, 7, true, true>,
-        in GemmNarrow, 3 x narrow::threads(64, true), shared narrow::Shared<8, 64, 7>;
-    NARROW_8_BF16 = gemm_narrow_8_bf16(narrow::Params) => narrow::run::<8, 64, 4, 7, false, false>,
-        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<8, 64, 7>;
-    NARROW_16_BF16 = gemm_narrow_16_bf16(narrow::Params) => narrow::run::<16, 64, 8, 7, false, false>,
-        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<16, 64, 7>;
-    NARROW_32_BF16 = gemm_narrow_32_bf16(narrow::Params) => narrow::run::<32, 64, 16, 6, false, false>,
-        in GemmBf16, 3 x narrow::threads(64, false), shared narrow::Shared<32, 64, 6>;
-    NARROW_64_BF16 = gemm_narrow_64_bf16(narrow::Params) => narrow::run::<64, 64, 32, 6, false, false>,
-        in GemmBf16, 2 x narrow::threads(64, false), shared narrow::Shared<64, 64, 6>;
-    NARROW_64X192_BF16 = gemm_narrow_64x192_bf16(narrow::Params) => narrow::run::<64, 192, 32, 6, false, false>,
-        in GemmBf16, 1 x narrow::threads(192, false), shared narrow::Shared<64, 192, 6>;
+    NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 64, 4, 7, 1, true, false>,
+        in GemmNarrow, 3 x narrow::threads(1, false), shared narrow::Shared<8, 64, 7>;
+    NARROW_16 = gemm_narrow_16(narrow::Params) => narrow::run::<16, 64, 8, 7, 1, true, false>,
+        in GemmNarrow, 3 x narrow::threads(1, false), shared narrow::Shared<16, 64, 7>;
+    NARROW_32 = gemm_narrow_32(narrow::Params) => narrow::run::<32, 64, 16, 6, 1, true, false>,
+        in GemmNarrow, 3 x narrow::threads(1, false), shared narrow::Shared<32, 64, 6>;
+    NARROW_64 = gemm_narrow_64(narrow::Params) => narrow::run::<64, 64, 32, 6, 1, true, false>,
+        in GemmNarrow, 2 x narrow::threads(1, false), shared narrow::Shared<64, 64, 6>;
+    NARROW_64_DEEP = gemm_narrow_64_deep(narrow::Params) => narrow::run::<64, 64, 32, 12, 2, true, false>,
+        in GemmNarrow, 1 x narrow::threads(2, false), shared narrow::Shared<64, 64, 12>;
+    NARROW_64X192 = gemm_narrow_64x192(narrow::Params) => narrow::run::<64, 192, 96, 6, 1, true, false>,
+        in GemmNarrow, 1 x narrow::threads(1, false), shared narrow::Shared<64, 192, 6>;
+    NARROW_8_FUSED = gemm_narrow_8_fused(narrow::Params) => narrow::run::<8, 64, 4, 7, 1, true, true>,
+        in GemmNarrow, 3 x narrow::threads(1, true), shared narrow::Shared<8, 64, 7>;
+    NARROW_8_BF16 = gemm_narrow_8_bf16(narrow::Params) => narrow::run::<8, 64, 4, 7, 1, false, false>,
+        in GemmBf16, 3 x narrow::threads(1, false), shared narrow::Shared<8, 64, 7>;
+    NARROW_16_BF16 = gemm_narrow_16_bf16(narrow::Params) => narrow::run::<16, 64, 8, 7, 1, false, false>,
+        in GemmBf16, 3 x narrow::threads(1, false), shared narrow::Shared<16, 64, 7>;
+    NARROW_32_BF16 = gemm_narrow_32_bf16(narrow::Params) => narrow::run::<32, 64, 16, 6, 1, false, false>,
+        in GemmBf16, 3 x narrow::threads(1, false), shared narrow::Shared<32, 64, 6>;
+    NARROW_64_BF16 = gemm_narrow_64_bf16(narrow::Params) => narrow::run::<64, 64, 32, 6, 1, false, false>,
+        in GemmBf16, 2 x narrow::threads(1, false), shared narrow::Shared<64, 64, 6>;
+    NARROW_64_DEEP_BF16 = gemm_narrow_64_deep_bf16(narrow::Params) => narrow::run::<64, 64, 32, 12, 2, false, false>,
+        in GemmBf16, 1 x narrow::threads(2, false), shared narrow::Shared<64, 64, 12>;
+    NARROW_64X192_BF16 = gemm_narrow_64x192_bf16(narrow::Params) => narrow::run::<64, 192, 96, 6, 1, false, false>,
+        in GemmBf16, 1 x narrow::threads(1, false), shared narrow::Shared<64, 192, 6>;
 
     WIDE_128X64 = gemm_wide_128x64(wide::Params) => wide::run::<128, 64, 32, 8, true>,
         in GemmWide, 1 x wide::THREADS, shared wide::Shared<128, 64, 8>;

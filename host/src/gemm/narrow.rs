@@ -25,7 +25,10 @@ static VARIANTS: [Variant; 4] = [
     Variant { tile: [32, 64], e4m3: &entry::NARROW_32, bf16: &entry::NARROW_32_BF16 },
     Variant { tile: [64, 64], e4m3: &entry::NARROW_64, bf16: &entry::NARROW_64_BF16 },
 ];
-/// For when the last of those has more tiles than fit on the device at once.
+/// For when the last of those has an SM for each tile.
+static DEEP: Variant =
+    Variant { tile: [64, 64], e4m3: &entry::NARROW_64_DEEP, bf16: &entry::NARROW_64_DEEP_BF16 };
+/// For when it has more tiles than fit on the device at once.
 static BROAD: Variant =
     Variant { tile: [64, 192], e4m3: &entry::NARROW_64X192, bf16: &entry::NARROW_64X192_BF16 };
 
@@ -36,20 +39,22 @@ impl Variant {
 
     fn choose(problem: &Problem, multiprocessors: u32) -> Result<&'static Self> {
         let [fewer @ .., most] = &VARIANTS;
-        Ok(match fewer.iter().find(|variant| problem.m <= variant.tile[0]) {
-            Some(variant) => variant,
-            None if most.tiles(problem)? > most.e4m3.entry.resident_blocks * multiprocessors => {
-                &BROAD
-            }
-            None => most,
+        if let Some(variant) = fewer.iter().find(|variant| problem.m <= variant.tile[0]) {
+            return Ok(variant);
+        }
+        Ok(match most.tiles(problem)?.div_ceil(multiprocessors) {
+            1 => &DEEP,
+            rounds if rounds <= most.e4m3.entry.resident_blocks => most,
+            _ => &BROAD,
         })
     }
 }
 
 /// The number of tokens from which the wide kernel is faster, for `n` features.
 pub fn threshold(device: &Device, n: usize) -> usize {
-    let fills_device = 4 * n.div_ceil(narrow::SLAB as usize) >= 3 * device.info().multiprocessors;
-    if fills_device { 65 } else { 129 }
+    let [tokens, features] = DEEP.tile.map(|extent| extent as usize);
+    let fills_device = 4 * n.div_ceil(features) >= 3 * device.info().multiprocessors;
+    if fills_device { tokens + 1 } else { 2 * tokens + 1 }
 }
 
 /// The most blocks for each tile that still leave every block of the grid an SM to itself.
@@ -91,5 +96,11 @@ pub fn launch(
         params.activations = encode(device, &problem.activations, [m, k], tokens)?;
         if is_scaled(&problem) { variant.e4m3 } else { variant.bf16 }
     };
-    Ok(Launch::new(kernel, grid("out", &[tiles, split])?, params).in_clusters_of(split).early())
+    let blocks = grid("out", &[tiles, split])?;
+    let launch = Launch::new(kernel, blocks, params).in_clusters_of(split).early();
+    // Launched early, blocks go to the first SMs that have room, two or three to each if they fit. So
+    // where each can have its own, it asks for over half of the shared memory.
+    let over_half = device.info().shared_bytes_per_block / 2 + 1024;
+    let wanted = if blocks <= multiprocessors { over_half } else { 0 };
+    Ok(launch.with_extra_shared(wanted.saturating_sub(kernel.entry.shared_bytes)))
 }

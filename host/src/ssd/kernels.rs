@@ -13,7 +13,7 @@ use crate::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
-const SILENT_COST: f64 = 0.47;
+const SILENT_COST: f64 = 0.45;
 /// Splitting pays from this many chunks in the mean sequence.
 const MIN_SPLIT_CHUNKS: u32 = 4;
 
@@ -67,6 +67,10 @@ pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
         c: map(&problem.c, by_group, hopper::CHUNK)?,
         z: map(&problem.z, by_head, hopper::CHUNK)?,
         out: map(&problem.out, by_head, hopper::WARP_ROWS)?,
+        states: match problem.packing.has_initial_states.is_present() {
+            true => device.driver().encode(&hopper::states_map_spec(&problem))?,
+            false => TensorMap::ABSENT,
+        },
         problem,
         partition,
     };

@@ -171,8 +171,7 @@ pub fn prefetch_parameter<P>(parameter: &P) {
                 // The word is inside the parameter, all of whose bytes the driver has set.
                 mixed ^= *words.add(16 * line);
             }
-            // A use that does nothing, but which `ptxas` cannot drop.
-            effect!("{{ .reg .pred p; setp.eq.u32 p, {}, 0; @p nanosleep.u32 0; }}", in(reg32) mixed)
+            super::sync::prepare(mixed)
         },
         model: (),
     )

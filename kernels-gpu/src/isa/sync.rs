@@ -39,15 +39,33 @@ pub fn fence_async_proxy() {
     instruction!(ptx: effect!("fence.proxy.async.shared::cta;"), model: shared::fence_async_proxy())
 }
 
-/// Waits until the kernels before this one have finished and their writes are visible. A kernel
-/// that is launched early must do this before it touches global memory, but for hints to L2.
-/// Hopper only.
+/// Waits until the kernels before this one have finished and their writes are visible, and then lets
+/// the next one start. A kernel that is launched early must do this before it touches global memory, but
+/// for hints to L2. Hopper only.
 #[inline(always)]
-pub fn wait_for_prior_kernels() {
+pub fn take_over() {
+    wait_for_prior_kernels();
+    // Any sooner, a queue of waiting kernels builds up, which costs a short one up to 2 µs on an H200.
+    launch_dependents();
+}
+
+/// Makes `ptxas` work a value out here, which it would otherwise leave until after a [`take_over`].
+#[inline(always)]
+#[allow(unused_variables, reason = "the emulator reorders nothing")]
+pub fn prepare(value: u32) {
+    instruction!(
+        // A use that does nothing, but which cannot be dropped.
+        ptx: effect!("{{ .reg .pred p; setp.eq.u32 p, {}, -1; @p nanosleep.u32 0; }}", in(reg32) value),
+        model: (),
+    )
+}
+
+#[inline(always)]
+fn wait_for_prior_kernels() {
     instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())
 }
 
-/// Lets the next kernel start, up to its own [`wait_for_prior_kernels`]. Hopper only.
+/// Lets the next kernel start, up to its own [`take_over`]. Hopper only.
 #[inline(always)]
 pub fn launch_dependents() {
     instruction!(ptx: effect!("griddepcontrol.launch_dependents;"), model: ())

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use crate::abi::{Array, Fault, Lookup, Pool, Status};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{memory, warp};
+use crate::isa::warp;
 
 /// How tokens are packed into rows, and where the rows' states are.
 #[repr(C)]
@@ -57,17 +57,16 @@ impl Packing {
     #[inline(always)]
     pub(super) unsafe fn prefetch(&self) {
         let row = 8 * thread::lane();
-        let prefetch = |table: &Array<1>| {
-            if row < self.batch && table.is_present() {
-                // SAFETY: the caller's promise.
-                unsafe { memory::prefetch(table.at([row])) };
+        if row < self.batch {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.cu_seqlens.prefetch([row]);
+                self.sources.prefetch([row]);
+                self.destinations.prefetch([row]);
+                self.has_initial_states.prefetch([row]);
+                self.cu_snapshots.prefetch([row]);
             }
-        };
-        prefetch(&self.cu_seqlens);
-        prefetch(&self.sources);
-        prefetch(&self.destinations);
-        prefetch(&self.has_initial_states);
-        prefetch(&self.cu_snapshots);
+        }
     }
 
     /// Where a row's tokens start and end, unchecked.
@@ -181,6 +180,23 @@ impl Sequence {
     #[inline(always)]
     pub fn tokens(&self) -> Range<u32> {
         self.start..self.start + self.len
+    }
+
+    /// Whether its last chunk has been taken.
+    #[inline(always)]
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    /// Passes over `count` chunks, if they are whole and store nothing. Says whether it did.
+    #[inline(always)]
+    pub fn skip_chunks<const SIZE: u32>(&mut self, count: u32) -> bool {
+        let end = self.done + count * SIZE;
+        let are_plain = self.snapshots.is_empty() && end.is_multiple_of(SIZE) && end < self.len;
+        if are_plain {
+            self.done = end;
+        }
+        are_plain
     }
 
     /// The next chunk. Chunks end at each snapshot and at each multiple of `SIZE` tokens, so a

@@ -74,6 +74,18 @@ impl<const RANK: usize> Array<RANK> {
         Fetched { narrow, wide, dtype: self.dtype }
     }
 
+    /// Asks L2 for an element's line, if the array is present.
+    ///
+    /// # Safety
+    /// As for [`Self::float`].
+    #[inline(always)]
+    pub unsafe fn prefetch(&self, index: [u32; RANK]) {
+        if self.is_present() {
+            // SAFETY: the caller's promise.
+            unsafe { memory::prefetch(self.at(index)) };
+        }
+    }
+
     /// Reads a float, which is 0 if the array is absent.
     ///
     /// # Safety

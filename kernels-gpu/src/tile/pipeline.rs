@@ -37,6 +37,12 @@ impl<const STAGES: usize> Turn<STAGES> {
         self
     }
 
+    /// The same stage's next turn.
+    #[inline(always)]
+    pub fn a_lap_later(self) -> Self {
+        Self { lap_parity: self.lap_parity ^ 1, ..self }
+    }
+
     /// Moves to the next stage.
     #[inline(always)]
     pub fn advance(&mut self) {
@@ -76,6 +82,23 @@ impl<const STAGES: usize> Smem<[Barrier; STAGES]> {
     }
 }
 
+/// The block, if any, that a lane tells when its warp is done with a stage.
+#[derive(Clone, Copy)]
+pub struct Recipient(u32);
+
+impl Recipient {
+    const NOBODY: u32 = u32::MAX;
+
+    /// For stages that `sharers` blocks fill: the running one alone, or its whole cluster.
+    #[inline(always)]
+    pub fn new(sharers: u32) -> Self {
+        let lane = thread::lane();
+        let rank = if sharers == 1 { thread::cluster_rank() } else { lane };
+        // Through a shuffle, or `ptxas` would work it out again for every stage.
+        Self(warp::shuffle(if lane < sharers { rank } else { Self::NOBODY }, lane))
+    }
+}
+
 impl Smem<Barrier> {
     /// Arrives, and makes the phase wait for `bytes` from TMA.
     #[inline(always)]
@@ -96,6 +119,13 @@ impl Smem<Barrier> {
         if warp::elect() {
             mbarrier::arrive(self.address());
         }
+    }
+
+    /// As [`Self::arrive_as_warp`], in each lane's recipient.
+    #[inline(always)]
+    pub fn arrive_at(self, Recipient(rank): Recipient) {
+        warp::sync();
+        mbarrier::arrive_at_if(rank != Recipient::NOBODY, self.address(), rank);
     }
 
     /// As [`Self::arrive_as_warp`], in every block of the cluster.

@@ -51,19 +51,26 @@ fn every_variant_is_right_on_ragged_tiles() {
 }
 
 #[test]
-fn broad_tiles_take_each_slabs_own_scales_with_and_without_a_split() {
+fn each_tile_of_64_tokens_takes_its_own_scales_with_and_without_a_split() {
     let stream = stream();
-    // More tiles of 64 than fit at once. Every other one of 192 starts inside a block of scales.
-    let n = 128 * stream.device().info().multiprocessors + 72;
-    let random = LinearCase::random(LinearConfig::new(n, 400), 50, 0).unwrap();
-    let case = LinearCase { bias: Some(normal(&[n])), ..random };
-    let layers = variants(&stream, &case.config);
-    for split in ["split 1", "split 3"] {
-        let (_, layer) = layers.iter().find(|(name, _)| name.contains(split)).expect(split);
-        let mut call = case.upload(&stream, layer, 0).unwrap();
-        let plan = call.plan(&stream, layer, true).unwrap();
-        assert_eq!(plan.kernels().collect::<Vec<_>>(), ["gemm_narrow_64x192"]);
-        case.verify(&case.run(&stream, layer, 8).unwrap()).unwrap();
+    let one_on_each_sm = 64 * stream.device().info().multiprocessors;
+    // The deep ring goes round, with more blocks of K for one team than for the other. Every other tile
+    // of 192 starts inside a block of scales.
+    for (n, k, kernel) in [
+        (136, 27 * 128 - 16, "gemm_narrow_64_deep"),
+        (one_on_each_sm + 72, 400, "gemm_narrow_64"),
+        (2 * one_on_each_sm + 72, 400, "gemm_narrow_64x192"),
+    ] {
+        let random = LinearCase::random(LinearConfig::new(n, k), 50, 0).unwrap();
+        let case = LinearCase { bias: Some(normal(&[n])), ..random };
+        let layers = variants(&stream, &case.config);
+        for split in ["split 1", "split 3"] {
+            let (_, layer) = layers.iter().find(|(name, _)| name.contains(split)).expect(split);
+            let mut call = case.upload(&stream, layer, 0).unwrap();
+            let plan = call.plan(&stream, layer, true).unwrap();
+            assert_eq!(plan.kernels().collect::<Vec<_>>(), [kernel]);
+            case.verify(&case.run(&stream, layer, 8).unwrap()).unwrap();
+        }
     }
 }
 

@@ -45,15 +45,21 @@ fn every_kernel_matches_the_f64_product() {
     let half = stream().device().info().multiprocessors / 2;
     let wide = [[256, 64], [256, 128], [256, 192], [512, 128]]
         .map(|[m, features]| [m - 3, half * features - 8, 200]);
-    let narrow =
-        [[1, 72, 1096], [13, 64, 64], [30, 136, 520], [64, 128, 8], [50, 256 * half + 8, 72]];
+    let narrow = [
+        [1, 72, 1096],
+        [13, 64, 64],
+        [30, 136, 520],
+        [64, 128, 8],
+        [40, 128 * half + 8, 72],
+        [50, 256 * half + 8, 72],
+    ];
     let mut kernels: BTreeSet<_> =
         wide.into_iter().chain(narrow).map(|shape| run(DType::BF16, shape, false).0).collect();
     kernels.extend(
         [(DType::BF16, [70, 67, 131]), (DType::F16, [5, 64, 64])]
             .map(|(dtype, shape)| run(dtype, shape, false).0),
     );
-    assert_eq!(kernels.len(), 10, "{kernels:?}");
+    assert_eq!(kernels.len(), 11, "{kernels:?}");
     assert_eq!(run(DType::BF16, [0, 64, 64], false).0, "");
 }
 

@@ -118,8 +118,7 @@ impl Params {
 /// channels, and `x` and `out` dense and aligned to 16 bytes.
 #[inline(always)]
 pub unsafe fn tuned<const PREFILL: bool>(params: &Params) {
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    sync::take_over();
     const LANE: usize = TUNED_LANE as usize;
     // SAFETY: the caller's promise.
     unsafe {

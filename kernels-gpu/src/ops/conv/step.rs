@@ -5,7 +5,7 @@ use super::window::{Filter, Raw};
 use super::{Params, States, TUNED_LANE, WARPS};
 use crate::abi::{DType, Fault, Lookup};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{sync, warp};
+use crate::isa::{memory, sync, warp};
 
 /// Whether a call that the tuned kernels accept is such a one.
 pub fn takes(params: &Params) -> bool {
@@ -21,13 +21,14 @@ pub fn takes(params: &Params) -> bool {
 /// # Safety
 /// As for that, with a call that this [`takes`].
 #[inline(always)]
-pub unsafe fn run(params: &Params) {
-    let params = &Params { states: States { width: 4, ..params.states }, ..*params };
+pub unsafe fn run(whole: &Params) {
+    let params = &Params { states: States { width: 4, ..whole.states }, ..*whole };
     let runs = params.states.channels.div_ceil(WARP * TUNED_LANE);
     let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
     let (row, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * TUNED_LANE);
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    sync::prepare(row + channel);
+    memory::prefetch_parameter(whole);
+    sync::take_over();
     // SAFETY: the caller's promise, and the row is checked.
     unsafe {
         match params.x.dtype {

@@ -19,11 +19,17 @@ pub mod wide;
 
 use super::fp8::BLOCK;
 use crate::abi::{Array, DType, Swizzle, TensorMapSpec};
-use crate::isa::memory;
 use crate::isa::thread::{self, WARP};
 use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
+use crate::isa::{math, memory};
+use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, product, shared_layout};
+
+/// Features that lie in one block of the weights' scales, wherever a tile starts.
+const STRIP: usize = 64;
+/// The most of those in a tile.
+const MAX_STRIPS: usize = 3;
 
 /// One call's arguments.
 #[repr(C)]
@@ -121,6 +127,36 @@ impl<const TOKENS: usize, const STAGES: usize> Smem<[Scales<TOKENS>; STAGES]> {
     }
 }
 
+impl<const TOKENS: usize> Smem<Scales<TOKENS>> {
+    /// The scales of a thread's two rows, in the 64 tokens from `first`.
+    #[inline(always)]
+    fn by_row(self, first: u32, seat: Seat) -> [f32; 2] {
+        [0, 1].map(|pair| self.tokens().at(first + seat.row(pair)).load())
+    }
+
+    /// The scales of a tile's strips.
+    #[inline(always)]
+    fn by_strip<const FEATURES: usize>(self, corner: Corner) -> [f32; MAX_STRIPS] {
+        // Only a tile of 192 can both start halfway through a block of scales and leave it.
+        let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
+        let [first, next] = self.weights().load();
+        [first, if starts_halfway { next } else { first }, next]
+    }
+}
+
+/// Scales and adds a block's product, whose rows are tokens.
+#[inline(always)]
+fn add_scaled<const REGISTERS: usize>(
+    sums: &mut [f32; REGISTERS],
+    partial: &[f32; REGISTERS],
+    by_row: [f32; 2],
+    by_strip: [f32; MAX_STRIPS],
+) {
+    for i in 0..REGISTERS {
+        sums[i] = math::fma(by_row[i / 2 % 2] * by_strip[2 * i / STRIP], partial[i], sums[i]);
+    }
+}
+
 /// Where a tile starts.
 #[derive(Clone, Copy)]
 struct Corner {
@@ -199,7 +235,7 @@ fn start_block<const SCALED: bool, const REGISTERS: usize, const A: usize, const
 where
     [f32; REGISTERS]: Accumulator,
 {
-    const { assert!(2 * REGISTERS == B) };
+    debug_assert!(2 * REGISTERS == B);
     product::start(sums, |sums| {
         for step in 0..4 {
             match SCALED {

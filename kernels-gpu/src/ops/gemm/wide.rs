@@ -12,11 +12,13 @@
 //!
 //! Every tile size does the same arithmetic for an element, so its bits do not depend on the batch.
 
-use super::{Accumulator, Corner, Operands, Problem, ScaleSource, Scales, depth, start_block};
+use super::{
+    Accumulator, Corner, MAX_STRIPS, Operands, Problem, STRIP, ScaleSource, Scales, add_scaled,
+    depth, start_block,
+};
 use crate::abi::{DType, TensorMap};
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
-use crate::ops::fp8::BLOCK;
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::pack;
 use crate::tile::pipeline::{Barrier, Turn};
@@ -29,9 +31,6 @@ pub const OUT_BOX_ROWS: u32 = 16;
 
 const MATH_WARPS: u32 = 8;
 const MAX_SLABS: usize = 2;
-/// Columns of one box of the output. They also lie in one block of the weights' scales.
-const STRIP: usize = 64;
-const MAX_STRIPS: usize = 3;
 
 /// The kernel's parameter. The maps are those of [`super::map_spec`].
 #[repr(C)]
@@ -104,8 +103,7 @@ pub unsafe fn run<
     }
     sync::block();
     sync::cluster();
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    sync::take_over();
 
     // SAFETY: the caller's promise.
     unsafe {
@@ -236,8 +234,6 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             let mut sums = [[0.0; REGISTERS]; MAX_SLABS];
-            // Only a tile of 192 can start halfway through a block of scales.
-            let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
             let mut k = 0;
             loop {
                 // This keeps the test at the top. With it at the bottom, each turn copies the sums.
@@ -247,8 +243,8 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 }
                 self.loaded().wait(turn);
                 match SCALED {
-                    true => self.add_scaled(&mut sums, turn, warp, starts_halfway),
-                    false => self.add_unscaled(&mut sums, turn, warp),
+                    true => self.add_scaled_block(&mut sums, turn, warp, corner),
+                    false => self.add_block(&mut sums, turn, warp),
                 }
                 turn.advance();
                 k += depth(SCALED);
@@ -263,22 +259,20 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     }
 
     #[inline(always)]
-    fn add_scaled<const REGISTERS: usize>(
+    fn add_scaled_block<const REGISTERS: usize>(
         self,
         sums: &mut [[f32; REGISTERS]; MAX_SLABS],
         turn: Turn<STAGES>,
         warp: u32,
-        starts_halfway: bool,
+        corner: Corner,
     ) where
         [f32; REGISTERS]: Accumulator,
     {
         let (operands, scales) = (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
-        let [first, next] = scales.weights().load();
-        let by_strip = [first, if starts_halfway { next } else { first }, next];
-        let by_row: [[f32; 2]; MAX_SLABS] = core::array::from_fn(|slab| {
-            let start = Self::slab_start(warp, slab);
-            let load = |pair| scales.tokens().at(start + Seat::in_warp(warp).row(pair)).load();
-            if slab < Self::SLABS { [load(0), load(1)] } else { [0.0; 2] }
+        let by_strip = scales.by_strip::<FEATURES>(corner);
+        let by_row: [[f32; 2]; MAX_SLABS] = core::array::from_fn(|slab| match slab < Self::SLABS {
+            true => scales.by_row(Self::slab_start(warp, slab), Seat::in_warp(warp)),
+            false => [0.0; 2],
         });
         let mut partial = wgmma::unset();
         unrolled::<MAX_SLABS>(|slab| {
@@ -293,16 +287,13 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 if slab == Self::SLABS - 1 {
                     self.drained().of(turn).arrive_in_cluster();
                 }
-                for i in 0..REGISTERS {
-                    let scale = by_row[slab][i / 2 % 2] * by_strip[2 * i / STRIP];
-                    sums[slab][i] = math::fma(scale, partial[i], sums[slab][i]);
-                }
+                add_scaled(&mut sums[slab], partial, by_row[slab], by_strip);
             }
         });
     }
 
     #[inline(always)]
-    fn add_unscaled<const REGISTERS: usize>(
+    fn add_block<const REGISTERS: usize>(
         self,
         [first, second]: &mut [[f32; REGISTERS]; MAX_SLABS],
         turn: Turn<STAGES>,

@@ -73,6 +73,20 @@ impl Problem {
         let step = if self.softplus { scalar::softplus(biased) } else { biased };
         math::min_nan(math::max_nan(step, self.dt_limit[0]), self.dt_limit[1])
     }
+
+    /// Asks L2 for a head's A, bias and D.
+    ///
+    /// # Safety
+    /// The problem must be as its fields say, and the head in range.
+    #[inline(always)]
+    unsafe fn prefetch_head(&self, head: u32) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.a.prefetch([head]);
+            self.dt_bias.prefetch([head]);
+            self.d.prefetch([head, 0]);
+        }
+    }
 }
 
 /// Asks L2 for some rows of one head's state. A whole warp calls this. Hopper only.

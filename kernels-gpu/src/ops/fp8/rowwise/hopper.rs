@@ -166,8 +166,9 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
         units: params.units,
         end_column: problem.columns.min(segment_start + params.segment_columns),
     };
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    sync::prepare(share.row + share.first_column + share.end_column);
+    memory::prefetch_parameter(params);
+    sync::take_over();
 
     let values = if share.row >= problem.rows {
         [[0.0; 8]; UNITS]
@@ -309,8 +310,7 @@ pub unsafe fn maxima(params: &Params) {
     const IN_FLIGHT: usize = 6;
     let problem = &params.problem;
     let (row_units, threads) = (problem.columns / UNIT, thread::blocks() * thread::threads());
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    sync::take_over();
 
     let mut amax = 0.0;
     let mut first = thread::block() * thread::threads() + thread::index();

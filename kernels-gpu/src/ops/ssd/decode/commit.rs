@@ -197,8 +197,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
     };
     let (row, layer) = (item / warps % rows.batch, item / warps / rows.batch);
     if RUNS > 0 {
-        sync::launch_dependents();
-        sync::wait_for_prior_kernels();
+        sync::take_over();
     }
     if layer >= rows.layer_count {
         return;

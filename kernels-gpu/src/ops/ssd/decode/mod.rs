@@ -122,6 +122,33 @@ impl Step {
         (slot < pool.slots).then_some(slot)
     }
 
+    /// Asks L2 for what a head reads of a row's tokens, from `column`, if the rows are equally long.
+    /// A whole warp calls this.
+    ///
+    /// # Safety
+    /// The step must be as its fields say, with the row, head and column in range.
+    #[inline(always)]
+    unsafe fn prefetch_inputs(&self, row: u32, head: u32, column: u32) {
+        let Problem { packing, sizes, .. } = &self.problem;
+        let (t, line) = (thread::lane() % MAX_TOKENS, thread::lane() / MAX_TOKENS);
+        let token = row * packing.max_tokens + t;
+        // SAFETY: the caller's promise, and the bounds here.
+        unsafe {
+            self.problem.prefetch_head(head);
+            if t < packing.max_tokens
+                && !packing.cu_seqlens.is_present()
+                && 64 * line < sizes.dstate
+            {
+                let group = head / sizes.heads_per_group;
+                self.problem.dt.prefetch([token, head]);
+                self.problem.x.prefetch([token, head, column]);
+                self.problem.z.prefetch([token, head, column]);
+                self.problem.b.prefetch([token, group, 64 * line]);
+                self.problem.c.prefetch([token, group, 64 * line]);
+            }
+        }
+    }
+
     /// Reads and checks one row. If it has nothing to run, this zeroes its outputs in `columns` of
     /// `head`, and leaves it no records. A whole warp calls this.
     ///

@@ -32,10 +32,12 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
     let (row, head) = (item / warps / sizes.heads, item / warps % sizes.heads);
     let first_row = item % warps * step.warp_rows;
     let share = Share { head, group: head / sizes.heads_per_group, first_row };
-    sync::launch_dependents();
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
         if let Some(slot) = step.likely_source(row) {
+            if first_row == 0 {
+                step.prefetch_inputs(row, head, first_row);
+            }
             prefetch_rows(
                 &step.problem.pool,
                 sizes,
@@ -44,7 +46,7 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
                 first_row..first_row + step.warp_rows,
             );
         }
-        sync::wait_for_prior_kernels();
+        sync::take_over();
         let Some(work) = step.work(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };

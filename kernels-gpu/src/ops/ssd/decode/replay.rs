@@ -42,14 +42,14 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let (item, Part { row, strip, slabs }) = (warp_index(), Part::of(step, warp_index()));
     let (head, own_row) = (strip.head, strip.own_row(sizes));
     let group = head / sizes.heads_per_group;
-    sync::launch_dependents();
 
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
         if let Some(slot) = step.likely_source(row).filter(|_| slabs.start == 0) {
+            step.prefetch_inputs(row, head, strip.start);
             prefetch_slot::<RUNS>(step, slot, strip, dtype);
         }
-        sync::wait_for_prior_kernels();
+        sync::take_over();
         let Some(work) = step.work(row, head, strip.start..strip.end(sizes)) else {
             return;
         };

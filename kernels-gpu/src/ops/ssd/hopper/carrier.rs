@@ -5,18 +5,18 @@
 
 use core::array;
 
-use super::notes::{NONE, Pace, ZEROS};
+use super::notes::{CarrierOrder, task, then};
 use super::state::Rows;
-use super::{Layout, Params, Recipient, STEPS};
+use super::{Layout, Params, STEPS};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{math, sync, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
-use crate::tile::pipeline::Turn;
+use crate::tile::pipeline::{Recipient, Turn};
 use crate::tile::{Smem, product, unrolled};
 
 /// What a thread reads of a stage.
 struct Inputs {
-    pace: Pace,
+    order: CarrierOrder,
     x: [Fragment; STEPS],
     weights: [[u32; 4]; STEPS],
 }
@@ -31,7 +31,8 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     where
         [f32; STATE]: Bf16Accumulator,
     {
-        let (mut count, mut state, recipient) = (0, [0.0; STATE], Recipient::new(params));
+        let (mut count, mut state, recipient) =
+            (0, [0.0; STATE], Recipient::new(params.partition.sharers));
         let is_split = params.partition.parts > 1;
         let mut must_announce = is_split;
         loop {
@@ -40,49 +41,47 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             let (turn, writer) = (Turn::after(count), Turn::after(count));
             self.loaded().wait(turn);
             let notes = self.notes().at(turn.stage());
-            let (order, place) = (notes.carrier_order().load(), notes.writer_order().load());
-            let len = warp::uniform(order.len);
-            if len == NONE {
-                break;
-            }
-            let rows = || Rows::new(&params.problem, place, seat);
-            match warp::uniform(order.load) {
-                NONE => {}
-                ZEROS => state = [0.0; STATE],
+            let (mut order, place) = (notes.carrier_order().load(), notes.writer_order().load());
+            let (task, rows) =
+                (warp::uniform(order.task), || Rows::new(&params.problem, place, seat));
+            if task == task::LOAD {
                 // SAFETY: the loader's orders come from the schedule, which checked them.
-                slot => unsafe { rows().load(&mut state, slot) },
+                unsafe {
+                    rows().load(&mut state, self.tiles().at(turn.stage()).offset(0), order.slot)
+                };
             }
-
-            let store = if len == 0 {
-                // The product would turn a stored -0 into +0.
-                self.consumed().wait_previous_lap(writer);
-                self.published().of(writer).arrive_as_warp();
-                self.release(recipient, turn);
-                count = count.wrapping_add(1);
-                order.store
-            } else {
-                self.stretch(&mut state, &mut count, recipient, seat)
-            };
-
             // The slot that one part stores to may be the one that another starts from.
             if core::mem::take(&mut must_announce) {
                 self.started().at(0).arrive_in_cluster();
             }
-            if warp::uniform(store) != NONE {
+            match task {
+                task::STOP => break,
+                // With no tokens, the product would turn a stored -0 into +0.
+                task::LOAD | task::PASS => {
+                    self.consumed().wait_previous_lap(writer);
+                    self.published().of(writer).arrive_as_warp();
+                    self.drained().of(turn).arrive_at(recipient);
+                    count = count.wrapping_add(1);
+                }
+                _ => order = self.stretch(&mut state, &mut count, recipient, seat),
+            }
+
+            let then = warp::uniform(order.then);
+            if then & then::STORE != 0 {
                 if is_split {
                     self.started().wait(Turn::FIRST);
                 }
                 // SAFETY: as for the load.
-                unsafe { rows().store(&state, store) };
+                unsafe { rows().store(&state, order.slot) };
+            }
+            if then & then::RESET != 0 {
+                state = [0.0; STATE];
             }
             warp::sync();
         }
-        if must_announce {
-            self.started().at(0).arrive_in_cluster();
-        }
     }
 
-    /// Moves S over the stretch that starts at a loaded stage. Gives the slot to store it in.
+    /// Moves S over the stretch that starts at a loaded stage. Gives its last order.
     #[inline(always)]
     fn stretch<const STATE: usize>(
         self,
@@ -90,22 +89,22 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         count: &mut u32,
         recipient: Recipient,
         seat: Seat,
-    ) -> u32
+    ) -> CarrierOrder
     where
         [f32; STATE]: Bf16Accumulator,
     {
         let mut inputs = self.read_inputs(Turn::after(*count), seat);
         loop {
             *count = warp::uniform(*count);
-            let (turn, writer, pace) = (Turn::after(*count), Turn::after(*count), inputs.pace);
-            let (has_outputs, is_last) = (pace.outputs > 0, pace.is_last != 0);
+            let (turn, writer, order) = (Turn::after(*count), Turn::after(*count), inputs.order);
+            let (has_outputs, is_last) = (order.task == task::FULL, order.then != 0);
             self.consumed().wait_previous_lap(writer);
             if has_outputs {
                 self.copy_state(state, writer, seat);
             }
             unrolled::<16>(|run| {
                 for i in 0..STATE / 16 {
-                    state[run * (STATE / 16) + i] *= pace.decay;
+                    state[run * (STATE / 16) + i] *= order.decay;
                 }
             });
             // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
@@ -132,7 +131,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             *count = count.wrapping_add(1);
             let finish = || {
                 update.wait::<0>();
-                self.release(recipient, turn);
+                self.drained().of(turn).arrive_at(recipient);
             };
             let read_next = || {
                 self.loaded().wait(next);
@@ -149,7 +148,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 }
             }
             if is_last {
-                return pace.store;
+                return order;
             }
         }
     }
@@ -158,7 +157,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     fn read_inputs(self, turn: Turn<STAGES>, seat: Seat) -> Inputs {
         let (x, notes) = (self.tiles().at(turn.stage()).x(), self.notes().at(turn.stage()));
         Inputs {
-            pace: notes.pace().load(),
+            order: notes.carrier_order().load(),
             x: array::from_fn(|step| x.at(0).load_transposed(seat, step as u32)),
             weights: array::from_fn(|step| {
                 notes.weights().at(step as u32).at(seat.lane % 4).offset(0).load()

@@ -37,7 +37,7 @@ pub struct Partition {
 
 /// One strip of one head, in one of the packing's `rows()`.
 #[derive(Clone, Copy)]
-pub(super) struct Item {
+pub struct Item {
     pub row: u32,
     pub head: u32,
     pub strip: u32,
@@ -53,6 +53,9 @@ pub(super) struct Items {
 }
 
 impl Items {
+    /// For [`Self::next_place`] only.
+    pub const UNSORTED: Self = Self { first: 0, is_reversed: false, own_place: 0 };
+
     /// # Safety
     /// The packing must be as its fields say.
     #[inline(always)]
@@ -68,11 +71,26 @@ impl Items {
                 own_place += u32::from(theirs > len || theirs == len && other < lane);
             }
         }
-        Self { first: 0, is_reversed: false, own_place }
+        Self { own_place, ..Self::UNSORTED }
     }
 
     #[inline(always)]
     pub fn next(&mut self, partition: &Partition, packing: &Packing, heads: u32) -> Option<Item> {
+        let mut item = self.next_place(partition, packing, heads)?;
+        if partition.sorts && item.row < packing.batch {
+            item.row = warp::max(if self.own_place == item.row { thread::lane() } else { 0 });
+        }
+        Some(item)
+    }
+
+    /// The next item, with its row's place in the order instead of its row.
+    #[inline(always)]
+    pub fn next_place(
+        &mut self,
+        partition: &Partition,
+        packing: &Packing,
+        heads: u32,
+    ) -> Option<Item> {
         let Partition { strips, sharers, parts, .. } = *partition;
         let (in_round, in_row) = (thread::blocks() / parts, heads * strips);
         // Sharers stay together, and in order.
@@ -83,10 +101,7 @@ impl Items {
         if index >= packing.rows() * in_row {
             return None;
         }
-        let (mut row, in_heads) = (index / in_row, index % in_row);
-        if partition.sorts && row < packing.batch {
-            row = warp::max(if self.own_place == row { thread::lane() } else { 0 });
-        }
+        let (row, in_heads) = (index / in_row, index % in_row);
         Some(Item { row, head: in_heads / strips, strip: in_heads % strips })
     }
 }

@@ -2,25 +2,48 @@
 
 use core::ops::Range;
 
+use bytemuck::Zeroable;
+
 use super::items::{Item, Items};
-use super::notes::{CarrierOrder, Decays, NONE, WriterOrder, ZEROS};
-use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS};
+use super::notes::{CarrierOrder, Decays, WriterOrder, task, then};
+use super::state::{LINE_BYTES, Staged};
+use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS, hints};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, tma, warp};
-use crate::ops::schedule::Row;
-use crate::ops::ssd::{Problem, prefetch_rows};
+use crate::ops::schedule::{Chunk, Row, Sequence};
+use crate::ops::ssd::Problem;
 use crate::tile::fragment::Seat;
+use crate::tile::global::Fetched;
 use crate::tile::pipeline::Turn;
 use crate::tile::{Smem, ragged};
 
-/// A chunk, and its place in the ring.
+/// An item, and what all its chunks need of its head.
 #[derive(Clone, Copy)]
-struct Job<const STAGES: usize> {
-    turn: Turn<STAGES>,
-    start: u32,
+struct Subject {
     item: Item,
-    order: CarrierOrder,
-    ends_stretch: bool,
+    group: u32,
+    bias: Fetched,
+    a: Fetched,
+    skip: Fetched,
+}
+
+/// Where in the ring a warp's walk has got to.
+struct Walk<const STAGES: usize> {
+    turn: Turn<STAGES>,
+    /// The stage that the warp fills.
+    stage: u32,
+    /// It has not filled that yet.
+    is_fresh: bool,
+}
+
+impl<const STAGES: usize> Walk<STAGES> {
+    /// Moves on a turn, and gives the one that it leaves if that is the warp's own.
+    #[inline(always)]
+    fn step(&mut self) -> Option<Turn<STAGES>> {
+        let turn = self.turn;
+        self.turn.advance();
+        (turn.stage() == self.stage).then_some(turn)
+    }
 }
 
 impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
@@ -31,150 +54,237 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     pub(super) unsafe fn load_chunks(self, params: &Params, seat: Seat) {
         let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
-        let mut turn = Turn::FIRST;
+        let mut walk = Walk { turn: Turn::FIRST, stage: seat.warp, is_fresh: true };
         // SAFETY: the caller's promise; the schedule checks the rest.
         unsafe {
             let mut items = Items::new(partition, packing);
-            while let Some(item) = items.next(partition, packing, problem.sizes.heads) {
-                let mut sequence = match Row::read(packing, &problem.pool, item.row) {
-                    Row::Scan(sequence) => sequence,
-                    Row::Zero(tokens) => {
-                        zero_outputs(
-                            problem,
-                            if partition.part() == 0 { tokens } else { 0..0 },
-                            item,
-                            seat,
-                        );
-                        continue;
-                    }
+            while let Some(item @ Item { head, .. }) =
+                items.next(partition, packing, problem.sizes.heads)
+            {
+                let subject = Subject {
+                    item,
+                    group: head / problem.sizes.heads_per_group,
+                    bias: problem.dt_bias.fetch_if(true, [head]),
+                    a: problem.a.fetch_if(true, [head]),
+                    skip: problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
                 };
-                let (own, mut load) =
-                    (partition.own_tokens(sequence.tokens()), sequence.source.unwrap_or(ZEROS));
-                while let Some(chunk) = sequence.next_chunk::<CHUNK>(packing, &problem.pool) {
-                    if chunk.start >= own.end || own.is_empty() {
-                        break;
+                match Row::read(packing, &problem.pool, item.row) {
+                    Row::Scan(sequence) => self.load_sequence(params, subject, sequence, &mut walk),
+                    Row::Zero(tokens) if partition.part() == 0 => {
+                        zero_outputs(problem, tokens, item, seat)
                     }
-                    if turn.stage() == seat.warp {
-                        let (outputs, store) = if chunk.start < own.start {
-                            (0, None)
-                        } else {
-                            (chunk.len, chunk.store)
-                        };
-                        let order = CarrierOrder {
-                            len: chunk.len,
-                            outputs,
-                            load,
-                            store: store.unwrap_or(NONE),
-                        };
-                        let end = chunk.start + chunk.len;
-                        let ends_stretch = chunk.store.is_some() || end >= own.end;
-                        self.fill(
-                            params,
-                            Job { turn, start: chunk.start, item, order, ends_stretch },
-                        );
-                    }
-                    load = NONE;
-                    turn.advance();
+                    Row::Zero(_) => {}
                 }
             }
         }
         for _ in 0..WRITERS {
-            if turn.stage() == seat.warp {
-                self.stop(turn);
+            if let Some(turn) = walk.step() {
+                self.drained().wait_previous_lap(turn);
+                if warp::elect() {
+                    self.loaded().of(turn).arrive_expecting(0);
+                }
+                let order = CarrierOrder { task: task::STOP, ..Zeroable::zeroed() };
+                self.give_orders(
+                    turn,
+                    order,
+                    WriterOrder { outputs: WriterOrder::STOP, ..Zeroable::zeroed() },
+                );
             }
-            turn.advance();
         }
     }
 
+    /// # Safety
+    /// As for [`super::run`], with the item's sequence from the schedule.
+    #[inline(always)]
+    unsafe fn load_sequence(
+        self,
+        params: &Params,
+        subject: Subject,
+        mut sequence: Sequence,
+        walk: &mut Walk<STAGES>,
+    ) {
+        let (problem, own) = (&params.problem, params.partition.own_tokens(sequence.tokens()));
+        if own.is_empty() {
+            return;
+        }
+        let end = own.end.min(sequence.tokens().end);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(slot) = sequence.source
+                && let Some(turn) = walk.step()
+            {
+                self.load_state(params, turn, subject.item, slot);
+            }
+            while let Some(chunk) = sequence.next_chunk::<CHUNK>(&problem.packing, &problem.pool) {
+                if chunk.start >= own.end {
+                    break;
+                }
+                let Some(turn) = walk.step() else { continue };
+                let is_silent = chunk.start < own.start;
+                let store = chunk.store.filter(|_| !is_silent);
+                let is_last = sequence.is_finished() || chunk.start + chunk.len >= own.end;
+                let order = CarrierOrder {
+                    decay: 0.0,
+                    task: if chunk.len == 0 {
+                        task::PASS
+                    } else if is_silent {
+                        task::SILENT
+                    } else {
+                        task::FULL
+                    },
+                    then: if store.is_some() { then::STORE } else { 0 }
+                        | if is_last { then::RESET } else { 0 },
+                    slot: store.unwrap_or(0),
+                };
+                let is_urgent = core::mem::take(&mut walk.is_fresh) || is_silent;
+                self.load_chunk(params, turn, subject, (chunk, order), is_urgent);
+
+                // This warp's next chunk is likely a lap on.
+                let next = chunk.start + STAGES as u32 * CHUNK;
+                if next < end {
+                    let tokens = next..end.min(next + CHUNK);
+                    hints::prefetch_dt(problem, subject.item.head, tokens.clone());
+                    // A longer ring covers the latency of DRAM by itself.
+                    if STAGES == 2 {
+                        hints::prefetch_tiles::<SLABS>(
+                            params,
+                            subject.item,
+                            subject.group,
+                            tokens,
+                            next >= own.start,
+                        );
+                    }
+                    if sequence.skip_chunks::<CHUNK>(STAGES as u32 - 1) {
+                        walk.turn = turn.a_lap_later();
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`super::run`], with the item and the slot in range.
+    #[inline(always)]
+    unsafe fn load_state(
+        self,
+        params: &Params,
+        turn: Turn<STAGES>,
+        Item { head, strip, .. }: Item,
+        slot: u32,
+    ) {
+        let (Problem { pool, sizes, .. }, loaded) = (&params.problem, self.loaded().of(turn));
+        let lines = (sizes.dstate * pool.states.stride_bytes[1] as u32).div_ceil(LINE_BYTES);
+        let staged: Smem<Staged> = self.tiles().at(turn.stage()).offset(0);
+        // SAFETY: the caller's promise; TMA clips the strip to the headdim.
+        unsafe {
+            self.drained().wait_previous_lap(turn);
+            if warp::elect() {
+                loaded.arrive_expecting((lines * LINE_BYTES * STRIP) as usize);
+                for line in 0..lines {
+                    let at = [line * LINE_BYTES, strip * STRIP, head, slot];
+                    tma::load(staged.at(line).address(), &params.states, at, loaded.address());
+                }
+            }
+        }
+        let order = CarrierOrder { task: task::LOAD, slot, ..Zeroable::zeroed() };
+        self.give_orders(turn, order, WriterOrder { start: 0, outputs: 0, head, strip });
+    }
+
+    /// The decays are worked out while the stage is still in use, unless it `is_urgent`: likely free
+    /// already. Then the tiles go first.
+    ///
     /// # Safety
     /// As for [`super::run`], with the chunk from the schedule.
     #[inline(always)]
-    unsafe fn fill(self, params: &Params, job: Job<STAGES>) {
-        let (problem, Job { turn, start, item: Item { head, strip, .. }, order, .. }) =
-            (&params.problem, job);
-        let (first, sizes) = (start + 2 * thread::lane(), &problem.sizes);
-        // SAFETY: the caller's promise; only tokens and rows that exist are touched.
-        let (dt, bias, a, skip) = unsafe {
-            if order.load < ZEROS {
-                let rows = strip * STRIP..sizes.headdim.min((strip + 1) * STRIP);
-                prefetch_rows(&problem.pool, sizes, order.load, head, rows);
+    unsafe fn load_chunk(
+        self,
+        params: &Params,
+        turn: Turn<STAGES>,
+        subject: Subject,
+        (chunk, order): (Chunk, CarrierOrder),
+        is_urgent: bool,
+    ) {
+        let (problem, Item { head, strip, .. }) = (&params.problem, subject.item);
+        let (first, has_outputs) = (chunk.start + 2 * thread::lane(), order.task == task::FULL);
+        // SAFETY: the caller's promise; only tokens that exist are read.
+        let dt = [0, 1]
+            .map(|i| unsafe { problem.dt.fetch_if(live(chunk.len)[i], [first + i as u32, head]) });
+        let load_tiles = || {
+            self.drained().wait_previous_lap(turn);
+            if warp::elect() {
+                // SAFETY: the caller's promise.
+                unsafe { self.load_tiles(params, turn, subject, chunk, has_outputs) };
             }
-            // This warp's next chunk is likely a lap on.
-            for i in 0..2 {
-                let next = first + i + STAGES as u32 * CHUNK;
-                memory::prefetch(problem.dt.at([next.min(problem.packing.tokens - 1), head]));
-            }
-            (
-                [0, 1].map(|i| problem.dt.fetch_if(live(order.len)[i], [first + i as u32, head])),
-                problem.dt_bias.fetch_if(true, [head]),
-                problem.a.fetch_if(true, [head]),
-                problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
-            )
         };
-        let notes = self.notes().at(turn.stage());
-        self.drained().wait_previous_lap(turn);
-        if warp::elect() {
-            // SAFETY: the caller's promise.
-            unsafe { self.load_tiles(params, job) };
-            notes.carrier_order().store(order);
-            notes.writer_order().store(WriterOrder { start, outputs: order.outputs, head, strip });
+        if is_urgent {
+            load_tiles();
         }
-        let steps = dt.map(|dt| problem.step_size(dt.get() + bias.get()));
-        Decays::new(a.get(), steps, live(order.len)).store(
-            notes,
-            order,
-            job.ends_stretch,
-            skip.get(),
+        let steps = dt.map(|dt| problem.step_size(dt.get() + subject.bias.get()));
+        let decays = Decays::new(subject.a.get(), steps, live(chunk.len));
+        if !is_urgent {
+            load_tiles();
+        }
+        decays.store(self.notes().at(turn.stage()), subject.skip.get());
+        let outputs = if has_outputs { chunk.len } else { 0 };
+        self.give_orders(
+            turn,
+            CarrierOrder { decay: decays.chunk_decay, ..order },
+            WriterOrder { start: chunk.start, outputs, head, strip },
         );
-        self.loaded().of(turn).arrive_as_warp();
     }
 
     /// # Safety
-    /// As for [`Self::fill`].
+    /// As for [`Self::load_chunk`].
     #[inline(always)]
-    unsafe fn load_tiles(self, params: &Params, Job { turn, start, item, order, .. }: Job<STAGES>) {
+    unsafe fn load_tiles(
+        self,
+        params: &Params,
+        turn: Turn<STAGES>,
+        Subject { item, group, .. }: Subject,
+        chunk: Chunk,
+        has_c: bool,
+    ) {
         let (tiles, loaded) = (self.tiles().at(turn.stage()), self.loaded().of(turn));
-        let at = |head, slab| ragged::coordinates(start, order.len, head, slab);
-        let (group, has_c) = (item.head / params.problem.sizes.heads_per_group, order.outputs > 0);
+        let at = |head, slab| ragged::coordinates(chunk.start, chunk.len, head, slab);
         loaded
             .arrive_expecting((1 + SLABS + if has_c { SLABS } else { 0 }) * size_of::<ChunkTile>());
         // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
         unsafe {
             tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), loaded.address());
-            for slab in 0..SLABS as u32 {
-                let (b, c, at) =
-                    (tiles.b().at(slab).address(), tiles.c().at(slab).address(), at(group, slab));
-                match (params.partition.sharers, thread::cluster_rank()) {
-                    (1, _) => {
-                        tma::load(b, &params.b, at, loaded.address());
-                        if has_c {
-                            tma::load(c, &params.c, at, loaded.address());
-                        }
+            // Of two sharers, the first loads B and the second C.
+            let (is_shared, rank) = (params.partition.sharers > 1, thread::cluster_rank());
+            let load = |to: Smem<[ChunkTile; SLABS]>, map, wanted: bool, loader: u32| {
+                if wanted && !is_shared {
+                    for slab in 0..SLABS as u32 {
+                        tma::load(to.at(slab).address(), map, at(group, slab), loaded.address());
                     }
-                    (_, 0) => tma::load_multicast(b, &params.b, at, loaded.address(), 0b11),
-                    _ if has_c => tma::load_multicast(c, &params.c, at, loaded.address(), 0b11),
-                    _ => {}
+                } else if wanted && rank == loader {
+                    for slab in 0..SLABS as u32 {
+                        tma::load_multicast(
+                            to.at(slab).address(),
+                            map,
+                            at(group, slab),
+                            loaded.address(),
+                            0b11,
+                        );
+                    }
                 }
-            }
+            };
+            load(tiles.b(), &params.b, true, 0);
+            load(tiles.c(), &params.c, has_c, 1);
             if has_c && params.problem.z.is_present() {
                 tma::prefetch(&params.z, at(item.head, item.strip));
             }
         }
     }
 
+    /// Completes a stage's notes.
     #[inline(always)]
-    fn stop(self, turn: Turn<STAGES>) {
-        self.drained().wait_previous_lap(turn);
+    fn give_orders(self, turn: Turn<STAGES>, carrier: CarrierOrder, writer: WriterOrder) {
         if warp::elect() {
             let notes = self.notes().at(turn.stage());
-            notes.carrier_order().store(CarrierOrder {
-                len: NONE,
-                outputs: NONE,
-                load: NONE,
-                store: NONE,
-            });
-            notes.writer_order().store(WriterOrder { start: 0, outputs: NONE, head: 0, strip: 0 });
-            self.loaded().of(turn).arrive_expecting(0);
+            notes.carrier_order().store(carrier);
+            notes.writer_order().store(writer);
         }
         self.loaded().of(turn).arrive_as_warp();
     }

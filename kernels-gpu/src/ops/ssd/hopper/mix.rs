@@ -6,7 +6,7 @@ use core::array;
 use super::STEPS;
 use super::notes::{NearPair, Notes};
 use super::writer::Share;
-use crate::isa::{math, warp};
+use crate::isa::math;
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::{Smem, scalar, unrolled};
 
@@ -35,17 +35,15 @@ pub struct Weights {
     /// `exp(a)` of its two rows.
     pub decay: [f32; 2],
     /// The head's D.
-    pub skip: f32,
+    skip: f32,
 }
 
-/// A thread's share of M.
+/// A thread's share of M, with the head's D on its diagonal.
 pub struct Mixed {
-    /// What is below the diagonal.
-    pub below: [Fragment; STEPS],
-    /// What rounding took from the first run's own part of that.
-    pub first_residue: Fragment,
-    /// The diagonal in its two rows. That stays in f32, because it can cancel against D.
-    pub diagonal: [f32; 2],
+    pub rounded: [Fragment; STEPS],
+    /// What rounding took from the warp's own run. Those weights are the largest, and the error of one
+    /// is the same in all of a token's outputs, so it would not average out.
+    pub residue: [Fragment; STEPS],
 }
 
 impl MixNotes {
@@ -54,7 +52,10 @@ impl MixNotes {
         Self {
             log_decay: [0, 1].map(|pair| notes.log_decay(seat.row(pair))),
             near: [0, 2].map(|pair| notes.near().at(8 * seat.warp + seat.column_pair(pair)).load()),
-            far: array::from_fn(|step| notes.far().at(step as u32).at(seat.lane % 4).load()),
+            far: array::from_fn(|step| match (step as u32) < seat.warp {
+                true => notes.far().at(step as u32).at(seat.lane % 4).load(),
+                false => [[0.0; 2]; 2],
+            }),
             run_ends_and_skip: notes.run_ends_and_skip().load(),
         }
     }
@@ -81,12 +82,12 @@ impl MixNotes {
 impl Weights {
     #[inline(always)]
     pub fn mix(&self, scores: &Share, seat: Seat) -> Mixed {
-        let (mut m, mut first_residue, mut diagonal) = ([[0; 4]; STEPS], [0; 4], [0.0; 2]);
+        let (mut rounded, mut residue) = ([[0; 4]; STEPS], [[0; 4]; STEPS]);
         unrolled::<STEPS>(|step| {
             let score = |i: usize| fragment::pair(scores, 4 * step + i);
             if step < FAR_STEPS && (step as u32) < seat.warp {
                 let (sources, since) = (self.far[step], self.since_run[step]);
-                m[step] = array::from_fn(|i| {
+                rounded[step] = array::from_fn(|i| {
                     math::pack_bf16(
                         [0, 1].map(|next| score(i)[next] * sources[i / 2][next] * since[i % 2]),
                     )
@@ -96,27 +97,21 @@ impl Weights {
                     let i = near_pair(quarter);
                     let mut weighted = [0, 1].map(|next| score(i)[next] * self.near[quarter][next]);
                     if i != 1 {
-                        diagonal[i % 2] =
-                            if seat.lane & 4 == 0 { weighted[0] } else { weighted[1] };
                         // Selected, not multiplied: above the diagonal the decay may be infinite.
                         weighted = [0, 1].map(|next| {
-                            let is_below = seat.column(0) + (next as u32) < seat.lane / 4;
-                            if is_below { weighted[next] } else { 0.0 }
+                            let (column, row) = (seat.column(0) + next as u32, seat.lane / 4);
+                            let own = if column == row { self.skip } else { 0.0 };
+                            if column <= row {
+                                math::fma(score(i)[next], self.near[quarter][next], own)
+                            } else {
+                                0.0
+                            }
                         });
                     }
-                    let [rounded, residue] = scalar::bf16_with_residue(weighted);
-                    m[step][i] = rounded;
-                    if step == 0 {
-                        first_residue[i] = residue;
-                    }
+                    [rounded[step][i], residue[step][i]] = scalar::bf16_with_residue(weighted);
                 });
             }
         });
-        let holder = seat.lane & !3 | (seat.lane / 8);
-        Mixed {
-            below: m,
-            first_residue,
-            diagonal: diagonal.map(|own| warp::shuffle_f32(own, holder)),
-        }
+        Mixed { rounded, residue }
     }
 }

@@ -16,7 +16,7 @@
 //! |---|---|---|
 //! | `carrier` | owns S, and leaves a bf16 copy for each chunk's writer | 144 (200) |
 //! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (152) |
-//! | `loader` | one warp a stage: TMA loads, and the `notes` of δ and the decays | 112 (152) |
+//! | `loader` | one warp a stage: TMA loads of the tiles and of the initial state, and the `notes` of δ and the decays | 112 (152) |
 //!
 //! Shared memory's bandwidth is the limit: a chunk moves about 200 KiB through it.
 //!
@@ -24,6 +24,7 @@
 //! is 216 KiB at dstate 128.
 
 mod carrier;
+mod hints;
 mod items;
 mod loader;
 mod mix;
@@ -33,6 +34,7 @@ mod writer;
 
 pub use items::{MAX_PARTS, MAX_SORTED_ROWS, Partition};
 use notes::Notes;
+pub use state::map_spec as states_map_spec;
 
 use super::Problem;
 use crate::abi::TensorMap;
@@ -40,7 +42,7 @@ use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Seat;
-use crate::tile::pipeline::{Barrier, Turn};
+use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, ragged, shared_layout};
 
 /// Tokens in a full chunk.
@@ -62,7 +64,7 @@ pub const fn threads(writers: u32) -> u32 {
     (2 + writers) * WARPGROUP
 }
 
-/// The kernel's parameter. The maps are those of [`ragged::spec`].
+/// The kernel's parameter. The tokens' maps are those of [`ragged::spec`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
@@ -76,6 +78,8 @@ pub struct Params {
     pub z: TensorMap,
     /// The map of `problem.out`, with boxes of [`WARP_ROWS`].
     pub out: TensorMap,
+    /// The map of [`states_map_spec`], if any row may have an initial state.
+    pub states: TensorMap,
     /// The call.
     pub problem: Problem,
     /// Which block does what.
@@ -83,7 +87,7 @@ pub struct Params {
 }
 
 shared_layout! {
-    /// A chunk's inputs. A *slab* is 64 of the state's columns.
+    /// A chunk's inputs, or else an item's initial state. A *slab* is 64 of the state's columns.
     struct Tiles<const SLABS: usize> {
         x: [ChunkTile; 1],
         b: [ChunkTile; SLABS],
@@ -153,6 +157,9 @@ pub unsafe fn run<
         shared.started().init(WARPS * thread::cluster_blocks());
         mbarrier::fence_init();
     } else if thread::index() == WARP {
+        if params.problem.packing.has_initial_states.is_present() {
+            tma::prefetch_map(&params.states);
+        }
         tma::prefetch_map(&params.x);
         tma::prefetch_map(&params.b);
         tma::prefetch_map(&params.c);
@@ -163,8 +170,11 @@ pub unsafe fn run<
     }
     sync::block();
     sync::cluster();
-    sync::launch_dependents();
-    sync::wait_for_prior_kernels();
+    if warp == WARPS {
+        // SAFETY: the caller's promise.
+        unsafe { hints::prefetch_first_item(params) };
+    }
+    sync::take_over();
 
     let (seat, warpgroup) = (Seat::in_warp(warp), warp / WARPS);
     // SAFETY: the caller's promise.
@@ -194,31 +204,4 @@ pub unsafe fn run<
     }
     // A block must outlive the arrivals that its peers send it.
     sync::cluster();
-}
-
-/// The block, if any, that a lane tells when its warp is done with a stage.
-#[derive(Clone, Copy)]
-struct Recipient(u32);
-
-impl Recipient {
-    const NOBODY: u32 = u32::MAX;
-
-    #[inline(always)]
-    fn new(params: &Params) -> Self {
-        let (sharers, lane) = (params.partition.sharers, thread::lane());
-        let rank = if sharers == 1 { thread::cluster_rank() } else { lane };
-        // Through a shuffle, or `ptxas` would work it out again for every chunk.
-        Self(warp::shuffle(if lane < sharers { rank } else { Self::NOBODY }, lane))
-    }
-}
-
-impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<SLABS, STAGES, WRITERS>>
-{
-    /// Gives a stage back, when all the warp's lanes have got here.
-    #[inline(always)]
-    fn release(self, Recipient(rank): Recipient, turn: Turn<STAGES>) {
-        warp::sync();
-        mbarrier::arrive_at_if(rank != Recipient::NOBODY, self.drained().of(turn).address(), rank);
-    }
 }

@@ -12,11 +12,6 @@ use crate::tile::{Smem, scalar, shared_layout};
 const PAIRS: usize = CHUNK as usize / 2;
 const _: () = assert!(PAIRS == WARP as usize);
 
-/// As a length, the end of the work. As a slot, none.
-pub const NONE: u32 = u32::MAX;
-/// As the slot to start from, zeros.
-pub const ZEROS: u32 = u32::MAX - 1;
-
 /// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there
 /// keeps the running sum small enough for f32 to tell its neighbours apart.
 const LOG_DECAY_FLOOR: f32 = -64.0;
@@ -24,36 +19,48 @@ const LOG_DECAY_FLOOR: f32 = -64.0;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CarrierOrder {
-    /// The chunk's length.
-    pub len: u32,
-    /// How many of its outputs are wanted: all or none.
-    pub outputs: u32,
-    /// The slot to take S from first, if it is not carried on.
-    pub load: u32,
-    /// The slot to put S in afterwards.
-    pub store: u32,
-}
-
-/// What the carrier needs of every chunk of a stretch.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Pace {
     /// `exp(Λ)`.
     pub decay: f32,
-    pub outputs: u32,
-    /// Not 0 if the stretch ends with this chunk.
-    pub is_last: u32,
-    pub store: u32,
+    /// What the stage holds: one of [`task`].
+    pub task: u32,
+    /// What follows it: any of [`then`]. With none, the stretch goes on.
+    pub then: u32,
+    /// The slot that is loaded or stored.
+    pub slot: u32,
+}
+
+pub mod task {
+    /// The work has ended.
+    pub const STOP: u32 = 0;
+    /// An initial state.
+    pub const LOAD: u32 = 1;
+    /// No tokens.
+    pub const PASS: u32 = 2;
+    /// Tokens whose outputs are another block's.
+    pub const SILENT: u32 = 3;
+    /// Tokens with outputs.
+    pub const FULL: u32 = 4;
+}
+
+pub mod then {
+    /// S goes to the slot.
+    pub const STORE: u32 = 1;
+    /// The block is done with the item, and S is zero again.
+    pub const RESET: u32 = 2;
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct WriterOrder {
     pub start: u32,
-    /// As in the carrier's order.
+    /// How many outputs are wanted, or [`Self::STOP`].
     pub outputs: u32,
     pub head: u32,
     pub strip: u32,
+}
+
+impl WriterOrder {
+    pub const STOP: u32 = u32::MAX;
 }
 
 /// Two neighbouring tokens, as a writer sees them from inside their own run of [`WARP_ROWS`].
@@ -80,7 +87,6 @@ shared_layout! {
         /// `a` at the end of each run but the last, and then the head's D, or 0 if each of its
         /// columns has its own.
         run_ends_and_skip: [f32; STEPS],
-        pace: Pace,
         carrier_order: CarrierOrder,
         writer_order: WriterOrder,
     }
@@ -92,7 +98,8 @@ pub struct Decays {
     far: [f32; 2],
     weights: [u32; 2],
     run_end: f32,
-    chunk_decay: f32,
+    /// `exp(Λ)`.
+    pub chunk_decay: f32,
 }
 
 /// A sum of logarithms as a multiple of `2^-11`, which is exact, and a small remainder. So the
@@ -162,7 +169,7 @@ impl Decays {
     }
 
     #[inline(always)]
-    pub(super) fn store(&self, notes: Smem<Notes>, order: CarrierOrder, is_last: bool, skip: f32) {
+    pub(super) fn store(&self, notes: Smem<Notes>, skip: f32) {
         let lane = thread::lane();
         let (step, seat, half) = (lane / 8, lane % 4, lane / 4 % 2);
         notes.near().at(lane).store(self.near);
@@ -171,15 +178,6 @@ impl Decays {
         if lane.is_multiple_of(8) {
             let is_skip = step == STEPS as u32 - 1;
             notes.run_ends_and_skip().at(step).store(if is_skip { skip } else { self.run_end });
-        }
-        if lane == 0 {
-            let CarrierOrder { outputs, store, .. } = order;
-            notes.pace().store(Pace {
-                decay: self.chunk_decay,
-                outputs,
-                is_last: is_last.into(),
-                store,
-            });
         }
     }
 }

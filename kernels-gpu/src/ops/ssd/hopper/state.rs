@@ -1,14 +1,40 @@
-//! Moves a strip of one head's state between a slot and the carrier's registers.
+//! Moves a strip of one head's state between a slot and the carrier's registers. It comes through a
+//! stage, so the carrier never waits for global memory, and leaves directly.
 
 use super::notes::WriterOrder;
 use super::{STRIP, WARP_ROWS};
-use crate::abi::{DType, Pool};
+use crate::abi::{DType, Pool, Swizzle, TensorMapSpec};
 use crate::isa::{math, memory};
 use crate::ops::ssd::Problem;
 use crate::ops::state::codes::{self, RowScale};
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::{pack, unpack};
-use crate::tile::{reduce, unrolled};
+use crate::tile::{Smem, Tile, reduce, unrolled};
+
+/// Bytes in a row of a [`Tile`].
+pub const LINE_BYTES: u32 = 128;
+
+/// A strip as it is stored, with a tile for each line of its rows.
+pub type Staged = [Tile<{ STRIP as usize }>; 0];
+
+/// The map of a pool's states, by byte of a row, row, head and slot. A box is one tile of a strip, and
+/// has zeros past the headdim.
+pub fn map_spec(Problem { pool, sizes, .. }: &Problem) -> TensorMapSpec {
+    let row_bytes = u64::from(sizes.dstate) * pool.states.dtype.size_bytes() as u64;
+    TensorMapSpec {
+        address: pool.states.address,
+        element_bytes: 1,
+        rank: 4,
+        shape: [row_bytes, sizes.headdim.into(), sizes.heads.into(), pool.slots.into()],
+        stride_bytes: [
+            row_bytes,
+            row_bytes * u64::from(sizes.headdim),
+            pool.states.stride_bytes[0],
+        ],
+        box_shape: [LINE_BYTES, STRIP, 1, 1],
+        swizzle: Swizzle::Bytes128,
+    }
+}
 
 /// A thread's two rows, of which it holds `STATE` values. The `unsafe` methods need their slot in
 /// range, and the pool aligned to 8 bytes with a dstate of `2 * STATE`.
@@ -52,16 +78,20 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    pub unsafe fn load<const STATE: usize>(self, state: &mut [f32; STATE], slot: u32) {
+    pub unsafe fn load<const STATE: usize>(
+        self,
+        state: &mut [f32; STATE],
+        staged: Smem<Staged>,
+        slot: u32,
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
             match self.pool.states.dtype {
-                _ if !self.exist => *state = [0.0; STATE],
-                DType::F32 => self.load_as(state, slot, DType::F32),
-                DType::BF16 => self.load_as(state, slot, DType::BF16),
-                DType::F16 => self.load_as(state, slot, DType::F16),
-                DType::I8 => self.load_as(state, slot, DType::I8),
-                _ => self.load_as(state, slot, DType::F8E4M3),
+                DType::F32 => self.load_as(state, staged, slot, DType::F32),
+                DType::BF16 => self.load_as(state, staged, slot, DType::BF16),
+                DType::F16 => self.load_as(state, staged, slot, DType::F16),
+                DType::I8 => self.load_as(state, staged, slot, DType::I8),
+                _ => self.load_as(state, staged, slot, DType::F8E4M3),
             }
         }
     }
@@ -99,25 +129,34 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    unsafe fn load_as<const STATE: usize>(self, state: &mut [f32; STATE], slot: u32, dtype: DType) {
+    unsafe fn load_as<const STATE: usize>(
+        self,
+        state: &mut [f32; STATE],
+        staged: Smem<Staged>,
+        slot: u32,
+        dtype: DType,
+    ) {
+        let has_scales = codes::is_scaled(dtype) && self.exist;
         // SAFETY: the caller's promise.
-        unsafe {
-            let scales: [f32; 2] = [0, 1]
-                .map(|second| memory::load_if(codes::is_scaled(dtype), self.scale(slot, second)));
-            each_pair::<STATE>(|pair| {
-                let address = self.address::<STATE>(slot, pair, dtype);
-                let values = match dtype.size_bytes() {
-                    4 => memory::load(address),
-                    2 => unpack(dtype, memory::load(address)),
-                    _ => {
-                        let [first, second, ..] =
-                            codes::decode_four(dtype, memory::load::<u16>(address).into());
-                        [first * scales[pair % 2], second * scales[pair % 2]]
-                    }
-                };
-                fragment::set_pair(state, pair, values);
-            });
-        }
+        let scales: [f32; 2] =
+            [0, 1].map(|second| unsafe { memory::load_if(has_scales, self.scale(slot, second)) });
+        let (size, corner) = (dtype.size_bytes() as u32, Seat { warp: 0, lane: 0 });
+        each_pair::<STATE>(|pair| {
+            let byte = corner.column(pair) * size;
+            let tile = staged.at(byte / LINE_BYTES).rows_from(corner.row(pair));
+            let at = tile
+                .element::<u32>(self.seat.row(0), byte % LINE_BYTES + self.seat.column(0) * size);
+            let values = match size {
+                4 => at.offset(0).load(),
+                2 => unpack(dtype, at.load()),
+                _ => {
+                    let [first, second, ..] =
+                        codes::decode_four(dtype, at.offset::<u16>(0).load().into());
+                    [first * scales[pair % 2], second * scales[pair % 2]]
+                }
+            };
+            fragment::set_pair(state, pair, values);
+        });
     }
 
     #[inline(always)]

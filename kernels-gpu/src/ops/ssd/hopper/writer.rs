@@ -3,13 +3,13 @@
 use bytemuck::Zeroable;
 
 use super::mix::{MixNotes, Mixed};
-use super::notes::{NONE, WriterOrder};
-use super::{CHUNK, ChunkTile, Layout, Params, Recipient, STEPS, STRIP, WARP_ROWS};
+use super::notes::WriterOrder;
+use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS};
 use crate::isa::wgmma::{self, Bf16Accumulator};
 use crate::isa::{math, memory, sync, tma, warp};
 use crate::ops::ssd::Problem;
 use crate::tile::fragment::{self, Fragment, Seat};
-use crate::tile::pipeline::Turn;
+use crate::tile::pipeline::{Recipient, Turn};
 use crate::tile::{Smem, product, ragged, scalar, unrolled};
 
 /// A thread's share of `C Bᵀ`, or of Y.
@@ -22,7 +22,8 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     /// As for [`super::run`].
     #[inline(always)]
     pub(super) unsafe fn write(self, params: &Params, index: u32, seat: Seat) {
-        let (mut count, recipient) = (warp::uniform(index), Recipient::new(params));
+        let (mut count, recipient) =
+            (warp::uniform(index), Recipient::new(params.partition.sharers));
         // A chunk's outputs are sent during the next chunk's first product, so the fence overlaps that.
         let mut staged = WriterOrder::zeroed();
         loop {
@@ -31,18 +32,18 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             let order = self.notes().at(turn.stage()).writer_order().load();
             // SAFETY: the loader's orders come from the schedule, which checked them.
             let send = move || unsafe { self.send_outputs(params, staged, index, seat) };
-            if order.outputs == NONE {
+            if order.outputs == WriterOrder::STOP {
                 send();
                 break;
             } else if order.outputs == 0 {
                 self.published().wait(own);
                 self.consumed().of(own).arrive_as_warp();
-                self.release(recipient, turn);
+                self.drained().of(turn).arrive_at(recipient);
             } else {
                 // SAFETY: as above.
                 unsafe {
                     let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
-                    self.release(recipient, turn);
+                    self.drained().of(turn).arrive_at(recipient);
                     gate(&mut y, &params.problem, order, seat);
                     self.stage_outputs(&y, index, seat);
                 }
@@ -90,47 +91,33 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
-        let Mixed { below, first_residue, diagonal } = weights.mix(scores.wait::<1>(), seat);
-        let x: [Fragment; STEPS] =
-            core::array::from_fn(|step| tiles.x().at(0).load_fragment(seat, step as u32));
-        let (decay, own_weight) = (weights.decay, diagonal.map(|diagonal| diagonal + weights.skip));
+        let Mixed { rounded, residue } = weights.mix(scores.wait::<1>(), seat);
         let sums = readout.wait::<0>();
         self.consumed().of(own).arrive_as_warp();
-        for pair in 0..4 * STEPS {
-            let (x, read) = (math::unpack_bf16(x[pair / 4][pair % 4]), fragment::pair(sums, pair));
-            fragment::set_pair(
-                sums,
-                pair,
-                [0, 1].map(|next| {
-                    math::fma(own_weight[pair % 2], x[next], read[next] * decay[pair % 2])
-                }),
-            );
+        for i in 0..sums.len() {
+            sums[i] *= weights.decay[i / 2 % 2];
         }
         if problem.d.stride_bytes[1] != 0 {
-            unrolled::<{ 4 * STEPS }>(|pair| {
-                let (column, x) = (
-                    order.strip * STRIP + seat.column(pair),
-                    math::unpack_bf16(x[pair / 4][pair % 4]),
-                );
-                for next in 0..2 {
+            unrolled::<STEPS>(|step| {
+                let x = tiles.x().at(0).load_fragment(seat, step as u32);
+                unrolled::<8>(|i| {
+                    let (pair, next) = (4 * step + i / 2, i % 2);
+                    let column = order.strip * STRIP + seat.column(pair) + next as u32;
                     // SAFETY: the caller's promise, and only columns that exist are read.
                     let d = unsafe {
-                        problem.d.fetch_if(
-                            column < problem.sizes.headdim,
-                            [order.head, column + next as u32],
-                        )
+                        problem.d.fetch_if(column < problem.sizes.headdim, [order.head, column])
                     };
-                    sums[2 * pair + next] = math::fma(d.get(), x[next], sums[2 * pair + next]);
-                }
+                    let x = math::unpack_bf16(x[i / 2])[next];
+                    sums[2 * pair + next] = math::fma(d.get(), x, sums[2 * pair + next]);
+                });
             });
         }
-        let times_x =
-            |y: &mut Share, m, step| y.registers_by_shared::<1>(m, tiles.x().n_major(step), true);
-        let sums = product::start_from_registers(sums, below, times_x).wait::<0>();
-        // A weight's error is the same in all of a token's outputs, so it needs many tokens to average out.
-        if order.outputs <= WARP_ROWS {
-            product::start_from_registers(sums, [first_residue], times_x).wait::<0>();
-        }
+        let m: [Fragment; 2 * STEPS] =
+            core::array::from_fn(|i| [rounded, residue][i / STEPS][i % STEPS]);
+        product::start_from_registers(sums, m, |y, m, i| {
+            y.registers_by_shared::<1>(m, tiles.x().n_major(i % STEPS as u32), true)
+        })
+        .wait::<0>();
         y
     }
 

@@ -1,0 +1,112 @@
+//! Fills the stages.
+
+use core::ops::Range;
+
+use super::{Layout, MAX_FUSED_TOKENS, Params, QUANTIZER_WARPS};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{memory, sync, tma, warp};
+use crate::ops::fp8::BLOCK;
+use crate::ops::fp8::scale::{Rule, amax_of_eight, encode_eight};
+use crate::ops::gemm::{Corner, Problem, ScaleSource};
+use crate::tile::global::unpack_eight;
+use crate::tile::pipeline::Turn;
+use crate::tile::{Smem, Tile, reduce};
+
+impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<TOKENS, FEATURES, STAGES>>
+{
+    /// # Safety
+    /// As for [`super::run`].
+    #[inline(always)]
+    pub(super) unsafe fn load_operands<const FUSED: bool>(
+        self,
+        params: &Params,
+        corner: Corner,
+        k_blocks: Range<u32>,
+        depth: u32,
+    ) {
+        let mut turn = Turn::FIRST;
+        for k_block in k_blocks {
+            self.drained().wait_previous_lap(turn);
+            let (operands, loaded) = (self.operands().at(turn.stage()), self.loaded().of(turn));
+            let k = k_block * depth;
+            // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
+            unsafe {
+                if warp::elect() {
+                    let activation_bytes = if FUSED { 0 } else { size_of::<Tile<TOKENS>>() };
+                    loaded.arrive_expecting(size_of::<Tile<FEATURES>>() + activation_bytes);
+                    let (weights, activations) =
+                        (operands.weights().address(), operands.activations().address());
+                    tma::load(weights, &params.weights, [k, corner.feature], loaded.address());
+                    if !FUSED {
+                        tma::load(
+                            activations,
+                            &params.activations,
+                            [k, corner.token],
+                            loaded.address(),
+                        );
+                    }
+                }
+            }
+            turn.advance();
+        }
+    }
+
+    /// # Safety
+    /// As for [`super::run`].
+    #[inline(always)]
+    pub(super) unsafe fn load_scales(
+        self,
+        problem: &Problem,
+        mut source: ScaleSource<TOKENS>,
+        k_blocks: u32,
+    ) {
+        let mut turn = Turn::FIRST;
+        for _ in 0..k_blocks {
+            self.drained().wait_previous_lap(turn);
+            // SAFETY: the caller's promise.
+            unsafe {
+                source.fetch_next(problem, self.scales().at(turn.stage()), self.loaded().of(turn))
+            };
+            turn.advance();
+        }
+    }
+
+    /// Quantises every fourth block of K, 16 lanes to a token. The tile's other rows reach only
+    /// columns that are not stored.
+    ///
+    /// # Safety
+    /// As for [`super::run`], with at most [`MAX_FUSED_TOKENS`].
+    #[inline(always)]
+    pub(super) unsafe fn quantize(self, params: &Params, k_blocks: Range<u32>, quantizer: u32) {
+        const LANES: u32 = WARP / MAX_FUSED_TOKENS;
+        let (problem, x) = (&params.problem, &params.unquantized);
+        let (token, own_k) = (thread::lane() / LANES, thread::lane() % LANES * 8);
+        let load = |k_block: u32| {
+            let k = k_block * BLOCK + own_k;
+            // SAFETY: the caller's promise, and only what exists is read.
+            unsafe {
+                memory::load_if::<[u32; 4]>(token < problem.m && k < problem.k, x.at([token, k]))
+            }
+        };
+        let mut k_block = k_blocks.start + quantizer;
+        let mut next = load(k_block);
+        while k_block < k_blocks.end {
+            let (values, turn) =
+                (unpack_eight(x.dtype, next), Turn::after(k_block - k_blocks.start));
+            k_block += QUANTIZER_WARPS;
+            next = load(k_block);
+            let scale =
+                Rule::unbounded(params.ue8m0).scale(reduce::run_amax(amax_of_eight(values), LANES));
+            let codes = encode_eight(values.map(|value| scale.divide(value)));
+
+            self.drained().wait_previous_lap(turn);
+            self.operands().at(turn.stage()).activations().element(token, own_k).store(codes);
+            if own_k == 0 {
+                self.scales().at(turn.stage()).tokens().at(token).store(scale.value);
+            }
+            sync::fence_async_proxy();
+            self.loaded().of(turn).arrive_as_warp();
+        }
+    }
+}

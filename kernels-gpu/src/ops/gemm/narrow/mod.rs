@@ -1,0 +1,221 @@
+//! The product for few tokens, whose time is that of streaming the weights.
+//!
+//! With under 64 tokens it computes `outᵀ = W Aᵀ`: weights fill `wgmma`'s 64 rows, and tokens its
+//! columns, in steps of 8. A block has one warpgroup, or two *teams* that take its blocks of K in turn, so
+//! that one has the tensor cores while the other scales its sums. The blocks of a cluster split K, and
+//! then add up their sums in rank order, each reading a share from the others' shared memory.
+//!
+//! | Warps, in order | Job |
+//! |---|---|
+//! | 4 or 8 | the products |
+//! | 1 | TMA loads of the operands |
+//! | 1 | copies of the scales |
+//! | 4, if fused | quantise 16-bit activations straight into the stages |
+//!
+//! Its time follows the bytes in flight, so where a block has an SM to itself its ring is deep.
+
+mod loader;
+mod outputs;
+
+use outputs::{Share, TokenSums};
+
+use super::{
+    Accumulator, Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, start_block,
+};
+use crate::abi::{Array, TensorMap};
+use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
+use crate::tile::fragment::Seat;
+use crate::tile::pipeline::{Barrier, Turn};
+use crate::tile::{Smem, shared_layout};
+
+/// The most blocks that split K.
+pub const MAX_SPLIT: u32 = 8;
+/// The most tokens that the kernel can quantise itself.
+pub const MAX_FUSED_TOKENS: u32 = 2;
+
+/// Blocks of K whose weights are asked of L2 during the wait for the prior kernels. More slow those
+/// kernels down. Measured on an H200.
+const EARLY_K_BLOCKS: u32 = 3;
+const QUANTIZER_WARPS: u32 = 4;
+
+/// Threads in a block.
+pub const fn threads(teams: u32, is_fused: bool) -> u32 {
+    teams * WARPGROUP + (2 + if is_fused { QUANTIZER_WARPS } else { 0 }) * WARP
+}
+
+/// The kernel's parameter. The maps are those of [`super::map_spec`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Params {
+    /// Boxes have a tile's tokens. Absent if fused.
+    pub activations: TensorMap,
+    /// Boxes have a tile's features.
+    pub weights: TensorMap,
+    /// The call. If fused, it has no activations and no scales for them.
+    pub problem: Problem,
+    /// If fused, the 16-bit activations: `[m, k]`, with dense rows aligned to 16 bytes.
+    pub unquantized: Array<2>,
+    /// If fused, whether their scales are rounded up to powers of two.
+    pub ue8m0: bool,
+}
+
+shared_layout! {
+    struct Layout<const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
+        /// Afterwards, the block's sums.
+        operands: [Operands<TOKENS, FEATURES>; STAGES],
+        scales: [Scales<TOKENS>; STAGES],
+        loaded: [Barrier; STAGES],
+        drained: [Barrier; STAGES],
+    }
+}
+
+/// The block's shared memory.
+#[repr(transparent)]
+pub struct Shared<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
+    Layout<TOKENS, FEATURES, STAGES>,
+);
+
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is their product over 128. The grid has a
+/// cluster for each tile. The operands are e4m3 if `SCALED`, and bf16 if not.
+///
+/// # Safety
+/// The parameter must be as its fields say, with no size 0, `n` and `k` multiples of 8, and the
+/// output's rows dense and aligned to 8 bytes.
+#[inline(always)]
+pub unsafe fn run<
+    const TOKENS: usize,
+    const FEATURES: usize,
+    const REGISTERS: usize,
+    const STAGES: usize,
+    const TEAMS: u32,
+    const SCALED: bool,
+    const FUSED: bool,
+>(
+    params: &Params,
+) where
+    [f32; REGISTERS]: Accumulator,
+{
+    const {
+        assert!(TOKENS * FEATURES == 128 * REGISTERS && (TOKENS == 64 || FEATURES == 64));
+        assert!(
+            size_of::<[TokenSums<FEATURES>; TOKENS]>()
+                <= size_of::<[Operands<TOKENS, FEATURES>; STAGES]>()
+        );
+        // A stage keeps its team, which so sees every phase of its barriers.
+        assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2));
+    };
+    let (problem, shared) = (&params.problem, Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole());
+    let (warp, math_warps) = (warp::uniform(thread::index() / WARP), TEAMS * WARPGROUP / WARP);
+    let (rank, split) = (thread::cluster_rank(), thread::cluster_blocks());
+    let (tile, down) = (thread::block() / split, problem.m.div_ceil(TOKENS as u32));
+    let corner =
+        Corner { token: tile % down * TOKENS as u32, feature: tile / down * FEATURES as u32 };
+    let k_blocks = problem.k_blocks() * rank / split..problem.k_blocks() * (rank + 1) / split;
+
+    shared.scales().init();
+    if thread::index() == WARP {
+        shared.loaded().init(if SCALED { 1 + WARP + u32::from(FUSED) } else { 1 });
+        shared.drained().init(WARPGROUP / WARP);
+        mbarrier::fence_init();
+    } else if warp == math_warps && warp::elect() {
+        if !FUSED {
+            tma::prefetch_map(&params.activations);
+        }
+        tma::prefetch_map(&params.weights);
+    }
+    sync::block();
+
+    // SAFETY: the caller's promise.
+    unsafe {
+        // What needs no memory comes before the wait for the prior kernels, and what the outputs need
+        // comes before the first stage does.
+        let source = ScaleSource::new(problem, corner, k_blocks.start);
+        if warp == math_warps && warp::elect() {
+            for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + EARLY_K_BLOCKS) {
+                tma::prefetch(&params.weights, [k_block * depth(SCALED), corner.feature]);
+            }
+        }
+        sync::take_over();
+        let count = k_blocks.end - k_blocks.start;
+        if warp == math_warps {
+            shared.load_operands::<FUSED>(params, corner, k_blocks, depth(SCALED));
+        } else if SCALED && warp == math_warps + 1 {
+            shared.load_scales(problem, source, count);
+        } else if FUSED && warp > math_warps {
+            shared.quantize(params, k_blocks, warp - math_warps - 2);
+        }
+        let share = Share::new::<TOKENS, FEATURES>(problem, corner, rank, split);
+        if warp < math_warps {
+            let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
+            let sums = shared.multiply::<REGISTERS, TEAMS, SCALED>(corner, count, team, seat);
+            shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
+        }
+        shared.store_outputs(&share, split);
+    }
+}
+
+impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<TOKENS, FEATURES, STAGES>>
+{
+    /// Whether weights are `wgmma`'s rows. Tokens are if they fill them: a thread then needs only two
+    /// of their scales.
+    const SWAPS: bool = TOKENS < 64;
+
+    /// A team's sums over its share of `k_blocks`.
+    #[inline(always)]
+    fn multiply<const REGISTERS: usize, const TEAMS: u32, const SCALED: bool>(
+        self,
+        corner: Corner,
+        k_blocks: u32,
+        team: u32,
+        seat: Seat,
+    ) -> [f32; REGISTERS]
+    where
+        [f32; REGISTERS]: Accumulator,
+    {
+        let (mut sums, mut k_block, mut turn) = ([0.0; REGISTERS], team, Turn::after(team));
+        while warp::uniform(k_block) < k_blocks {
+            self.loaded().wait(turn);
+            let (operands, scales) =
+                (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
+            let (mut partial, release) =
+                (wgmma::unset(), || self.drained().of(turn).arrive_as_warp());
+            let into = if SCALED { &mut partial } else { &mut sums };
+            let product = match Self::SWAPS {
+                true => {
+                    start_block::<SCALED, _, _, _>(into, operands.weights(), operands.activations())
+                }
+                false => {
+                    start_block::<SCALED, _, _, _>(into, operands.activations(), operands.weights())
+                }
+            };
+            if !SCALED {
+                product.wait::<0>();
+                release();
+            } else if Self::SWAPS {
+                let ([weight_scale, ..], mut by_token) =
+                    (scales.by_strip::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
+                for pair in 0..REGISTERS / 4 {
+                    by_token[pair] = scales.tokens().at(seat.column(2 * pair)).offset(0).load();
+                }
+                product.wait::<0>();
+                release();
+                for i in 0..REGISTERS {
+                    sums[i] = math::fma(by_token[i / 4][i % 2] * weight_scale, partial[i], sums[i]);
+                }
+            } else {
+                let (by_row, by_strip) =
+                    (scales.by_row(0, seat), scales.by_strip::<FEATURES>(corner));
+                product.wait::<0>();
+                release();
+                add_scaled(&mut sums, &partial, by_row, by_strip);
+            }
+            for _ in 0..TEAMS {
+                k_block += 1;
+                turn.advance();
+            }
+        }
+        sums
+    }
+}
