@@ -262,7 +262,7 @@ LINEAR_PEERS: dict[str, Peer] = {
     **{
         f"{quant}+{gemm}": functools.partial(linear_pair, quant, gemm)
         for quant in QUANT_PEERS
-        for gemm in ("deepgemm", "cublas", "vllm_cutlass", "vllm_triton")
+        for gemm in ("deepgemm", "deepgemm_no_pdl", "cublas", "vllm_cutlass", "vllm_triton")
     },
     "flashinfer": lambda x, w, w_scale: gemm_flashinfer(x, None, w, w_scale),
     "flashinfer_specialized": linear_specialized,
