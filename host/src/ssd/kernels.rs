@@ -16,6 +16,8 @@ use crate::{DType, Device, Result};
 const SILENT_COST: f64 = 0.45;
 /// Splitting pays from this many chunks in the mean sequence.
 const MIN_SPLIT_CHUNKS: u32 = 4;
+/// Parts of an item, and items in a bundle, from the fastest to the one that needs the fewest SMs.
+const SPLITS: [[u32; 2]; 5] = [[4, 1], [3, 1], [2, 1], [2, 2], [2, 3]];
 
 pub fn hopper_accepts(problem: &Problem) -> Verdict {
     is_tuned_shape(&problem.sizes, hopper::WARP_ROWS)?;
@@ -36,19 +38,30 @@ fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)
     let (with_tail, items) =
         (grid("state_indices", &[packing.rows(), heads, strips])?, packing.batch * heads * strips);
     let is_long = items > 0 && packing.tokens / packing.batch >= MIN_SPLIT_CHUNKS * hopper::CHUNK;
-    let fits = |&parts: &u32| is_long && items <= clusters_at_once(parts, multiprocessors);
-    let parts = (2..=MAX_PARTS as u32).rev().find(fits).unwrap_or(1);
+    let fits = |&[parts, bundle]: &[u32; 2]| {
+        is_long && items.div_ceil(bundle) <= clusters_at_once(parts + bundle - 1, multiprocessors)
+    };
+    let [parts, bundle] = SPLITS.into_iter().find(fits).unwrap_or([1, 1]);
     let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
-    let blocks =
-        if parts > 1 { items * parts } else { with_tail.min(multiprocessors / sharers * sharers) };
+    let starts = part_starts(parts, bundle);
+    let sorts =
+        parts == 1 && items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
+    let partition = Partition { strips, sharers, parts, bundle, starts, sorts };
+    let blocks = match parts {
+        1 => with_tail.min(multiprocessors / sharers * sharers),
+        _ => items.div_ceil(bundle) * partition.team(),
+    };
+    Ok((partition, blocks))
+}
 
-    // Each part ends when the first does, so their lengths fall geometrically.
-    let before = |part: u32| 1.0 - (1.0 - SILENT_COST).powi(part as i32);
-    let starts = std::array::from_fn(|part| {
-        (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32
-    });
-    let sorts = items > blocks && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
-    Ok((Partition { strips, sharers, parts, starts, sorts }, blocks))
+/// Where an item's parts start, in 65,536ths, so that all of a cluster's blocks end together.
+fn part_starts(parts: u32, bundle: u32) -> [u32; MAX_PARTS] {
+    // In units of a block's time, of which a later part spends some on the tokens before it.
+    let before = |part: u32| match part {
+        0 => 0.0,
+        _ => (1..part).fold(1.0 / f64::from(bundle), |done, _| done + 1.0 - SILENT_COST * done),
+    };
+    std::array::from_fn(|part| (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32)
 }
 
 /// The launch for a problem that the tuned kernel accepts.
@@ -76,7 +89,7 @@ pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
     };
     let kernel = by_dstate([&SSD_64, &SSD_128, &SSD_256], &problem.sizes);
     Ok(Launch::new(kernel, blocks, params)
-        .in_clusters_of(partition.sharers * partition.parts)
+        .in_clusters_of(partition.sharers * partition.team())
         .early())
 }
 

@@ -82,7 +82,7 @@ impl<const STAGES: usize> Smem<[Barrier; STAGES]> {
     }
 }
 
-/// The block, if any, that a lane tells when its warp is done with a stage.
+/// The block, if any, that a lane tells when its warp arrives at a barrier.
 #[derive(Clone, Copy)]
 pub struct Recipient(u32);
 
@@ -96,6 +96,14 @@ impl Recipient {
         let rank = if sharers == 1 { thread::cluster_rank() } else { lane };
         // Through a shuffle, or `ptxas` would work it out again for every stage.
         Self(warp::shuffle(if lane < sharers { rank } else { Self::NOBODY }, lane))
+    }
+
+    /// Every block of the cluster but the running one.
+    #[inline(always)]
+    pub fn others() -> Self {
+        let lane = thread::lane();
+        let is_other = lane < thread::cluster_blocks() && lane != thread::cluster_rank();
+        Self(if is_other { lane } else { Self::NOBODY })
     }
 }
 

@@ -142,25 +142,33 @@ fn every_published_shape_takes_the_tuned_kernel() {
 
 #[test]
 fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
-    // Alone, the row's heads leave most of the device idle. Among padding rows they do not.
+    // Alone, the rows' heads leave much of the device idle. Among padding rows they do not.
     let padding = crate::support::stream().device().info().multiprocessors;
-    for (model, len) in [
-        (Model::new(1, 64, 128, 1), 640),
-        (Model::new(2, 64, 128, 1), 450),
-        (Model::new(1, 80, 64, 1), 257),
-        (Model::new(1, 64, 256, 1), 300),
+    // Too many items for two blocks each, so they come in bundles.
+    let (over_half, five_eighths) = (padding / 2 + 1, (5 * padding).div_ceil(8));
+    for (model, lengths) in [
+        (Model::new(1, 64, 128, 1), &[640][..]),
+        (Model::new(2, 64, 128, 1), &[450]),
+        (Model::new(1, 80, 64, 1), &[257]),
+        (Model::new(1, 64, 256, 1), &[300]),
+        (Model::new(over_half, 16, 128, 1), &[600]),
+        (Model::new(five_eighths, 16, 256, 1), &[300]),
+        // The short rows have no first part.
+        (Model::new(five_eighths.div_ceil(3), 16, 64, 1), &[800, 0, 70]),
     ] {
-        let snapshots = vec![vec![(1, 1), (200, 2), (256, 3)]];
+        let rows = lengths.len();
+        let mut snapshots = vec![Vec::new(); rows];
+        snapshots[0] = [1, 200, 256].into_iter().zip(rows as i32..).collect();
         let split = Case {
-            state_indices: vec![0],
+            state_indices: (0..rows as i32).collect(),
             snapshots: Some(snapshots),
-            ..Case::random(model, &[len], 3, 0)
+            ..Case::random(model, lengths, 3, 0)
         };
         let mut whole = split.clone();
-        whole.cu_seqlens.resize(2 + padding, len as i32);
-        whole.state_indices.resize(1 + padding, -1);
-        whole.has_initial_states.as_mut().unwrap().resize(1 + padding, 0);
-        whole.snapshots.as_mut().unwrap().resize(1 + padding, Vec::new());
+        whole.cu_seqlens.resize(rows + 1 + padding, split.cu_seqlens[rows]);
+        whole.state_indices.resize(rows + padding, -1);
+        whole.has_initial_states.as_mut().unwrap().resize(rows + padding, 0);
+        whole.snapshots.as_mut().unwrap().resize(rows + padding, Vec::new());
         let outcome = super::run(&split, Tier::Tuned);
         split.verify(&outcome).unwrap();
         assert_eq!(outcome, super::run(&whole, Tier::Tuned));

@@ -34,7 +34,8 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let (mut count, mut state, recipient) =
             (0, [0.0; STATE], Recipient::new(params.partition.sharers));
         let is_split = params.partition.parts > 1;
-        let mut must_announce = is_split;
+        let mut unstarted = if is_split { params.partition.own_parts() } else { 0 };
+        let mut is_new_item = true;
         loop {
             // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
             count = warp::uniform(count);
@@ -51,8 +52,11 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 };
             }
             // The slot that one part stores to may be the one that another starts from.
-            if core::mem::take(&mut must_announce) {
-                self.started().at(0).arrive_in_cluster();
+            if core::mem::take(&mut is_new_item) && unstarted > 0 {
+                unstarted = if task == task::STOP { 0 } else { unstarted - 1 };
+                if unstarted == 0 {
+                    self.started().at(0).arrive_at(Recipient::others());
+                }
             }
             match task {
                 task::STOP => break,
@@ -75,7 +79,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 unsafe { rows().store(&state, order.slot) };
             }
             if then & then::RESET != 0 {
-                state = [0.0; STATE];
+                (state, is_new_item) = ([0.0; STATE], true);
             }
             warp::sync();
         }

@@ -54,7 +54,7 @@ pub unsafe fn prefetch_tiles<const SLABS: usize>(
 #[inline(always)]
 pub unsafe fn prefetch_first_item(params: &Params) {
     let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
-    let first = { Items::UNSORTED }.next_place(partition, packing, problem.sizes.heads);
+    let first = Items::unsorted(partition).next_place(partition, packing, problem.sizes.heads);
     let Some(Item { row, head, strip }) =
         first.filter(|item| item.row < packing.batch && !partition.sorts)
     else {

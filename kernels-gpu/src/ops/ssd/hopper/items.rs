@@ -6,6 +6,9 @@
 //! With too few to fill the GPU, each has a cluster, whose blocks take a *part* of its tokens each.
 //! A block runs *silently* through the tokens before its part: it carries S and computes no outputs,
 //! which is faster. So the parts exchange nothing, and the bits are those of an unsplit item.
+//!
+//! If even two blocks for each are too many, a cluster has a *bundle* of items. Its first block takes a
+//! short first part of each in turn, and every other block the rest of one.
 
 use core::ops::Range;
 
@@ -19,16 +22,18 @@ pub const MAX_PARTS: usize = 4;
 /// The most rows that can be sorted.
 pub const MAX_SORTED_ROWS: u32 = WARP;
 
-/// How the grid shares the work. A cluster has `sharers * parts` blocks, of which one factor is 1.
+/// How the grid shares the work.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Partition {
     /// Items in a head.
     pub strips: u32,
-    /// 2 if neighbouring items are of one group, and share the loads of B and C.
+    /// 2 if neighbouring items are unsplit and of one group, and share the loads of B and C.
     pub sharers: u32,
-    /// Blocks that split each item. If there are several, no cluster may get two sequences.
+    /// Blocks that split each item. If there are several, the grid must have a bundle for every item.
     pub parts: u32,
+    /// Items in a bundle. With several, there must be two parts.
+    pub bundle: u32,
     /// Where each part starts, in 65,536ths of the sequence.
     pub starts: [u32; MAX_PARTS],
     /// Whether to sort the rows, of which there must then be at most [`MAX_SORTED_ROWS`].
@@ -54,7 +59,16 @@ pub(super) struct Items {
 
 impl Items {
     /// For [`Self::next_place`] only.
-    pub const UNSORTED: Self = Self { first: 0, is_reversed: false, own_place: 0 };
+    #[inline(always)]
+    pub fn unsorted(partition: &Partition) -> Self {
+        // A later part's one item is the one that the first block gets in this round.
+        let round = if partition.bundle > 1 { thread::cluster_rank().saturating_sub(1) } else { 0 };
+        Self {
+            first: round * (thread::blocks() / partition.team()),
+            is_reversed: round % 2 == 1,
+            own_place: 0,
+        }
+    }
 
     /// # Safety
     /// The packing must be as its fields say.
@@ -71,7 +85,7 @@ impl Items {
                 own_place += u32::from(theirs > len || theirs == len && other < lane);
             }
         }
-        Self { own_place, ..Self::UNSORTED }
+        Self { own_place, ..Self::unsorted(partition) }
     }
 
     #[inline(always)]
@@ -91,14 +105,15 @@ impl Items {
         packing: &Packing,
         heads: u32,
     ) -> Option<Item> {
-        let Partition { strips, sharers, parts, .. } = *partition;
-        let (in_round, in_row) = (thread::blocks() / parts, heads * strips);
+        let (Partition { strips, sharers, .. }, team) = (*partition, partition.team());
+        let (in_round, in_row) = (thread::blocks() / team, heads * strips);
         // Sharers stay together, and in order.
-        let own = thread::block() / parts;
+        let (own, end) = (thread::block() / team, packing.rows() * in_row);
         let index =
             self.first + if self.is_reversed { (in_round - 1 - own) ^ (sharers - 1) } else { own };
-        (self.first, self.is_reversed) = (self.first + in_round, !self.is_reversed);
-        if index >= packing.rows() * in_row {
+        self.first = if partition.part() == 0 { self.first + in_round } else { end };
+        self.is_reversed = !self.is_reversed;
+        if index >= end {
             return None;
         }
         let (row, in_heads) = (index / in_row, index % in_row);
@@ -107,10 +122,22 @@ impl Items {
 }
 
 impl Partition {
+    /// Blocks that work on one bundle. A cluster has `sharers` such teams.
+    #[inline(always)]
+    pub fn team(&self) -> u32 {
+        self.parts + self.bundle - 1
+    }
+
     /// Which part the running block has.
     #[inline(always)]
     pub(super) fn part(&self) -> u32 {
-        if self.parts > 1 { thread::cluster_rank() } else { 0 }
+        thread::cluster_rank().min(self.parts - 1)
+    }
+
+    /// How many items the running block has a part of, at most, if they are split.
+    #[inline(always)]
+    pub(super) fn own_parts(&self) -> u32 {
+        if self.part() == 0 { self.bundle } else { 1 }
     }
 
     /// The tokens at which the running block's chunks of a sequence may start.

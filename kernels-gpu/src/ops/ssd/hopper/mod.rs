@@ -118,7 +118,7 @@ shared_layout! {
         published: [Barrier; WRITERS],
         /// The writer is done with it.
         consumed: [Barrier; WRITERS],
-        /// Every block that has a part of the item has read its initial state.
+        /// If items are split, the cluster's other blocks have read all their initial states.
         started: [Barrier; 1],
     }
 }
@@ -154,7 +154,7 @@ pub unsafe fn run<
         shared.drained().init(2 * WARPS * params.partition.sharers);
         shared.published().init(WARPS);
         shared.consumed().init(WARPS);
-        shared.started().init(WARPS * thread::cluster_blocks());
+        shared.started().init(WARPS * (thread::cluster_blocks() - 1).max(1));
         mbarrier::fence_init();
     } else if thread::index() == WARP {
         if params.problem.packing.has_initial_states.is_present() {
