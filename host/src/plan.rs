@@ -247,10 +247,12 @@ pub(crate) fn grid(argument: &'static str, factors: &[u32]) -> Result<u32> {
     Ok(blocks as u32)
 }
 
-/// How many clusters of `blocks` can have an SM for each block. SMs come in groups of an even size,
-/// which larger clusters than pairs do not fill.
+/// How many clusters of `blocks`, which is 1 to 8, can have an SM for each block.
 pub(crate) fn clusters_at_once(blocks: u32, multiprocessors: u32) -> u32 {
-    (multiprocessors - if blocks <= 2 { 0 } else { multiprocessors / 8 }) / blocks
+    // A cluster must fit in one group of SMs. By the driver's count, each size leaves this many of an
+    // H200's 132 unused.
+    const LEFT_OVER: [u32; 8] = [0, 0, 15, 12, 22, 30, 27, 12];
+    (multiprocessors - LEFT_OVER[blocks as usize - 1] * multiprocessors / 132) / blocks
 }
 
 /// Whether an array's rows are dense and start on multiples of `bytes`.

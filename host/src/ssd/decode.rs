@@ -252,11 +252,12 @@ fn warp_rows(step: &Step, multiprocessors: usize) -> u32 {
 
 /// How many blocks prefetch their states, given the warps that a head has.
 fn early_blocks(step: &Step, warps: u32) -> u32 {
-    /// More than this slows the prior kernel by as much as it saves. Measured on an H200.
-    const EARLY_BYTES: usize = 4 << 20;
     let Problem { sizes, pool, .. } = &step.problem;
-    let head_bytes = (sizes.headdim * sizes.dstate) as usize * pool.states.dtype.size_bytes();
-    (EARLY_BYTES * warps as usize / (head_bytes * WARPS as usize)) as u32
+    let element_bytes = pool.states.dtype.size_bytes();
+    // More than this slows the prior kernel by as much as it saves. Measured on an H100 and an H200.
+    let early_bytes = if element_bytes == 4 { 4 << 20 } else { 8 << 20 };
+    let head_bytes = (sizes.headdim * sizes.dstate) as usize * element_bytes;
+    (early_bytes * warps as usize / (head_bytes * WARPS as usize)) as u32
 }
 
 fn hopper_kernel(step: &Step) -> &'static Kernel<Step> {

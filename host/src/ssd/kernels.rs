@@ -14,10 +14,9 @@ use crate::{DType, Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
 const SILENT_COST: f64 = 0.45;
-/// Splitting pays from this many chunks in the mean sequence.
-const MIN_SPLIT_CHUNKS: u32 = 4;
-/// Parts of an item, and items in a bundle, from the fastest to the one that needs the fewest SMs.
-const SPLITS: [[u32; 2]; 5] = [[4, 1], [3, 1], [2, 1], [2, 2], [2, 3]];
+/// The ways to split, from the fastest to the one that needs the fewest SMs: parts of an item, items in
+/// a bundle, and the chunks in the mean sequence from which that pays.
+const SPLITS: [[u32; 3]; 5] = [[4, 1, 4], [3, 1, 4], [2, 1, 4], [2, 2, 20], [2, 3, 28]];
 
 pub fn hopper_accepts(problem: &Problem) -> Verdict {
     is_tuned_shape(&problem.sizes, hopper::WARP_ROWS)?;
@@ -37,11 +36,11 @@ fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)
     let strips = headdim.div_ceil(hopper::STRIP);
     let (with_tail, items) =
         (grid("state_indices", &[packing.rows(), heads, strips])?, packing.batch * heads * strips);
-    let is_long = items > 0 && packing.tokens / packing.batch >= MIN_SPLIT_CHUNKS * hopper::CHUNK;
-    let fits = |&[parts, bundle]: &[u32; 2]| {
+    let fits = |&[parts, bundle, chunks]: &[u32; 3]| {
+        let is_long = items > 0 && packing.tokens / packing.batch >= chunks * hopper::CHUNK;
         is_long && items.div_ceil(bundle) <= clusters_at_once(parts + bundle - 1, multiprocessors)
     };
-    let [parts, bundle] = SPLITS.into_iter().find(fits).unwrap_or([1, 1]);
+    let [parts, bundle, _] = SPLITS.into_iter().find(fits).unwrap_or([1; 3]);
     let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
     let starts = part_starts(parts, bundle);
     let sorts =

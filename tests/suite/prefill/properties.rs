@@ -151,10 +151,10 @@ fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
         (Model::new(2, 64, 128, 1), &[450]),
         (Model::new(1, 80, 64, 1), &[257]),
         (Model::new(1, 64, 256, 1), &[300]),
-        (Model::new(over_half, 16, 128, 1), &[600]),
-        (Model::new(five_eighths, 16, 256, 1), &[300]),
+        (Model::new(over_half, 16, 128, 1), &[1300]),
+        (Model::new(five_eighths, 16, 256, 1), &[1800]),
         // The short rows have no first part.
-        (Model::new(five_eighths.div_ceil(3), 16, 64, 1), &[800, 0, 70]),
+        (Model::new(five_eighths.div_ceil(3), 16, 64, 1), &[5400, 0, 70]),
     ] {
         let rows = lengths.len();
         let mut snapshots = vec![Vec::new(); rows];

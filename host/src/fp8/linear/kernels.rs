@@ -75,9 +75,9 @@ impl LinearKernel for PersistentKernel {
     }
 }
 
-/// For few tokens on Hopper: operands swapped, K split over a cluster and summed in a fixed order,
-/// and for the fewest tokens the quantiser fused in. The split follows the batch, so it is not
-/// batch-invariant.
+/// For few tokens on Hopper: operands swapped for up to 32, K split over a cluster and summed in a
+/// fixed order, and for the fewest tokens the quantiser fused in. The split follows the batch, so it is
+/// not batch-invariant.
 #[derive(Clone, Debug, Default)]
 pub struct SwapAbKernel {
     forced_split: Option<u32>,

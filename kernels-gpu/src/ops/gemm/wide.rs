@@ -123,6 +123,13 @@ pub unsafe fn run<
     sync::cluster();
 }
 
+/// A thread's scales for one block of K.
+#[derive(Clone, Copy, Default)]
+struct Factors {
+    by_row: [[f32; 2]; MAX_SLABS],
+    by_strip: [f32; MAX_STRIPS],
+}
+
 /// The tiles of one block, in order.
 struct Tiles<'a, const TOKENS: usize, const FEATURES: usize> {
     params: &'a Params,
@@ -235,19 +242,28 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         for corner in Self::tiles(params) {
             let mut sums = [[0.0; REGISTERS]; MAX_SLABS];
             let mut k = 0;
+            let mut factors =
+                if SCALED { self.wait_for_factors(turn, warp, corner) } else { Factors::default() };
             loop {
                 // This keeps the test at the top. With it at the bottom, each turn copies the sums.
                 warp::sync();
                 if k >= params.problem.k {
                     break;
                 }
-                self.loaded().wait(turn);
-                match SCALED {
-                    true => self.add_scaled_block(&mut sums, turn, warp, corner),
-                    false => self.add_block(&mut sums, turn, warp),
-                }
+                let current = turn;
                 turn.advance();
                 k += depth(SCALED);
+                if SCALED {
+                    // Loads from shared memory are slow beside products, and `ptxas` would stall the
+                    // next one for them. So a block's scales are read during the block before.
+                    self.add_scaled_block(&mut sums, current, warp, factors, || {
+                        if k < params.problem.k {
+                            factors = self.wait_for_factors(turn, warp, corner);
+                        }
+                    });
+                } else {
+                    self.add_block(&mut sums, current, warp);
+                }
             }
             // SAFETY: the caller's promise.
             unsafe { self.store_outputs(params, &sums, corner, warp) };
@@ -258,22 +274,33 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         tma::wait_stores_read::<0>();
     }
 
+    /// Waits for a stage, and reads its scales.
+    #[inline(always)]
+    fn wait_for_factors(self, turn: Turn<STAGES>, warp: u32, corner: Corner) -> Factors {
+        self.loaded().wait(turn);
+        let scales = self.scales().at(turn.stage());
+        Factors {
+            by_strip: scales.by_strip::<FEATURES>(corner),
+            by_row: core::array::from_fn(|slab| match slab < Self::SLABS {
+                true => scales.by_row(Self::slab_start(warp, slab), Seat::in_warp(warp)),
+                false => [0.0; 2],
+            }),
+        }
+    }
+
+    /// The stage must be loaded. `meanwhile` runs during its last product.
     #[inline(always)]
     fn add_scaled_block<const REGISTERS: usize>(
         self,
         sums: &mut [[f32; REGISTERS]; MAX_SLABS],
         turn: Turn<STAGES>,
         warp: u32,
-        corner: Corner,
+        Factors { by_row, by_strip }: Factors,
+        mut meanwhile: impl FnMut(),
     ) where
         [f32; REGISTERS]: Accumulator,
     {
-        let (operands, scales) = (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
-        let by_strip = scales.by_strip::<FEATURES>(corner);
-        let by_row: [[f32; 2]; MAX_SLABS] = core::array::from_fn(|slab| match slab < Self::SLABS {
-            true => scales.by_row(Self::slab_start(warp, slab), Seat::in_warp(warp)),
-            false => [0.0; 2],
-        });
+        let operands = self.operands().at(turn.stage());
         let mut partial = wgmma::unset();
         unrolled::<MAX_SLABS>(|slab| {
             if slab < Self::SLABS {
@@ -283,8 +310,12 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                     operands.activations().rows_from(start),
                     operands.weights(),
                 );
+                let is_last = slab == Self::SLABS - 1;
+                if is_last {
+                    meanwhile();
+                }
                 let partial = in_flight.wait::<0>();
-                if slab == Self::SLABS - 1 {
+                if is_last {
                     self.drained().of(turn).arrive_in_cluster();
                 }
                 add_scaled(&mut sums[slab], partial, by_row[slab], by_strip);
@@ -301,6 +332,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     ) where
         [f32; REGISTERS]: Accumulator,
     {
+        self.loaded().wait(turn);
         let operands = self.operands().at(turn.stage());
         let rows = |slab| operands.activations().rows_from(Self::slab_start(warp, slab));
         let in_flight = start_block::<false, _, _, _>(first, rows(0), operands.weights());

@@ -146,9 +146,9 @@ impl Partition {
         let chunks = u64::from((sequence.end - sequence.start).div_ceil(CHUNK));
         let mut own = sequence.start..u32::MAX;
         for part in 1..MAX_PARTS as u32 {
-            let start = sequence.start
-                + ((chunks * u64::from(self.starts[part as usize]) + (1 << 15)) >> 16) as u32
-                    * CHUNK;
+            let share = ((chunks * u64::from(self.starts[part as usize]) + (1 << 15)) >> 16) as u32;
+            // Starting an item takes about as long as a chunk, and a bundle's first block does it often.
+            let start = sequence.start + share.saturating_sub((self.bundle > 1).into()) * CHUNK;
             if part == self.part() {
                 own.start = start;
             } else if part == self.part() + 1 && part < self.parts {
