@@ -65,7 +65,7 @@ pub fn tiles(
     len: u32,
 ) -> Result<HostTensor> {
     assert!(input.dtype == DType::BF16 && input.shape == [128, 128]);
-    assert!(len <= ragged::ROWS && start + len <= 128);
+    assert!((1..=ragged::ROWS).contains(&len) && start + len <= 128);
     run(stream, input, &HostTensor::poisoned(DType::F32, &[2, 64, 128]), |input, output| {
         let (input_map, output_map) = (map(stream, input)?, map(stream, output)?);
         let params = Params { input_map, output_map, input, output, probe, start, len };

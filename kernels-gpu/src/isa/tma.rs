@@ -37,7 +37,7 @@ pub fn prefetch_map(map: &TensorMap) {
 /// filled with zeros.
 ///
 /// # Safety
-/// The part of the box inside the map's shape must be readable.
+/// The part of the box inside the map's shape must be readable, or if there is none, the map's address.
 #[inline(always)]
 pub unsafe fn load<const RANK: usize>(to: u32, map: &TensorMap, at: [u32; RANK], barrier: u32) {
     instruction!(
@@ -101,7 +101,7 @@ pub unsafe fn prefetch_range(address: u64, bytes: u32) {
 /// Starts copying a box out of shared memory, as part of this thread's open group of stores.
 ///
 /// # Safety
-/// The part of the box inside the map's shape must be writable.
+/// As for [`load`], with that memory writable.
 #[inline(always)]
 pub unsafe fn store<const RANK: usize>(map: &TensorMap, at: [u32; RANK], from: u32) {
     instruction!(

@@ -4,6 +4,9 @@
 //! (and 0 x NaN is NaN) or overwrite them. These maps give the tokens two axes of the same stride:
 //! a *window* of [`ROWS`] rows, and the token at which the window ends. A box that starts `len` rows
 //! before the window's edge then moves exactly `len` rows. The rest load as zeros and are not stored.
+//!
+//! A box must have at least one row. A map's address lies before its tensor, and Hopper touches that
+//! address for a box with nothing in it.
 
 use crate::abi::{Array, Swizzle, TensorMapSpec};
 

@@ -7,16 +7,17 @@ use ferromamba::ssd::{Batch, Inputs, Prefill};
 use ferromamba::{DType, Stream, Tensor};
 
 use super::{SMALL, run};
-use crate::support::{TIERS, device, stream};
+use crate::support::{TIERS, device, stream, vector};
 
-/// Checks that tokens `row_stride` elements apart give the bits that compact ones do.
+/// Checks that tokens `row_stride` elements apart give the bits that compact ones do. An empty
+/// sequence follows them.
 fn assert_stride_is_harmless(tokens: usize, row_stride: usize) {
     let stream = stream();
     let case = Case {
         d: None,
         dt_bias: None,
         has_initial_states: None,
-        ..Case::random(SMALL, &[tokens], 0, 0)
+        ..Case::random(SMALL, &[tokens, 0], 0, 0)
     };
     let mut wide = Tensor::zeros(&stream, DType::BF16, &[tokens, row_stride]).unwrap();
     let packed = HostTensor::side_by_side(&[&case.x, &case.b, &case.c, &case.dt], 0, 0);
@@ -35,12 +36,9 @@ fn assert_stride_is_harmless(tokens: usize, row_stride: usize) {
         b: columns(128..256, &[1, 128]),
         c: columns(256..384, &[1, 128]),
     };
-    let indices = Tensor::from_slice(&stream, &[2], &[0, tokens as i32]).unwrap();
-    let batch = Batch {
-        cu_seqlens: indices.view(),
-        state_indices: indices.view().narrow(0, 0..1).unwrap(),
-    };
-    let mut cache = StateCache::new(&stream, &CacheConfig::new(1, 1, [2, 64, 128])).unwrap();
+    let (bounds, slots) = (vector(&stream, &case.cu_seqlens), vector(&stream, &case.state_indices));
+    let batch = Batch { cu_seqlens: bounds.view(), state_indices: slots.view() };
+    let mut cache = StateCache::new(&stream, &CacheConfig::new(1, 2, [2, 64, 128])).unwrap();
 
     for tier in TIERS {
         let mut out =
@@ -60,6 +58,12 @@ fn assert_stride_is_harmless(tokens: usize, row_stride: usize) {
 #[test]
 fn a_few_tokens_gigabytes_apart() {
     assert_stride_is_harmless(70, 1 << 25);
+}
+
+#[test]
+fn nothing_before_the_first_token_is_touched() {
+    // The tuned kernel's maps start 64 tokens early: here 64 GiB, where nothing is allocated.
+    assert_stride_is_harmless(2, 1 << 29);
 }
 
 #[test]

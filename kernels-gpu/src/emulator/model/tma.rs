@@ -97,7 +97,12 @@ fn spans(machine: &Machine, map: &TensorMap, at: &[u32], shared: u32) -> Vec<Spa
             bytes: bytes as usize,
         }
     };
-    (0..rows * row_pieces).map(span).collect()
+    let spans: Vec<_> = (0..rows * row_pieces).map(span).collect();
+    if spans.iter().all(|span| span.bytes == 0) {
+        // For a box with nothing inside the shape, Hopper touches the map's own address.
+        global::checked(machine, spec.address, 1, 16);
+    }
+    spans
 }
 
 pub fn load(to: u32, map: &TensorMap, at: &[u32], barrier: u32, ranks: u16) {

@@ -245,6 +245,9 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         has_c: bool,
     ) {
         let (tiles, loaded) = (self.tiles().at(turn.stage()), self.loaded().of(turn));
+        if chunk.len == 0 {
+            return loaded.arrive_expecting(0);
+        }
         let at = |head, slab| ragged::coordinates(chunk.start, chunk.len, head, slab);
         loaded
             .arrive_expecting((1 + SLABS + if has_c { SLABS } else { 0 }) * size_of::<ChunkTile>());
