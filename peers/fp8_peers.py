@@ -33,7 +33,8 @@ dequantised operands for a GEMM, and from unquantised activations otherwise (so 
 A peer that fails, or is off by more than 0.05, gets a record with `error` and no time.
 
 `linear` is the whole layer, from bf16 activations. Its peers are FlashInfer's two routes, and every
-quantiser with `deepgemm`, `cublas`, `vllm_cutlass` or `vllm_triton`, named `quantiser+gemm`.
+quantiser with `deepgemm`, `deepgemm_no_pdl`, `cublas`, `vllm_cutlass` or `vllm_triton`, named
+`quantiser+gemm`.
 """
 
 import argparse

@@ -43,8 +43,7 @@ fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)
     let [parts, bundle, _] = SPLITS.into_iter().find(fits).unwrap_or([1; 3]);
     let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
     let starts = part_starts(parts, bundle);
-    let sorts =
-        parts == 1 && items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
+    let sorts = items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
     let partition = Partition { strips, sharers, parts, bundle, starts, sorts };
     let blocks = match parts {
         1 => with_tail.min(multiprocessors / sharers * sharers),

@@ -13,7 +13,7 @@ mod swizzled;
 
 pub(crate) use smem::shared_layout;
 pub use smem::{Pointer, Smem};
-pub use swizzled::Tile;
+pub use swizzled::{ROW_BYTES, Tile};
 
 /// Runs `body(0)` to `body(COUNT - 1)` as straight code. libNVVM leaves a loop with a large body
 /// rolled, and an array that such a loop indexes ends up in local memory.

@@ -5,7 +5,8 @@ use super::fragment::{Fragment, Seat};
 use crate::isa::warp;
 use crate::isa::wgmma::Descriptor;
 
-const ROW_BYTES: u32 = 128;
+/// Bytes in a row of a [`Tile`].
+pub const ROW_BYTES: u32 = 128;
 const PIECE_BYTES: u32 = 16;
 /// One product consumes this much of each row.
 const STEP_BYTES: u32 = 32;

@@ -235,6 +235,8 @@ fn start_block<const SCALED: bool, const REGISTERS: usize, const A: usize, const
 where
     [f32; REGISTERS]: Accumulator,
 {
+    // Each kernel asserts this at compile time. Here that would also reject the order of operands that
+    // `narrow` names but does not take.
     debug_assert!(2 * REGISTERS == B);
     product::start(sums, |sums| {
         for step in 0..4 {

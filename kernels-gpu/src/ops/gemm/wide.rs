@@ -88,7 +88,10 @@ pub unsafe fn run<
 ) where
     [f32; REGISTERS]: Accumulator,
 {
-    const { assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(STRIP) && FEATURES <= 192) };
+    const {
+        assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(STRIP) && FEATURES <= 192);
+        assert!(FEATURES == 2 * REGISTERS);
+    };
     let shared = Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     shared.scales().init();

@@ -1,6 +1,6 @@
 //! The product for few tokens, whose time is that of streaming the weights.
 //!
-//! With under 64 tokens it computes `outᵀ = W Aᵀ`: weights fill `wgmma`'s 64 rows, and tokens its
+//! A tile of under 64 tokens computes `outᵀ = W Aᵀ`: weights fill `wgmma`'s 64 rows, and tokens its
 //! columns, in steps of 8. A block has one warpgroup, or two *teams* that take its blocks of K in turn, so
 //! that one has the tensor cores while the other scales its sums. The blocks of a cluster split K, and
 //! then add up their sums in rank order, each reading a share from the others' shared memory.
@@ -12,7 +12,7 @@
 //! | 1 | copies of the scales |
 //! | 4, if fused | quantise 16-bit activations straight into the stages |
 //!
-//! Its time follows the bytes in flight, so where a block has an SM to itself its ring is deep.
+//! Its time follows the bytes in flight, so a tile of 64 tokens that has an SM to itself has a deep ring.
 
 mod loader;
 mod outputs;
@@ -97,7 +97,8 @@ pub unsafe fn run<
     [f32; REGISTERS]: Accumulator,
 {
     const {
-        assert!(TOKENS * FEATURES == 128 * REGISTERS && (TOKENS == 64 || FEATURES == 64));
+        assert!(TOKENS * FEATURES == 128 * REGISTERS);
+        assert!(TOKENS == 64 || TOKENS < 64 && FEATURES == 64 && TEAMS == 1);
         assert!(
             size_of::<[TokenSums<FEATURES>; TOKENS]>()
                 <= size_of::<[Operands<TOKENS, FEATURES>; STAGES]>()

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::items::{Item, Items};
 use super::notes::{CarrierOrder, Decays, WriterOrder, task, then};
-use super::state::{LINE_BYTES, Staged};
+use super::state::Staged;
 use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS, hints};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, tma, warp};
@@ -15,7 +15,7 @@ use crate::ops::ssd::Problem;
 use crate::tile::fragment::Seat;
 use crate::tile::global::Fetched;
 use crate::tile::pipeline::Turn;
-use crate::tile::{Smem, ragged};
+use crate::tile::{ROW_BYTES, Smem, ragged};
 
 /// An item, and what all its chunks need of its head.
 #[derive(Clone, Copy)]
@@ -173,15 +173,15 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         slot: u32,
     ) {
         let (Problem { pool, sizes, .. }, loaded) = (&params.problem, self.loaded().of(turn));
-        let lines = (sizes.dstate * pool.states.stride_bytes[1] as u32).div_ceil(LINE_BYTES);
+        let lines = (sizes.dstate * pool.states.stride_bytes[1] as u32).div_ceil(ROW_BYTES);
         let staged: Smem<Staged> = self.tiles().at(turn.stage()).offset(0);
         // SAFETY: the caller's promise; TMA clips the strip to the headdim.
         unsafe {
             self.drained().wait_previous_lap(turn);
             if warp::elect() {
-                loaded.arrive_expecting((lines * LINE_BYTES * STRIP) as usize);
+                loaded.arrive_expecting((lines * ROW_BYTES * STRIP) as usize);
                 for line in 0..lines {
-                    let at = [line * LINE_BYTES, strip * STRIP, head, slot];
+                    let at = [line * ROW_BYTES, strip * STRIP, head, slot];
                     tma::load(staged.at(line).address(), &params.states, at, loaded.address());
                 }
             }

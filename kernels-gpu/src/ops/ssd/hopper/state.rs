@@ -1,5 +1,5 @@
 //! Moves a strip of one head's state between a slot and the carrier's registers. It comes through a
-//! stage, so the carrier never waits for global memory, and leaves directly.
+//! stage, so the carrier waits for global memory only for 8-bit scales, and leaves directly.
 
 use super::notes::WriterOrder;
 use super::{STRIP, WARP_ROWS};
@@ -9,12 +9,9 @@ use crate::ops::ssd::Problem;
 use crate::ops::state::codes::{self, RowScale};
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::{pack, unpack};
-use crate::tile::{Smem, Tile, reduce, unrolled};
+use crate::tile::{ROW_BYTES, Smem, Tile, reduce, unrolled};
 
-/// Bytes in a row of a [`Tile`].
-pub const LINE_BYTES: u32 = 128;
-
-/// A strip as it is stored, with a tile for each line of its rows.
+/// A strip as it is stored, with a tile for each *line* of [`ROW_BYTES`] in its rows.
 pub type Staged = [Tile<{ STRIP as usize }>; 0];
 
 /// The map of a pool's states, by byte of a row, row, head and slot. A box is one tile of a strip, and
@@ -31,7 +28,7 @@ pub fn map_spec(Problem { pool, sizes, .. }: &Problem) -> TensorMapSpec {
             row_bytes * u64::from(sizes.headdim),
             pool.states.stride_bytes[0],
         ],
-        box_shape: [LINE_BYTES, STRIP, 1, 1],
+        box_shape: [ROW_BYTES, STRIP, 1, 1],
         swizzle: Swizzle::Bytes128,
     }
 }
@@ -143,9 +140,9 @@ impl<'a> Rows<'a> {
         let (size, corner) = (dtype.size_bytes() as u32, Seat { warp: 0, lane: 0 });
         each_pair::<STATE>(|pair| {
             let byte = corner.column(pair) * size;
-            let tile = staged.at(byte / LINE_BYTES).rows_from(corner.row(pair));
+            let tile = staged.at(byte / ROW_BYTES).rows_from(corner.row(pair));
             let at = tile
-                .element::<u32>(self.seat.row(0), byte % LINE_BYTES + self.seat.column(0) * size);
+                .element::<u32>(self.seat.row(0), byte % ROW_BYTES + self.seat.column(0) * size);
             let values = match size {
                 4 => at.offset(0).load(),
                 2 => unpack(dtype, at.load()),
