@@ -200,15 +200,15 @@ kernels! {
     COMMIT_64_E4M3 = commit_64_e4m3(commit::Params) => commit::run::<E4M3, 2>,
         in Commit64, 4 x decode::THREADS, shared ();
     REPLAY_64_F32 = replay_64_f32(Step) => replay::run::<F32, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared replay::Shared;
     REPLAY_64_BF16 = replay_64_bf16(Step) => replay::run::<BF16, 2>,
-        in Replay64, 4 x decode::THREADS, shared ();
+        in Replay64, 4 x decode::THREADS, shared replay::Shared;
     REPLAY_64_F16 = replay_64_f16(Step) => replay::run::<F16, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared replay::Shared;
     REPLAY_64_I8 = replay_64_i8(Step) => replay::run::<I8, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared replay::Shared;
     REPLAY_64_E4M3 = replay_64_e4m3(Step) => replay::run::<E4M3, 2>,
-        in Replay64, 3 x decode::THREADS, shared ();
+        in Replay64, 3 x decode::THREADS, shared replay::Shared;
 
     DECODE_128 = decode_hopper_128(Step) => plain::run::<128>,
         in Decode128, 4 x decode::THREADS, shared ();
@@ -223,15 +223,15 @@ kernels! {
     COMMIT_128_E4M3 = commit_128_e4m3(commit::Params) => commit::run::<E4M3, 4>,
         in Commit128, 4 x decode::THREADS, shared ();
     REPLAY_128_F32 = replay_128_f32(Step) => replay::run::<F32, 4>,
-        in Replay128, 3 x decode::THREADS, shared ();
+        in Replay128, 3 x decode::THREADS, shared replay::Shared;
     REPLAY_128_BF16 = replay_128_bf16(Step) => replay::run::<BF16, 4>,
-        in Replay128, 4 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared replay::Shared;
     REPLAY_128_F16 = replay_128_f16(Step) => replay::run::<F16, 4>,
-        in Replay128, 3 x decode::THREADS, shared ();
+        in Replay128, 3 x decode::THREADS, shared replay::Shared;
     REPLAY_128_I8 = replay_128_i8(Step) => replay::run::<I8, 4>,
-        in Replay128, 4 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared replay::Shared;
     REPLAY_128_E4M3 = replay_128_e4m3(Step) => replay::run::<E4M3, 4>,
-        in Replay128, 4 x decode::THREADS, shared ();
+        in Replay128, 4 x decode::THREADS, shared replay::Shared;
 
     DECODE_256 = decode_hopper_256(Step) => plain::run::<256>,
         in Decode256, 4 x decode::THREADS, shared ();
@@ -246,15 +246,15 @@ kernels! {
     COMMIT_256_E4M3 = commit_256_e4m3(commit::Params) => commit::run::<E4M3, 8>,
         in Commit256, 2 x decode::THREADS, shared ();
     REPLAY_256_F32 = replay_256_f32(Step) => replay::run::<F32, 8>,
-        in Replay256, 2 x decode::THREADS, shared ();
+        in Replay256, 2 x decode::THREADS, shared replay::Shared;
     REPLAY_256_BF16 = replay_256_bf16(Step) => replay::run::<BF16, 8>,
-        in Replay256, 2 x decode::THREADS, shared ();
+        in Replay256, 2 x decode::THREADS, shared replay::Shared;
     REPLAY_256_F16 = replay_256_f16(Step) => replay::run::<F16, 8>,
-        in Replay256, 2 x decode::THREADS, shared ();
+        in Replay256, 2 x decode::THREADS, shared replay::Shared;
     REPLAY_256_I8 = replay_256_i8(Step) => replay::run::<I8, 8>,
-        in Replay256, 2 x decode::THREADS, shared ();
+        in Replay256, 2 x decode::THREADS, shared replay::Shared;
     REPLAY_256_E4M3 = replay_256_e4m3(Step) => replay::run::<E4M3, 8>,
-        in Replay256, 2 x decode::THREADS, shared ();
+        in Replay256, 2 x decode::THREADS, shared replay::Shared;
 
     CONV_GENERAL = conv_general(conv::Params) => conv::general,
         in ConvGeneral, 4 x conv::THREADS, shared ();

@@ -187,6 +187,19 @@ pub unsafe fn store<T: Pod>(address: u64, value: T) {
     instruction!(ptx: store!("global", reg64, address, value), model: global::store(address, value))
 }
 
+/// As [`store`], for a value that will not be read soon: the caches give its line up first.
+///
+/// # Safety
+/// As for [`store`].
+#[inline(always)]
+pub unsafe fn store_streaming<T: Pod>(address: u64, value: T) {
+    const { assert_one_access::<T>() };
+    instruction!(
+        ptx: store!("global.cs", reg64, address, value),
+        model: global::store(address, value),
+    )
+}
+
 /// Writes one byte of global memory.
 ///
 /// # Safety

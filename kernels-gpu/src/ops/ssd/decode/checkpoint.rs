@@ -3,6 +3,7 @@
 use core::ops::Range;
 
 use super::lanes::{self, SLABS, Share, StoredSlab, transpose_halves};
+use super::outputs::Outputs;
 use crate::abi::DType;
 use crate::isa::warp;
 use crate::ops::state::codes;
@@ -10,11 +11,6 @@ use crate::tile::unrolled;
 
 /// The lane's runs of the B or C of token or entry `quad`.
 pub type Vector<const RUNS: usize> = [[u32; 4]; RUNS];
-/// For each slab, the lane's two rows for tokens `2 * seat` and the next.
-pub type Outputs = [[f32; 4]; SLABS];
-
-/// Registers for slabs that are on their way, unless one slab is larger.
-const REGISTERS: usize = 32;
 
 /// One slab of a strip or all of them, of which the first few have been asked for.
 pub struct Checkpoint<const RUNS: usize> {
@@ -25,18 +21,13 @@ pub struct Checkpoint<const RUNS: usize> {
 }
 
 impl<const RUNS: usize> Checkpoint<RUNS> {
-    #[inline(always)]
-    fn at_once(dtype: DType) -> usize {
-        (REGISTERS / (4 * RUNS * dtype.size_bytes())).clamp(1, SLABS)
-    }
-
     /// # Safety
     /// As for [`Share::load_slab`], for as long as this lives.
     #[inline(always)]
     pub unsafe fn fetch(share: Share<RUNS>, dtype: DType, slabs: Range<u32>) -> Self {
         let mut held = [StoredSlab::EMPTY; SLABS];
         unrolled::<SLABS>(|i| {
-            if i < Self::at_once(dtype) {
+            if i < Share::<RUNS>::slabs_at_once(dtype) {
                 // SAFETY: the caller's promise.
                 held[i] = unsafe { share.load_slab((slabs.start + i as u32).min(slabs.end - 1)) };
             }
@@ -47,7 +38,7 @@ impl<const RUNS: usize> Checkpoint<RUNS> {
     /// The scaled product, with a lone slab in every place. It gives `c` back, to save a copy.
     #[inline(always)]
     pub fn times(mut self, c: Vector<RUNS>) -> (Outputs, Vector<RUNS>) {
-        let (dtype, at_once) = (self.dtype, Self::at_once(self.dtype));
+        let (dtype, at_once) = (self.dtype, Share::<RUNS>::slabs_at_once(self.dtype));
         let (c, mut y, mut first) = (reordered(dtype, c), [[0.0; 4]; SLABS], self.slabs.start);
         loop {
             first += at_once as u32;
@@ -69,6 +60,16 @@ impl<const RUNS: usize> Checkpoint<RUNS> {
             }
         }
     }
+}
+
+/// One slab's scaled product.
+#[inline(always)]
+pub fn slab_times<const RUNS: usize>(
+    dtype: DType,
+    slab: &StoredSlab<RUNS>,
+    c: Vector<RUNS>,
+) -> [f32; 4] {
+    read_out(dtype, slab, &reordered(dtype, c))
 }
 
 /// Into the order that codes widen in, or back.

@@ -1,13 +1,13 @@
 //! Folds rings or records into states, for all layers in one launch. A warp takes one head, or in the
 //! tuned kernels one strip, of one row of one layer.
 
-use super::lanes::{SLABS, Strip};
+use super::lanes::{SLABS, Share, Strip};
 use super::ring::{History, Ring};
 use super::{fold, general, warp_index};
 use crate::abi::{Array, Cursor, DType, Fault, Lookup, Pages, Pool, Status};
 use crate::isa::{sync, thread, warp};
 use crate::ops::schedule::Row;
-use crate::ops::ssd::{Problem, Sizes, prefetch_rows};
+use crate::ops::ssd::{Problem, Sizes};
 use crate::ops::state::dither::{Dither, Key};
 use crate::ops::state::row::StoredRow;
 
@@ -213,7 +213,11 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
             Err(_) => return,
         };
         if RUNS > 0 && last.count > 0 {
-            prefetch_rows(&pool, sizes, source, head, strip.start..strip.end(sizes));
+            let dtype = const { DType::of_state(STATE) };
+            let share = Share::<RUNS>::new(&pool, sizes, source, strip, dtype);
+            for slab in 0..Share::<RUNS>::slabs_at_once(dtype) {
+                share.prefetch_slab(slab as u32);
+            }
         }
         warp::sync();
         if !rows.has_records()
@@ -284,6 +288,7 @@ unsafe fn store<const STATE: u32, const RUNS: usize>(
                 slots,
                 history,
                 key,
+                |_, _| {},
             );
         }
     }

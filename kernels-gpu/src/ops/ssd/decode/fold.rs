@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use super::lanes::{self, Share, Strip, half_start, quad, run_start, seat};
+use super::lanes::{self, Share, StoredSlab, Strip, half_start, quad, run_start, seat};
 use super::ring::History;
 use crate::abi::{DType, Pool};
 use crate::isa::{math, memory, thread, warp};
@@ -17,7 +17,7 @@ use crate::tile::{scalar, unrolled};
 type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
 
 /// Stores some slabs of a strip of `source`, with a history of at least one bf16 entry folded in, in
-/// `destination`.
+/// `destination`. It shows each slab to `inspect` first, with its index.
 ///
 /// # Safety
 /// The pool must be of `dtype` and these sizes, and aligned, with the strip and the slots in range.
@@ -30,6 +30,7 @@ pub unsafe fn fold<const RUNS: usize>(
     [source, destination]: [u32; 2],
     history: &History,
     key: Key,
+    mut inspect: impl FnMut(u32, &StoredSlab<RUNS>),
 ) {
     // Registers are short, so what can be is made afresh for each slab. Shuffles hide the repeats.
     let share = |slot| {
@@ -41,22 +42,19 @@ pub unsafe fn fold<const RUNS: usize>(
             dtype,
         )
     };
-    // Last slab first: after a step has read them all, that one is the likeliest to be in L2.
-    let mut index = slabs.end;
+    let mut index = slabs.start;
     // The bound comes through a shuffle so that the loop stays rolled: its body is large.
-    while index > warp::uniform(slabs.start) {
-        index -= 1;
+    while index < warp::uniform(slabs.end) {
         // SAFETY: the caller's promise.
         unsafe {
-            let (stored, first_row) = (share(source).load_slab(index), 2 * index);
-            let mut slab: Slab<RUNS> = [[[0.0; 8]; RUNS]; 2];
-            unrolled::<2>(|row| {
-                let factor = history.decay * stored.scales[row];
-                unrolled::<RUNS>(|run| {
-                    slab[row][run] =
-                        lanes::to_f32(dtype, stored.rows[row][run]).map(|value| value * factor);
-                });
-            });
+            let (from, first_row) = (share(source), 2 * index);
+            let stored = from.load_slab(index);
+            let later = index + Share::<RUNS>::slabs_at_once(dtype) as u32;
+            if later < slabs.end {
+                from.prefetch_slab(later);
+            }
+            inspect(index, &stored);
+            let mut slab = decayed(dtype, &stored, history.decay);
             let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
             while warp::uniform(first_entry) < history.count {
                 add_entries(&mut slab, dtype, history, warp::uniform(first_entry), own_row);
@@ -73,7 +71,19 @@ pub unsafe fn fold<const RUNS: usize>(
                 store_row(to, dtype, first_row + row as u32, (slab[row], factors[row]), dither)
             });
         }
+        index += 1;
     }
+}
+
+/// A slab's values, times `decay`.
+#[inline(always)]
+fn decayed<const RUNS: usize>(dtype: DType, stored: &StoredSlab<RUNS>, decay: f32) -> Slab<RUNS> {
+    let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], stored.scales.map(|scale| decay * scale));
+    unrolled::<RUNS>(|run| {
+        let values = lanes::to_f32(dtype, [stored.rows[0][run], stored.rows[1][run]]);
+        unrolled::<2>(|row| slab[row][run] = values[row].map(|value| value * factors[row]));
+    });
+    slab
 }
 
 /// Adds 16 entries. Their weighted x goes in as a bf16 and its residue, which is as good as f32.

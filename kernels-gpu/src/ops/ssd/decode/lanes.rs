@@ -10,7 +10,7 @@
 
 use super::{LANE_ROWS, STRIP};
 use crate::abi::{DType, Pool};
-use crate::isa::{math, memory, thread};
+use crate::isa::{math, memory, thread, warp};
 use crate::ops::ssd::Sizes;
 use crate::ops::state::codes;
 use crate::tile::global::{pack_eight, unpack_eight};
@@ -178,7 +178,30 @@ impl<const RUNS: usize> Share<RUNS> {
         stored
     }
 
-    /// Rounds one of a row's runs to nearest and stores it. An 8-bit state's is multiplied by `factor`
+    /// How many slabs a warp asks for at a time. If all warps asked for whole strips, L2 would drop
+    /// some before their use.
+    #[inline(always)]
+    pub fn slabs_at_once(dtype: DType) -> usize {
+        const LANE_BYTES: usize = 128;
+        (LANE_BYTES / (16 * RUNS * dtype.size_bytes())).clamp(1, SLABS)
+    }
+
+    /// Asks L2 for a slab. A quad's two rows are adjacent, and its lanes take their lines in turn.
+    ///
+    /// # Safety
+    /// As for [`Self::load_slab`].
+    #[inline(always)]
+    pub unsafe fn prefetch_slab(self, slab: u32) {
+        const LINE: u32 = 128;
+        let lines = 2 * Self::DSTATE * self.dtype.size_bytes() as u32 / LINE;
+        let own = self.address(2 * slab, 0) + u64::from(seat() % lines * LINE);
+        for turn in 0..lines.div_ceil(4) {
+            // SAFETY: the caller's promise, and the line is in those rows.
+            unsafe { memory::prefetch(own + u64::from(4 * turn * LINE)) };
+        }
+    }
+
+    /// Rounds one of a row's runs to nearest and streams it out. An 8-bit state's is multiplied by `factor`
     /// first, and an even one waits to go with the next.
     ///
     /// # Safety
@@ -192,40 +215,45 @@ impl<const RUNS: usize> Share<RUNS> {
         unsafe {
             match self.dtype.size_bytes() {
                 1 if run.is_multiple_of(2) => {}
-                1 => memory::store(
+                1 => memory::store_streaming(
                     self.address(row, run - 1),
                     [codes(run - 1, 0), codes(run - 1, 4), codes(run, 0), codes(run, 4)],
                 ),
-                2 => memory::store(address, pack_eight(self.dtype, values[run])),
+                2 => memory::store_streaming(address, pack_eight(self.dtype, values[run])),
                 _ => {
-                    memory::store(address, four(run, 0));
-                    memory::store(address + F32_HALF_BYTES, four(run, 4));
+                    memory::store_streaming(address, four(run, 0));
+                    memory::store_streaming(address + F32_HALF_BYTES, four(run, 4));
                 }
             }
         }
     }
 }
 
-/// A run's values, before any scale.
+/// The values of a run of each of the lane's two rows, before any scale.
 #[inline(always)]
-pub fn to_f32(dtype: DType, stored: Stored) -> [f32; 8] {
-    match dtype.size_bytes() {
-        1 => {
-            let ([a, b, c, d], [e, f, g, h]) =
-                (codes::decode_four(dtype, stored[0]), codes::decode_four(dtype, stored[1]));
-            [a, b, c, d, e, f, g, h]
-        }
-        2 => unpack_eight(dtype, [stored[0], stored[1], stored[2], stored[3]]),
-        _ => stored.map(f32::from_bits),
+pub fn to_f32(dtype: DType, rows: [Stored; 2]) -> [[f32; 8]; 2] {
+    if !codes::is_scaled(dtype) {
+        return rows.map(|stored| floats(dtype, stored));
     }
+    // A flush has the codes as bf16 already, and a product with the identity widens four at once.
+    const ONE: u32 = 0x3f80;
+    let identity = if quad() / 2 == seat() { ONE << (16 * (quad() % 2)) } else { 0 };
+    let ([upper, lower], mut values) = (rows.map(|row| to_bf16(dtype, row)), [[0.0; 8]; 2]);
+    unrolled::<4>(|pair| {
+        let (i, column) = (pair / 2 * 2, pair / 2 * 4 + pair % 2);
+        let picked = if pair % 2 == 0 { [identity, 0] } else { [0, identity] };
+        [values[0][column], values[0][column + 2], values[1][column], values[1][column + 2]] =
+            warp::multiply([0.0; 4], [upper[i], lower[i], upper[i + 1], lower[i + 1]], picked);
+    });
+    values
 }
 
-/// As [`to_f32`], as an operand of `mma`. Each four codes come in the order 0, 2, 1, 3.
+/// A run's values, before any scale, as an operand of `mma`. Each four codes come in the order 0, 2, 1, 3.
 #[inline(always)]
 pub fn to_bf16(dtype: DType, stored: Stored) -> [u32; 4] {
     match dtype {
         DType::BF16 => [stored[0], stored[1], stored[2], stored[3]],
-        DType::F32 | DType::F16 => pack_eight(DType::BF16, to_f32(dtype, stored)),
+        DType::F32 | DType::F16 => pack_eight(DType::BF16, floats(dtype, stored)),
         _ => {
             let ([a, b], [c, d]) = (
                 codes::widen_alternately(dtype, stored[0]),
@@ -233,6 +261,15 @@ pub fn to_bf16(dtype: DType, stored: Stored) -> [u32; 4] {
             );
             [a, b, c, d]
         }
+    }
+}
+
+/// A run of a state that has no scales.
+#[inline(always)]
+fn floats(dtype: DType, stored: Stored) -> [f32; 8] {
+    match dtype {
+        DType::F32 => stored.map(f32::from_bits),
+        _ => unpack_eight(dtype, [stored[0], stored[1], stored[2], stored[3]]),
     }
 }
 

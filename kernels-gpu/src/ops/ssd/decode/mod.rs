@@ -15,6 +15,7 @@ pub mod cursors;
 mod fold;
 pub mod general;
 mod lanes;
+mod outputs;
 pub mod plain;
 pub mod replay;
 mod ring;

@@ -8,26 +8,26 @@
 //! ```
 //!
 //! A warp takes one strip, with tokens as the eight columns of `mma`, so more of them cost little.
-//! It uses no shared memory: see `lanes` for who loads what. Its time goes in waiting for memory, so
-//! every load starts as soon as its address is known. In a small batch a strip has a warp for each
-//! slab, which repeats the rest of the work.
+//! Operands go straight into registers: see `lanes` for who loads what. Its time goes in waiting for
+//! memory, so every load starts as soon as its address is known. In a small batch a strip has a warp
+//! for each slab, which repeats the rest of the work.
 
 use core::ops::Range;
 
-use super::checkpoint::{Checkpoint, Outputs, Vector};
+use super::checkpoint::{Checkpoint, Vector, slab_times};
 use super::fold::fold;
 use super::lanes::{SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves};
+use super::outputs::{self, Inputs, Outputs, Parked};
 use super::ring::{History, Ring};
 use super::{Form, MAX_TOKENS, Step, Work, warp_index};
 use crate::abi::{Array, Cursor, DType};
-use crate::isa::{math, memory, sync, thread, warp};
+use crate::isa::{memory, sync, thread, warp};
 use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::ops::state::codes;
-use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::{scalar, unrolled};
 
-/// The lane's eight values of x, for tokens or entries `2 * seat` and the next.
-type Inputs = [[u32; 4]; 2];
+/// The block's shared memory.
+pub type Shared = outputs::Parking;
 
 /// The kernel, for the state type whose discriminant is `STATE` and a dstate of `32 * RUNS`. The grid
 /// has a warp for each strip or slab of each of the packing's `rows()`.
@@ -84,7 +84,9 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
         );
 
-        let (mut y, c) = checkpoint.times(c);
+        let flushes = step.flushes(work, cursor);
+        // A flush adds the checkpoint's part later.
+        let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { checkpoint.times(c) };
         let skip = problem.d.fetch_if(true, [head, 0]);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(
@@ -97,27 +99,57 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         );
         // A token's own term can cancel against D, so the idle half of the product adds the residue.
         add_entries(&mut y, [x; 2], scalar::bf16_with_residue(mixed));
-        store_outputs(step, work, [head, own_row, slabs.start], skip.get(), &y, &x);
+        outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x);
 
         step.move_cursor(work, page, cursor, ticket);
-        if step.flushes(work, cursor) {
-            // Made afresh, through shuffles that hide the repeat: there are no registers to keep them in.
-            let (Part { strip, slabs, .. }, page) =
-                (Part::of(step, warp::uniform(item)), warp::uniform(page));
+        if !flushes {
+            return outputs::store(step, work, [head, own_row, slabs.start], &y);
+        }
+        let history = |strip: Strip, page| {
             let ring =
                 Ring::new(&step.appended, page, cursor.start, sizes, strip.head, DType::BF16);
-            let history = History::of_steps(ring, cursor.live, a, history_steps);
-            fold::<RUNS>(
-                &problem.pool,
-                sizes,
-                dtype,
-                (strip, slabs),
-                [page; 2],
-                &history,
-                step.dither,
-            );
-        }
+            History::of_steps(ring, cursor.live, a, history_steps)
+        };
+        flush::<RUNS>(step, dtype, (item, work), history, (y, decays.through_quad));
     }
+}
+
+/// Folds the history into the checkpoint, and stores the outputs once `y` has the checkpoint's part.
+/// That is taken from each slab on its way into the fold, because a second pass would miss L2.
+/// `decay` is `e`.
+///
+/// # Safety
+/// As for [`run`], with `item` the warp's index, and `work` its row's, which flushes.
+#[inline(always)]
+unsafe fn flush<const RUNS: usize>(
+    step: &Step,
+    dtype: DType,
+    (item, work): (u32, Work),
+    history: impl FnOnce(Strip, u32) -> History,
+    (y, decay): (Outputs, f32),
+) {
+    let (Problem { pool, sizes, c, .. }, y) = (&step.problem, Parked::new(y));
+    // Made afresh, through shuffles that hide the repeat: there are no registers to keep them in.
+    let part = || Part::of(step, warp::uniform(item));
+    let (Part { strip, slabs, .. }, slot) = (part(), warp::uniform(work.source));
+    let (history, group) = (history(strip, slot), strip.head / sizes.heads_per_group);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let add = |index, slab: &_| {
+            let row = c.at([work.start + quad(), warp::uniform(group), 0]);
+            let product = slab_times(dtype, slab, load_vector(dtype, quad() < work.len, row));
+            y.add(index, product, checkpoint_decays(&history, decay));
+        };
+        fold::<RUNS>(pool, sizes, dtype, (strip, slabs), [slot; 2], &history, step.dither, add);
+        let Part { strip, slabs, .. } = part();
+        outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get());
+    }
+}
+
+/// How far the checkpoint has decayed by token `2 * seat` and the next. `decay` is `e`.
+#[inline(always)]
+fn checkpoint_decays(history: &History, decay: f32) -> [f32; 2] {
+    [0, 1].map(|i| history.decay * warp::shuffle_f32(decay, 4 * (2 * seat() + i)))
 }
 
 /// Asks L2 for what a strip will read of a slot.
@@ -287,7 +319,7 @@ unsafe fn add_history<const RUNS: usize>(
     };
     // The weights are worked out while the first entries are on their way.
     let (oldest, history) = (load(0), history());
-    let through = [0, 1].map(|i| history.decay * warp::shuffle_f32(decay, 4 * (2 * seat() + i)));
+    let through = checkpoint_decays(&history, decay);
     for i in 0..4 * SLABS {
         y[i / 4][i % 4] *= through[i % 2];
     }
@@ -343,52 +375,5 @@ unsafe fn append<const RUNS: usize>(
         if thread::lane() < work.len {
             memory::store(ring.step(live + thread::lane()), own_step);
         }
-    }
-}
-
-/// Applies D and z, and stores the outputs.
-///
-/// # Safety
-/// As for [`run`], with `work` the step's.
-#[inline(always)]
-unsafe fn store_outputs(
-    step: &Step,
-    work: Work,
-    [head, own_row, first_slab]: [u32; 3],
-    skip: f32,
-    y: &Outputs,
-    x: &Inputs,
-) {
-    let problem = &step.problem;
-    // SAFETY: the caller's promise. Only the row's tokens are touched.
-    unsafe {
-        let d: [f32; 8] = match problem.d.stride_bytes[1] {
-            0 => [skip; 8],
-            _ => core::array::from_fn(|row| problem.d.float([head, own_row + row as u32])),
-        };
-        unrolled::<2>(|next| {
-            let t = 2 * seat() + next as u32;
-            if t < work.len {
-                let (at, x) = ([work.start + t, head, own_row], unpack_eight(DType::BF16, x[next]));
-                let mut values: [f32; 8] = core::array::from_fn(|row| {
-                    math::fma(d[row], x[row], y[row / 2][2 * (row % 2) + next])
-                });
-                if problem.z.is_present() {
-                    let z = unpack_eight(DType::BF16, memory::load(problem.z.at(at)));
-                    for row in 0..8 {
-                        values[row] *= scalar::silu(z[row]);
-                    }
-                }
-                let (address, packed @ [a, b, c, d]) =
-                    (problem.out.at(at), pack_eight(DType::BF16, values));
-                if step.splits_strips {
-                    let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
-                    let own = if first_slab.is_multiple_of(2) { even } else { odd };
-                    memory::store(address + u64::from(4 * first_slab), own);
-                } else {
-                    memory::store(address, packed);
-                }
-            }
-        });
     }
 }

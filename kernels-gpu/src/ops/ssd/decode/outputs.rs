@@ -1,0 +1,106 @@
+//! A strip's outputs in the tuned replay step, from the products' sums to global memory.
+
+use super::lanes::{SLABS, seat};
+use super::{Step, THREADS, Work};
+use crate::abi::DType;
+use crate::isa::{math, memory, thread};
+use crate::ops::ssd::Problem;
+use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::{Smem, scalar, unrolled};
+
+/// The lane's eight values of x, for tokens or entries `2 * seat` and the next.
+pub type Inputs = [[u32; 4]; 2];
+/// For each slab, the lane's two rows for tokens `2 * seat` and the next.
+pub type Outputs = [[f32; 4]; SLABS];
+/// Where a block's outputs wait during a flush.
+pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
+
+/// The lane's outputs, in shared memory while a fold has the registers.
+pub struct Parked(Smem<Parking>);
+
+impl Parked {
+    #[inline(always)]
+    pub fn new(y: Outputs) -> Self {
+        let parked = Self(Smem::whole());
+        unrolled::<SLABS>(|slab| parked.slab(slab as u32).store(y[slab]));
+        parked
+    }
+
+    #[inline(always)]
+    fn slab(&self, slab: u32) -> Smem<[f32; 4]> {
+        self.0.at(slab).at(thread::index())
+    }
+
+    /// Adds to one slab's outputs, with a factor for each of the two tokens.
+    #[inline(always)]
+    pub fn add(&self, slab: u32, values: [f32; 4], factors: [f32; 2]) {
+        let y = self.slab(slab).load();
+        self.slab(slab).store([0, 1, 2, 3].map(|i| math::fma(values[i], factors[i % 2], y[i])));
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> Outputs {
+        core::array::from_fn(|slab| self.slab(slab as u32).load())
+    }
+}
+
+/// Adds `D x`. `skip` is the head's first D.
+///
+/// # Safety
+/// The problem must be as its fields say, with the head and the row in range.
+#[inline(always)]
+pub unsafe fn add_skip(
+    y: &mut Outputs,
+    problem: &Problem,
+    [head, own_row]: [u32; 2],
+    skip: f32,
+    x: &Inputs,
+) {
+    let d: [f32; 8] = match problem.d.stride_bytes[1] {
+        0 => [skip; 8],
+        // SAFETY: the caller's promise.
+        _ => core::array::from_fn(|row| unsafe { problem.d.float([head, own_row + row as u32]) }),
+    };
+    unrolled::<2>(|next| {
+        let x = unpack_eight(DType::BF16, x[next]);
+        for row in 0..8 {
+            let own = &mut y[row / 2][2 * (row % 2) + next];
+            *own = math::fma(d[row], x[row], *own);
+        }
+    });
+}
+
+/// Applies z, and stores the outputs.
+///
+/// # Safety
+/// As for [`run`](super::replay::run), with `work` the step's and the rest in range.
+#[inline(always)]
+pub unsafe fn store(step: &Step, work: Work, [head, own_row, first_slab]: [u32; 3], y: &Outputs) {
+    let problem = &step.problem;
+    // SAFETY: the caller's promise. Only the row's tokens are touched.
+    unsafe {
+        unrolled::<2>(|next| {
+            let t = 2 * seat() + next as u32;
+            if t < work.len {
+                let at = [work.start + t, head, own_row];
+                let mut values: [f32; 8] =
+                    core::array::from_fn(|row| y[row / 2][2 * (row % 2) + next]);
+                if problem.z.is_present() {
+                    let z = unpack_eight(DType::BF16, memory::load(problem.z.at(at)));
+                    for row in 0..8 {
+                        values[row] *= scalar::silu(z[row]);
+                    }
+                }
+                let (address, packed @ [a, b, c, d]) =
+                    (problem.out.at(at), pack_eight(DType::BF16, values));
+                if step.splits_strips {
+                    let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
+                    let own = if first_slab.is_multiple_of(2) { even } else { odd };
+                    memory::store(address + u64::from(4 * first_slab), own);
+                } else {
+                    memory::store(address, packed);
+                }
+            }
+        });
+    }
+}
