@@ -281,8 +281,7 @@ unsafe fn store<const STATE: u32, const RUNS: usize>(
             );
         } else {
             fold::fold::<RUNS>(
-                pool,
-                sizes,
+                (pool, sizes),
                 const { DType::of_state(STATE) },
                 (strip, 0..SLABS as u32),
                 slots,

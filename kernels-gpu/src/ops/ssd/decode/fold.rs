@@ -23,8 +23,7 @@ type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
 /// The pool must be of `dtype` and these sizes, and aligned, with the strip and the slots in range.
 #[inline(always)]
 pub unsafe fn fold<const RUNS: usize>(
-    pool: &Pool,
-    sizes: &Sizes,
+    (pool, sizes): (&Pool, &Sizes),
     dtype: DType,
     (strip, slabs): (Strip, Range<u32>),
     [source, destination]: [u32; 2],

@@ -140,7 +140,7 @@ unsafe fn flush<const RUNS: usize>(
             let product = slab_times(dtype, slab, load_vector(dtype, quad() < work.len, row));
             y.add(index, product, checkpoint_decays(&history, decay));
         };
-        fold::<RUNS>(pool, sizes, dtype, (strip, slabs), [slot; 2], &history, step.dither, add);
+        fold::<RUNS>((pool, sizes), dtype, (strip, slabs), [slot; 2], &history, step.dither, add);
         let Part { strip, slabs, .. } = part();
         outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get());
     }
