@@ -178,8 +178,8 @@ impl<const RUNS: usize> Share<RUNS> {
         stored
     }
 
-    /// How many slabs a warp asks for at a time. If all warps asked for whole strips, L2 would drop
-    /// some before their use.
+    /// How many slabs a warp asks for at a time. A step holds them in registers, and has no more to
+    /// spare. A fold prefetches them, and L2 would drop some of a whole strip before their use.
     #[inline(always)]
     pub fn slabs_at_once(dtype: DType) -> usize {
         const LANE_BYTES: usize = 128;
@@ -229,7 +229,7 @@ impl<const RUNS: usize> Share<RUNS> {
     }
 }
 
-/// The values of a run of each of the lane's two rows, before any scale.
+/// The values of a run of each of the lane's two rows, before any scale. A whole warp calls this.
 #[inline(always)]
 pub fn to_f32(dtype: DType, rows: [Stored; 2]) -> [[f32; 8]; 2] {
     if !codes::is_scaled(dtype) {
