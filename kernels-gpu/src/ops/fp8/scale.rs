@@ -28,9 +28,9 @@ impl Rule {
     #[inline(always)]
     pub fn scale(self, amax: f32) -> Scale {
         const MANTISSA: u32 = (1 << 23) - 1;
-        let bounded =
-            math::min_nan(math::min_nan(amax, self.amax_bound) / e4m3::MAX, self.scale_bound);
-        let scale = math::max_nan(bounded, FLOOR);
+        // Raising it changes no scale, and keeps an idle lane's 0 off the division's slow path.
+        let amax = math::max_nan(math::min_nan(amax, self.amax_bound), FLOOR);
+        let scale = math::max_nan(math::min_nan(amax / e4m3::MAX, self.scale_bound), FLOOR);
         let power = f32::from_bits(scale.to_bits().wrapping_add(MANTISSA) & !MANTISSA);
         Scale::new(if self.ue8m0 && !scale.is_nan() { power } else { scale })
     }
@@ -98,6 +98,16 @@ pub fn encode_eight([a, b, c, d, e, f, g, h]: [f32; 8]) -> [u32; 2] {
 #[cfg(all(test, feature = "emulator"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_small_maximum_gets_its_own_scale_or_the_floor() {
+        let scale = |amax| Rule::unbounded(false).scale(amax).value;
+        for amax in [0.0, 1e-44, FLOOR, 1.0 / 1024.0] {
+            assert_eq!(scale(amax), FLOOR);
+        }
+        assert_eq!(scale(1.0 / 256.0), 2.0 * FLOOR);
+        assert!(scale(f32::NAN).is_nan());
+    }
 
     #[test]
     fn the_corrected_quotient_is_the_true_one() {
