@@ -63,6 +63,7 @@ RECIPES = {
             ssm_state_size=16,
             n_groups=2,
             time_step_min=0.01,
+            time_step_limit=(0.02, float("inf")),
         ),
         torch.float32,
         prompt_tokens=20,

@@ -7,6 +7,7 @@
 //! Inputs from before the call are in the slot's [conv state](crate::cache::ConvConfig). Padding
 //! and bad rows are treated as in [`ssd`](crate::ssd).
 
+use ferromamba_kernels::abi::Marked;
 use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDATE};
 use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS, step};
 use ferromamba_kernels::ops::ssd::decode::MAX_TOKENS;
@@ -15,7 +16,7 @@ use crate::cache::pages::Part;
 use crate::cache::{Layer, LayerMut};
 use crate::driver::Launch;
 use crate::error::require;
-use crate::packing::{Rows, decode_options, prefill_options};
+use crate::packing::{Rows, decode_options, note_marks, prefill_options};
 use crate::plan::{
     FLOATS, INDICES, Planner, Verdict, decline_unless, extents, grid, needs_aligned_rows,
 };
@@ -39,7 +40,7 @@ pub struct Filter<'a> {
 #[must_use]
 pub struct ConvPrefill<'a>(Call<'a>);
 
-/// The convolution for 1 to 8 tokens of each row, from its slot.
+/// The convolution for 1 to 16 tokens of each row, from its slot.
 #[derive(Debug)]
 #[must_use]
 pub struct ConvUpdate<'a>(Call<'a>);
@@ -157,6 +158,13 @@ impl<'a> Call<'a> {
         };
         let has_room = config.max_tokens > 0 || !self.speculative && self.accepted.is_none();
         require!(has_room, "layer", config, "have room in its conv state to speculate");
+        let ring = &self.layer.config().replay;
+        require!(
+            self.accepted.is_none() || ring.is_none(),
+            "accepted",
+            ring,
+            "go with no ring, since `Accept` moves a ring's conv state"
+        );
         let [tokens, _] = extents("x", &self.x, ["tokens", "channels"])?;
         let room = if self.speculative { config.max_tokens } else { MAX_TOKENS as usize };
         let (packing, shape) = (self.rows.bind(planner, tokens, room)?, [tokens, states.channels]);
@@ -197,9 +205,10 @@ impl<'a> Call<'a> {
                     Launch::new(kernel, blocks(TUNED_LANE)?, params).early()
                 }
             };
+        let marks = note_marks(&params.packing, params.pool, Marked::Conv);
         // SAFETY: `bind` checked every array, and the tuned kernel has accepted the call. `out` and
         // the layer, which are all that is written, are borrowed mutably.
-        Ok(unsafe { planner.finish(vec![launch]) })
+        Ok(unsafe { planner.finish(marks.into_iter().chain([launch]).collect()) })
     }
 }
 

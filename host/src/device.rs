@@ -1,10 +1,10 @@
-//! A GPU or the emulator, and the memory on it.
+//! A GPU or the emulator.
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::driver::Driver;
+use crate::driver::{Driver, Queue};
 use crate::{Error, Result};
 
 /// Where kernels run. Clones share it, and its loaded kernels.
@@ -14,6 +14,8 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     driver: Arc<dyn Driver>,
     info: DeviceInfo,
+    /// For work that belongs to no stream.
+    spare_queue: Box<dyn Queue>,
     allocated_bytes: AtomicUsize,
 }
 
@@ -65,7 +67,14 @@ impl Device {
             return Err(Error::unsupported(info.name, reason));
         }
         let driver = Arc::new(driver);
-        Ok(Self(Arc::new(Shared { driver, info, allocated_bytes: AtomicUsize::new(0) })))
+        // SAFETY: no stream is borrowed.
+        let spare_queue = unsafe { driver.clone().queue(None) }?;
+        Ok(Self(Arc::new(Shared {
+            driver,
+            info,
+            spare_queue,
+            allocated_bytes: AtomicUsize::new(0),
+        })))
     }
 
     /// What it is.
@@ -86,32 +95,28 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn allocate(&self, bytes: usize) -> Result<Arc<Allocation>> {
+    pub(crate) fn spare_queue(&self) -> &dyn Queue {
+        &*self.0.spare_queue
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<u64> {
         let address = self.driver().allocate(bytes)?;
         self.0.allocated_bytes.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Arc::new(Allocation { device: self.clone(), address, bytes }))
+        Ok(address)
+    }
+
+    /// # Safety
+    /// The memory must be from [`Self::allocate`], and nothing may use it any more.
+    pub(crate) unsafe fn free(&self, address: u64, bytes: usize) {
+        self.0.allocated_bytes.fetch_sub(bytes, Ordering::Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { self.driver().free(address) };
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.info().fmt(f)
-    }
-}
-
-/// Device memory. A graph that uses it shares its ownership.
-#[derive(Debug)]
-pub(crate) struct Allocation {
-    pub device: Device,
-    pub address: u64,
-    bytes: usize,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        self.device.0.allocated_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
-        // SAFETY: every view, plan and graph that names the address has gone.
-        unsafe { self.device.driver().free(self.address) };
     }
 }
 

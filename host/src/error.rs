@@ -53,10 +53,15 @@ pub enum Error {
     #[non_exhaustive]
     Tensor { path: PathBuf, name: String, rule: String, found: String },
 
-    /// A file of exported slots is damaged, too new, or not of this cache's shape.
+    /// A file of exported slots is damaged, too new, or not of this cache's model and shape.
     #[error("cannot import the file: {problem}")]
     #[non_exhaustive]
     Import { problem: String },
+
+    /// A call came too early, too late or twice.
+    #[error("cannot {action}: {reason}")]
+    #[non_exhaustive]
+    OutOfOrder { action: &'static str, reason: String },
 
     /// A graph cannot hold this.
     #[error("cannot {action} while the stream is being captured")]
@@ -68,11 +73,12 @@ pub enum Error {
     #[non_exhaustive]
     OutOfMemory { bytes: usize },
 
-    /// Since the last synchronisation, a kernel met bad input and skipped that row. The good rows
-    /// ran, and the stream still works. If there were several, this is the lowest.
-    #[error("row {row} of a batch was skipped: {fault}")]
+    /// Since the last synchronisation, kernels found faults in these `rows` of their batches, of which
+    /// `row` is the lowest. Those rows were skipped, unless the fault says otherwise. The good rows ran,
+    /// and the stream still works. Of rows that are a multiple of 16,384 apart, the lowest is named.
+    #[error("{}", list_rows(rows))]
     #[non_exhaustive]
-    SkippedRow { row: usize, fault: Fault },
+    SkippedRow { row: usize, fault: Fault, rows: Vec<(usize, Fault)> },
 
     /// The CUDA driver refused a call.
     #[error("{call} failed with CUDA error {code}: {message}")]
@@ -85,9 +91,23 @@ pub enum Error {
     Emulator { kernel: &'static str, message: String },
 }
 
+fn list_rows(rows: &[(usize, Fault)]) -> String {
+    const MOST: usize = 8;
+    let named = rows.iter().take(MOST).map(|(row, fault)| {
+        let has_run = matches!(fault, Fault::StateOverflow | Fault::NotFinite);
+        format!("row {row} of a batch {}: {fault}", if has_run { "failed" } else { "was skipped" })
+    });
+    let rest = (rows.len() > MOST).then(|| format!("and {} more rows", rows.len() - MOST));
+    named.chain(rest).collect::<Vec<_>>().join("; ")
+}
+
 impl Error {
     pub(crate) fn invalid(argument: &'static str, rule: impl ToString, value: impl Debug) -> Self {
         Self::InvalidArgument { argument, rule: rule.to_string(), value: format!("{value:?}") }
+    }
+
+    pub(crate) fn out_of_order(action: &'static str, reason: impl ToString) -> Self {
+        Self::OutOfOrder { action, reason: reason.to_string() }
     }
 
     pub(crate) fn unsupported(subject: impl ToString, reason: impl ToString) -> Self {

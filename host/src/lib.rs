@@ -30,6 +30,7 @@ pub mod generate;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod harness;
+mod memory;
 pub mod mixer;
 pub mod norm;
 mod packing;
@@ -38,13 +39,13 @@ mod rowwise;
 pub mod ssd;
 mod stream;
 mod tensor;
+mod timeline;
 pub mod tokens;
 
 pub use device::{Device, DeviceInfo};
 pub use error::{Error, Result};
 pub use ferromamba_kernels::abi::{DType, Fault};
-pub use float8::F8E4M3;
 pub use half::{bf16, f16};
 pub use plan::{Plan, Tier};
 pub use stream::{Graph, Stream};
-pub use tensor::{Element, Tensor, View, ViewMut};
+pub use tensor::{Element, F8E4M3, Tensor, View, ViewMut};

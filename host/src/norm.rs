@@ -3,7 +3,7 @@
 use ferromamba_kernels::ops::fp8::rowwise::{Problem, Producer};
 
 use crate::error::require;
-use crate::plan::Planner;
+use crate::plan::{ACTIVATIONS, Planner};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 
 /// The general kernel keeps a value for each group in shared memory.
@@ -48,7 +48,7 @@ impl<'a> RmsNorm<'a> {
     }
 
     pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
-        let problem = bind_norm(planner, self.x, self.weight, self.epsilon)?;
+        let problem = bind_norm(planner, self.x, (self.weight, self.x.dtype()), self.epsilon)?;
         let residual =
             self.residual.map(|view| view.into_view().as_matrix("residual")).transpose()?;
         let (shape, dtypes) = ([problem.rows, problem.columns], [problem.x.dtype, DType::F32]);
@@ -71,8 +71,8 @@ pub struct GatedNorm<'a> {
 }
 
 impl<'a> GatedNorm<'a> {
-    /// Describes the call. `x` and `z` are `[.., columns]` and `weight` is `[columns]`, all of one
-    /// float type.
+    /// Describes the call. `z` is `[.., columns]` and `weight` is `[columns]`, of one float type. `x` is
+    /// like `z`, or f32.
     pub fn new(x: View<'a>, z: View<'a>, weight: View<'a>, epsilon: f32) -> Self {
         Self { x, z, weight, epsilon, group_size: None, tier: None }
     }
@@ -87,7 +87,7 @@ impl<'a> GatedNorm<'a> {
         Self { tier: Some(tier), ..self }
     }
 
-    /// Checks the call and picks a kernel. `out` is like `x`.
+    /// Checks the call and picks a kernel. `out` is like `z`.
     pub fn plan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
         let (mut planner, tier) = (Planner::new(stream), self.tier);
         let problem = self.bind(&mut planner)?;
@@ -95,8 +95,10 @@ impl<'a> GatedNorm<'a> {
     }
 
     pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
+        let is_wide = self.x.dtype() == DType::F32 && ACTIVATIONS.contains(&self.z.dtype());
+        let dtype = if is_wide { self.z.dtype() } else { self.x.dtype() };
         let problem @ Problem { rows, columns, .. } =
-            bind_norm(planner, self.x, self.weight, self.epsilon)?;
+            bind_norm(planner, self.x, (self.weight, dtype), self.epsilon)?;
         let (columns_wide, size) =
             (columns as usize, self.group_size.unwrap_or(problem.norm_group as usize));
         let divides =
@@ -108,12 +110,7 @@ impl<'a> GatedNorm<'a> {
             "divide the {columns} columns into at most {MAX_GROUPS} groups"
         );
         Ok(Problem {
-            second: planner.array(
-                "z",
-                self.z.as_matrix("z")?,
-                [rows, columns],
-                &[problem.x.dtype],
-            )?,
+            second: planner.array("z", self.z.as_matrix("z")?, [rows, columns], &[dtype])?,
             norm_group: size.min(problem.norm_group as usize) as u32,
             producer: Producer::GatedNorm,
             ..problem
@@ -124,7 +121,7 @@ impl<'a> GatedNorm<'a> {
 fn bind_norm<'a>(
     planner: &mut Planner<'a>,
     x: View<'a>,
-    weight: View<'a>,
+    (weight, dtype): (View<'a>, DType),
     epsilon: f32,
 ) -> Result<Problem> {
     require!(
@@ -134,7 +131,7 @@ fn bind_norm<'a>(
         "be finite and not negative"
     );
     let problem = rowwise::read(planner, x)?;
-    let weight = planner.array("weight", weight, [problem.columns], &[problem.x.dtype])?;
+    let weight = planner.array("weight", weight, [problem.columns], &[dtype])?;
     Ok(Problem { weight, epsilon, producer: Producer::RmsNorm, ..problem })
 }
 
@@ -145,7 +142,7 @@ fn plan_unquantized<'a>(
     tier: Option<Tier>,
 ) -> Result<Plan<'a>> {
     let (out, shape) = (out.into_view().as_matrix("out")?, [problem.rows, problem.columns]);
-    problem.out = planner.array("out", out, shape, &[problem.x.dtype])?;
+    problem.out = planner.array("out", out, shape, &[problem.weight.dtype])?;
     let launches = rowwise::launches(&mut planner, problem, tier)?;
     // SAFETY: every array was checked, and `out` and any residual are borrowed mutably.
     Ok(unsafe { planner.finish(launches) })

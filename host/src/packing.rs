@@ -1,8 +1,11 @@
 //! How a call's tokens are packed into rows, for the ops that run over slots.
 
-use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::abi::{Array, Marked, Pool};
+use ferromamba_kernels::entry::NOTE_MARKS;
 use ferromamba_kernels::ops::schedule::Packing;
+use ferromamba_kernels::ops::slots::{MarksParams, THREADS};
 
+use crate::driver::Launch;
 use crate::error::require;
 use crate::plan::{FLAGS, INDICES, Planner, extents};
 use crate::ssd::{Batch, Snapshots};
@@ -15,6 +18,8 @@ pub struct Rows<'a> {
     pub cu_seqlens: Option<View<'a>>,
     pub has_initial_states: Option<View<'a>>,
     pub snapshots: Option<Snapshots<'a>>,
+    /// A snapshot whose slot is padding still ends a chunk.
+    pub cuts_at_padding: bool,
     /// The most tokens in a row, unless this is prefill.
     pub max_tokens: Option<usize>,
 }
@@ -22,8 +27,8 @@ pub struct Rows<'a> {
 /// The builder methods of a prefill op whose `$rows` are these.
 macro_rules! prefill_options {
     ($a:lifetime, $($rows:tt).+) => {
-        /// `[batch]`, u8: the rows that start from their slot. The others, and all rows by default,
-        /// start from zero whatever the slot holds.
+        /// `[batch]`, u8: the rows that start from their slot. The others start from zero whatever
+        /// the slot holds. Left out, every row must have an empty slot, or it is skipped and reported.
         pub fn has_initial_states(mut self, flags: View<$a>) -> Self {
             self.$($rows).+.has_initial_states = Some(flags);
             self
@@ -72,6 +77,7 @@ impl<'a> Rows<'a> {
             cu_seqlens: None,
             has_initial_states: None,
             snapshots: None,
+            cuts_at_padding: false,
             max_tokens: Some(1),
         }
     }
@@ -117,6 +123,7 @@ impl<'a> Rows<'a> {
             snapshots: 0,
             max_tokens: self.max_tokens.unwrap_or(0) as u32,
             starts_in_destination: false,
+            cuts_at_padding: self.cuts_at_padding,
         };
         if let Some(Snapshots { cu_snapshots, offsets, slots }) = self.snapshots {
             [packing.snapshots] = extents("snapshots.offsets", &offsets, ["entries"])?;
@@ -129,4 +136,11 @@ impl<'a> Rows<'a> {
         }
         Ok(packing)
     }
+}
+
+/// The launch that must come before a prefill of the `marked` part, if that has no flags.
+pub fn note_marks(packing: &Packing, pool: Pool, marked: Marked) -> Option<Launch> {
+    let params = MarksParams { pool, indices: packing.sources, batch: packing.batch, marked };
+    let is_needed = packing.max_tokens == 0 && !packing.has_initial_states.is_present();
+    is_needed.then(|| Launch::new(&NOTE_MARKS, packing.batch.div_ceil(THREADS), params))
 }

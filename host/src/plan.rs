@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use ferromamba_kernels::abi::{Array, TensorMapSpec};
 
-use crate::device::Allocation;
 use crate::driver::Launch;
 use crate::error::require;
+use crate::timeline::{Gate, Needs};
 use crate::{DType, Error, Result, Stream, View, ViewMut};
 
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
@@ -39,7 +39,7 @@ pub enum Tier {
 pub struct Plan<'a> {
     stream: &'a Stream,
     launches: Vec<Launch>,
-    memory: Vec<Arc<Allocation>>,
+    needs: Needs,
     declined: Option<String>,
 }
 
@@ -48,7 +48,7 @@ impl Plan<'_> {
     /// graph can capture it. A kernel's first launch on a device also loads its code.
     pub fn launch(&self) -> Result<()> {
         // SAFETY: `Planner::finish`'s caller vouched for the launches.
-        unsafe { self.stream.enqueue(&self.launches, &self.memory) }
+        unsafe { self.stream.enqueue(&self.launches, &self.needs) }
     }
 
     /// The names of the kernels that it launches, in order. They are for people, and may change.
@@ -64,23 +64,24 @@ impl Plan<'_> {
     /// This and then `next`, which must be for the same stream.
     pub(crate) fn then(mut self, next: Self) -> Self {
         self.launches.extend(next.launches);
-        self.memory.extend(next.memory);
+        self.needs.extend(&next.needs);
         Self { declined: self.declined.or(next.declined), ..self }
     }
 
-    /// Enqueues only its kernel `index`, to time it.
+    /// The same, to be launched only when `gate` allows.
+    pub(crate) fn behind(mut self, gate: Arc<dyn Gate>) -> Self {
+        self.needs.gates.push(gate);
+        self
+    }
+
+    /// Enqueues these of its kernels, whatever its gates say, to time them.
     #[cfg(feature = "cli")]
-    pub(crate) fn launch_one(&self, index: usize) -> Result<()> {
-        let launches: Vec<_> = self
-            .launches
-            .iter()
-            .filter(|launch| launch.blocks > 0)
-            .skip(index)
-            .take(1)
-            .cloned()
-            .collect();
+    pub(crate) fn launch_some(&self, kernels: std::ops::Range<usize>) -> Result<()> {
+        let all: Vec<_> =
+            self.launches.iter().filter(|launch| launch.blocks > 0).cloned().collect();
+        let needs = Needs { gates: Vec::new(), ..self.needs.clone() };
         // SAFETY: as for `launch`. No kernel's accesses depend on what an earlier one wrote.
-        unsafe { self.stream.enqueue(&launches, &self.memory) }
+        unsafe { self.stream.enqueue(&all[kernels], &needs) }
     }
 }
 
@@ -109,13 +110,13 @@ pub(crate) use decline_unless;
 #[derive(Clone)]
 pub(crate) struct Planner<'a> {
     stream: &'a Stream,
-    memory: Vec<Arc<Allocation>>,
+    needs: Needs,
     declined: Option<String>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, memory: Vec::new(), declined: None }
+        Self { stream, needs: Needs::default(), declined: None }
     }
 
     pub fn stream(&self) -> &'a Stream {
@@ -125,7 +126,7 @@ impl<'a> Planner<'a> {
     /// Checks that a view is on the stream's device, and keeps its memory alive for graphs.
     pub fn keep(&mut self, argument: &'static str, view: View<'a>) -> Result<()> {
         view.check_device(argument, self.stream)?;
-        self.memory.extend(view.owner.cloned());
+        self.needs.memory.extend(view.owner.cloned());
         Ok(())
     }
 
@@ -215,7 +216,7 @@ impl<'a> Planner<'a> {
     /// Each launch must meet its kernel's contract, using only memory that this planner has seen,
     /// and writing only what the op borrows mutably.
     pub unsafe fn finish(self, launches: Vec<Launch>) -> Plan<'a> {
-        Plan { stream: self.stream, launches, memory: self.memory, declined: self.declined }
+        Plan { stream: self.stream, launches, needs: self.needs, declined: self.declined }
     }
 }
 

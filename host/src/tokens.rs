@@ -45,7 +45,8 @@ impl<'a> PickRows<'a> {
     }
 }
 
-/// Greedy sampling: the first column of each row's largest value. NaN counts as the largest.
+/// Greedy sampling: the first column of each row's largest value. A row that holds NaN or +∞, or
+/// only -∞, gets -1 and is reported.
 #[derive(Debug)]
 #[must_use]
 pub struct Argmax<'a> {
@@ -67,6 +68,7 @@ impl<'a> Argmax<'a> {
         let params = ArgmaxParams {
             logits: planner.array("logits", self.logits, shape, FLOATS)?,
             out: planner.array("out", self.out, [rows], &[DType::I32])?,
+            status: stream.status(),
             columns,
         };
         // SAFETY: every array was checked, and `out` is borrowed mutably.

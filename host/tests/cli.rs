@@ -1,6 +1,8 @@
 //! The program's output and exit codes. The ops themselves are tested in the workspace's `tests/`.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
 
 /// The exit code, stdout and stderr of a run on the emulator.
 fn run(arguments: &[&str]) -> (i32, String, String) {
@@ -53,7 +55,7 @@ fn check_fails_files_that_it_cannot_run() {
 fn bench_prints_records_and_refuses_a_filter_that_matches_nothing() {
     let (code, stdout, _) = run(&["bench", "ssd_prefill", "--json"]);
     assert_eq!(code, 0);
-    let report: serde_json::Value = serde_json::from_str(&stdout).unwrap();
+    let report: Value = serde_json::from_str(&stdout).unwrap();
     assert_eq!(
         (&report["gpu"], &report["records"][0]["op"]),
         (&"emulator".into(), &"ssd_prefill".into())
@@ -67,13 +69,14 @@ fn bench_prints_records_and_refuses_a_filter_that_matches_nothing() {
 /// A copy of the suite's tiny model, with a tokenizer whose words are `w0` to `w95`.
 fn tiny_model(name: &str) -> String {
     let folder = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
+    _ = std::fs::remove_dir_all(&folder);
     std::fs::create_dir_all(&folder).unwrap();
     for file in std::fs::read_dir("../tests/suite/layers/checkpoints/mamba2").unwrap() {
         let file = file.unwrap();
         std::fs::copy(file.path(), std::path::Path::new(&folder).join(file.file_name())).unwrap();
     }
     let vocab: serde_json::Map<_, _> = (0..96).map(|id| (format!("w{id}"), id.into())).collect();
-    let tokenizer = serde_json::json!({
+    let tokenizer = json!({
         "pre_tokenizer": {"type": "Whitespace"},
         "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "w0"},
     });
@@ -114,9 +117,88 @@ fn generate_names_what_is_wrong_with_its_input() {
     }
 }
 
+/// What the tiny model prints after `prompt`, with these files in its folder.
+fn continued(name: &str, files: &[(&str, Value)], prompt: &[&str]) -> (i32, String, String) {
+    let model = tiny_model(name);
+    for (file, contents) in files {
+        std::fs::write(format!("{model}/{file}"), contents.to_string()).unwrap();
+    }
+    run(&[&["generate", "--model", &model], prompt].concat())
+}
+
+#[test]
+fn generate_ends_where_the_folder_says_and_leaves_the_end_out_of_the_text() {
+    let ids = continued("ends", &[], &["--ids", "9", "--max-tokens", "2"]).1;
+    let (first, second) = ids.trim().split_once(',').unwrap();
+    assert_ne!(first, second);
+    let second: u32 = second.parse().unwrap();
+    let generation = |keys| ("generation_config.json", keys);
+    let ends = [generation(json!({"eos_token_id": [2, second]}))];
+    assert_eq!(continued("ends", &ends, &["--ids", "9"]).1, format!("{first},{second}\n"));
+    assert_eq!(continued("ends", &ends, &["w9"]).1, format!(" w{first}\n"));
+    let tokenizers = [("tokenizer_config.json", json!({"eos_token": format!("w{second}")}))];
+    assert_eq!(continued("ends", &tokenizers, &["--ids", "9"]).1, format!("{first},{second}\n"));
+    assert_eq!(
+        continued("ends", &[generation(json!({"max_new_tokens": 1}))], &["--ids", "9"]).1,
+        format!("{first}\n")
+    );
+    let (code, _, stderr) =
+        continued("ends", &[generation(json!({"repetition_penalty": 1.1}))], &["--ids", "9"]);
+    assert!(code == 1 && stderr.contains("`repetition_penalty`"), "{stderr}");
+}
+
+#[test]
+fn generate_prints_only_new_text_after_a_prompt_that_ends_in_bytes() {
+    let mut names: Vec<_> = (0..96).map(|id| format!("w{id}")).collect();
+    let bytes = [0xf0, 0x9f, 0x98, 0x80, 0x0a];
+    bytes.iter().enumerate().for_each(|(id, byte)| names[id] = format!("<0x{byte:02X}>"));
+    let vocab: serde_json::Map<_, _> = names.iter().cloned().zip((0..).map(Value::from)).collect();
+    let tokenizer = json!({
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+    });
+    let ids = continued("bytes", &[], &["--ids", "0,1,2,3,0,1,2,3,4", "--max-tokens", "3"]).1;
+    let expected: String =
+        ids.trim().split(',').map(|id| &*names[id.parse::<usize>().unwrap()]).collect();
+    let text =
+        continued("bytes", &[("tokenizer.json", tokenizer)], &["😀😀\n", "--max-tokens", "3"]).1;
+    assert_eq!(text, expected + "\n");
+}
+
+#[test]
+fn generate_fails_on_logits_that_are_not_finite() {
+    let model = tiny_model("nan");
+    for shard in [1, 2].map(|shard| format!("{model}/model-0000{shard}-of-00002.safetensors")) {
+        let mut bytes = std::fs::read(&shard).unwrap();
+        let len = bytes.len();
+        bytes[len - 2..].fill(0xff);
+        std::fs::write(shard, bytes).unwrap();
+    }
+    let (code, stdout, stderr) = run(&["generate", "--model", &model, "--ids", "9"]);
+    assert!(code == 1 && stdout.is_empty() && stderr.contains("not finite"), "{stderr}");
+}
+
+#[test]
+fn a_full_disk_or_a_closed_pipe_is_an_error() {
+    let closed = || Stdio::from(std::io::pipe().unwrap().1);
+    let full = || Stdio::from(std::fs::File::create("/dev/full").unwrap());
+    for (command, stdout) in
+        [(&["info"][..], closed()), (&["check", "missing"], full()), (&["drift"], full())]
+    {
+        let mut program = Command::new(env!("CARGO_BIN_EXE_ferromamba"));
+        let output = program.arg("--emulator").args(command).stdout(stdout).output().unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.status.code() == Some(1) && stderr.contains("could not write the output"),
+            "{stderr}"
+        );
+        assert_eq!(program.stderr(full()).status().unwrap().code(), Some(1));
+    }
+}
+
 #[test]
 fn drift_and_profile_print_what_the_docs_are_made_from() {
-    let printed = |command| serde_json::from_str::<serde_json::Value>(&run(&[command]).1).unwrap();
+    let printed = |command| serde_json::from_str::<Value>(&run(&[command]).1).unwrap();
     let first = &printed("drift")["runs"][0];
     assert!(first["state"] == "f32" && first["errors"][0][1].as_f64().unwrap() < 3e-3, "{first}");
     let profile = printed("profile");

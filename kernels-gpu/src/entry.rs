@@ -10,7 +10,7 @@ use core::marker::PhantomData;
 use crate::abi::DType;
 use crate::ops::fp8::{rowwise, weights};
 use crate::ops::gemm::{self, narrow, wide};
-use crate::ops::ssd::decode::{self, Step, commit, cursors, plain, replay};
+use crate::ops::ssd::decode::{self, Step, align, commit, moves, plain, replay};
 use crate::ops::{conv, probe, slots, ssd, state, tokens};
 
 /// Declares each module's name, and whether it uses Hopper's own instructions.
@@ -173,7 +173,9 @@ kernels! {
         in Slots, 4 x state::convert::THREADS, shared ();
     DEQUANTIZE_STATES = dequantize_states(state::convert::Params) => state::convert::dequantize,
         in Slots, 4 x state::convert::THREADS, shared ();
-    NEXT_DITHER = next_dither(state::dither::Key) => state::dither::advance,
+    NOTE_MARKS = note_marks(slots::MarksParams) => slots::note_marks,
+        in Slots, 4 x slots::THREADS, shared ();
+    COUNT = count(u64) => slots::count,
         in Slots, 1 x 32, shared ();
 
     DECODE_GENERAL = decode_general(Step) => decode::general::run,
@@ -182,9 +184,9 @@ kernels! {
         in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
     FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) => commit::before_prefill,
         in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
-    ACCEPT = accept(cursors::AcceptParams) => cursors::accept,
+    SETTLE = settle(moves::SettleParams) => moves::settle,
         in DecodeGeneral, 4 x decode::THREADS, shared ();
-    ALIGN = align(cursors::AlignParams) => cursors::align,
+    ALIGN = align_requests(align::AlignParams) => align::align,
         in DecodeGeneral, 4 x decode::THREADS, shared ();
 
     DECODE_64 = decode_hopper_64(Step) => plain::run::<64>,

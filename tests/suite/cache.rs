@@ -14,6 +14,56 @@ fn states(stream: &Stream, cache: &StateCache, layer: usize) -> HostTensor {
 }
 
 #[test]
+fn a_slot_is_handed_out_with_nothing_of_its_last_user() {
+    use ferromamba::cache::{ConvConfig, ReplayConfig};
+    let (made_on, stream) = {
+        let first = stream();
+        (Stream::new(first.device()).unwrap(), first)
+    };
+    let config = CacheConfig::new(2, 2, [1, 8, 8]).dtype(DType::I8).replay(ReplayConfig::new(1));
+    let mut cache =
+        StateCache::new(&made_on, &config.conv(ConvConfig::new(8, 4).max_tokens(1))).unwrap();
+    let [mut slot, other] = [(); 2].map(|()| cache.allocate().unwrap());
+    let empty = cache.export(&stream, &[slot]).unwrap();
+    for layer in 0..2 {
+        let mut layer = cache.layer_mut(layer).unwrap();
+        let fill = |view: ferromamba::ViewMut| {
+            HostTensor::poisoned(view.view().dtype(), view.view().shape())
+                .write_to(&stream, view)
+                .unwrap()
+        };
+        fill(layer.reborrow().states());
+        fill(layer.reborrow().scales().unwrap());
+        fill(layer.conv_states().unwrap());
+    }
+    let used = cache.export(&stream, &[other]).unwrap();
+    for waits in [true, false] {
+        // These are still running when the slot is freed.
+        (0..20).for_each(|_| cache.copy(&stream, other, slot).unwrap());
+        cache.free(slot).unwrap();
+        slot = if waits { cache.allocate() } else { cache.allocate_on(&stream) }.unwrap();
+        assert!(cache.export(&stream, &[slot]).unwrap() == empty && used != empty);
+    }
+    assert!(cache.export(&stream, &[other]).unwrap() == used);
+
+    cache.free(slot).unwrap();
+    for refusal in [
+        stream.capture(|| cache.allocate().map(drop)),
+        stream.capture(|| cache.allocate_on(&stream).map(drop)),
+    ] {
+        assert!(matches!(refusal, Err(Error::Capturing { .. })), "{refusal:?}");
+    }
+    assert_eq!(cache.available(), 1);
+}
+
+#[test]
+fn more_slots_or_layers_than_the_limit_are_refused() {
+    let new = |layers, slots| StateCache::new(&stream(), &CacheConfig::new(layers, slots, [1; 3]));
+    assert_invalid(new(1, 400_000_000), "slots", "1..=16777216");
+    assert_invalid(new(400_000_000, 1), "layers", "1..=65536");
+}
+
+#[test]
 fn slots_run_out_and_come_back() {
     let mut cache =
         StateCache::new(&stream(), &CacheConfig::new(1, 3, [1, 1, 1]).null_slot(0)).unwrap();
@@ -200,7 +250,11 @@ proptest! {
 
         let mut cache = over_pages(&stream, &CacheConfig::new(3, 4, shape).dtype(dtype), &mut pages, margin);
         let slots = [(); 4].map(|()| cache.allocate().unwrap());
+        for (index, states) in layers.iter().enumerate() {
+            states.write_to(&stream, cache.layer_mut(index).unwrap().states()).unwrap();
+        }
         cache.copy(&stream, slots[1], slots[3]).unwrap();
+
         cache.copy(&stream, slots[0], slots[0]).unwrap();
         cache.reset(&stream, slots[1]).unwrap();
         drop(cache);

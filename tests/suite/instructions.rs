@@ -133,6 +133,7 @@ fn floor_rounds_down() {
 #[test]
 fn bytes_are_picked_masked_and_widened() {
     assert_eq!(words(Probe::PickBytes, &[[0x3322_1100, 0x7766_5544, 0x0752, 0]]), [0x0077_5522]);
+    assert_eq!(words(Probe::PickBytes, &[[0x7f22_1180, 0, 0xb380, 0]]), [0x007f_ff80]);
     assert_eq!(words(Probe::MaskInto, &[[0xabcd, 0x0ff0, 0x1_0001, 0]]), [0x1_0bc1]);
     assert_eq!(
         words(Probe::E4m3ToF16, &[[0x1234_fe38, 0, 0, 0], [0x0001, 0, 0, 0]]),
@@ -141,10 +142,16 @@ fn bytes_are_picked_masked_and_widened() {
 }
 
 #[test]
-fn an_atomic_count_wraps_after_its_last_value() {
-    let mut counts = words(Probe::AtomicCount, &[[63, 0, 0, 0]; 128]);
-    counts.sort_unstable();
-    assert!(counts.into_iter().eq((0..128).map(|i| i / 2)));
+fn each_atomic_addition_sees_all_the_earlier_ones() {
+    let mut sums = words(Probe::AtomicAdd, &[[3, 0, 0, 0]; 128]);
+    sums.sort_unstable();
+    assert!(sums.into_iter().eq((0..128).map(|i| 3 * i)));
+}
+
+#[test]
+fn a_vote_is_among_one_warps_lanes() {
+    let operands: Vec<_> = (0..64).map(|thread| [u32::from(thread == 37), 0, 0, 0]).collect();
+    assert_eq!(words(Probe::WarpAny, &operands), [[0; 32], [1; 32]].concat());
 }
 
 #[test]

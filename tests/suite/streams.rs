@@ -2,6 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
+use ferromamba::cache::{CacheConfig, StateCache};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::{DType, Error, Stream, Tensor};
 
@@ -55,6 +56,54 @@ fn what_a_graph_cannot_hold_is_refused_and_the_stream_survives() {
     let unwind = || stream.capture(|| panic::resume_unwind(Box::new(())));
     assert!(panic::catch_unwind(AssertUnwindSafe(unwind)).is_err());
     assert_eq!(tensor.view().to_vec::<i32>(&stream).unwrap(), [7]);
+}
+
+#[test]
+fn a_capture_takes_in_no_other_threads_launches() {
+    let (stream, done) = (stream(), std::sync::atomic::AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(std::sync::atomic::Ordering::Relaxed) {
+                let graph = stream.capture(|| Ok(())).unwrap();
+                // Replaying a stray launch would write freed memory.
+                std::thread::yield_now();
+                graph.replay().unwrap();
+            }
+        });
+        let resets = scope.spawn(|| {
+            for _ in 0..if cfg!(feature = "cuda") { 3000 } else { 200 } {
+                let mut cache =
+                    StateCache::new(&stream, &CacheConfig::new(1, 1, [1, 1, 4])).unwrap();
+                let slot = cache.allocate().unwrap();
+                cache.layer_mut(0).unwrap().states().copy_from_slice(&stream, &[1f32; 4]).unwrap();
+                cache.reset(&stream, slot).unwrap();
+                assert_eq!(
+                    cache.layer(0).unwrap().states().to_vec::<f32>(&stream).unwrap(),
+                    [0.0; 4]
+                );
+            }
+        });
+        let outcome = resets.join();
+        done.store(true, std::sync::atomic::Ordering::Relaxed);
+        outcome.unwrap();
+    });
+    stream.synchronize().unwrap();
+}
+
+#[test]
+fn memory_dropped_during_a_capture_is_freed_at_the_next_wait() {
+    let (stream, case) = (Stream::new(&device(0)).unwrap(), small_case());
+    let before = stream.device().allocated_bytes();
+    let mut call = case.upload(&stream, Placement::default()).unwrap();
+    call.op().unwrap().plan(&stream).unwrap().launch().unwrap();
+    let drop_call = || {
+        drop(call);
+        Ok(())
+    };
+    stream.capture(drop_call).unwrap().replay().unwrap();
+    assert!(stream.device().allocated_bytes() > before);
+    stream.synchronize().unwrap();
+    assert_eq!(stream.device().allocated_bytes(), before);
 }
 
 #[test]

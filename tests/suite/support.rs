@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 
-use ferromamba::{Device, Error, Result, Stream, Tensor, Tier};
+use ferromamba::{Device, Error, Fault, Result, Stream, Tensor, Tier};
 use proptest::test_runner::{Config, RngSeed};
 
 pub const TIERS: [Tier; 2] = [Tier::Tuned, Tier::General];
@@ -58,4 +58,20 @@ pub fn assert_invalid<T: Debug>(result: Result<T>, expected: &str, detail: &str)
         }
         other => panic!("expected `{expected}` to be refused, but got {other:?}"),
     }
+}
+
+/// Synchronises, and gives the rows that kernels have reported.
+pub fn faults(stream: &Stream) -> Vec<(usize, Fault)> {
+    match stream.synchronize() {
+        Err(Error::SkippedRow { rows, .. }) => rows,
+        other => other.map(|()| Vec::new()).unwrap(),
+    }
+}
+
+/// Asserts that ten times the job takes far less than a hundred times as long.
+#[track_caller]
+pub fn assert_linear(size: usize, mut job: impl FnMut(usize) -> std::time::Duration) {
+    // The best of a few, since other tests share the machine.
+    let [small, large] = [size / 10, size].map(|size| (0..3).map(|_| job(size)).min().unwrap());
+    assert!(large < 40 * small, "{small:?}, and then {large:?}");
 }

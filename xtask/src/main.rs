@@ -40,7 +40,7 @@ enum Task {
         /// Change nothing, and fail if the shipped PTX is stale.
         #[arg(long)]
         check: bool,
-        /// Only the modules whose name contains this.
+        /// Only the modules whose name contains this, or one of several parted by commas.
         filter: Option<String>,
     },
     /// Writes dist/, which runs the tests and benchmarks on a GPU machine that has no Rust.

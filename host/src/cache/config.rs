@@ -8,14 +8,17 @@ use crate::{DType, Result, ViewMut};
 
 /// Slots start on multiples of this, unless the stride is given.
 const SLOT_ALIGN_BYTES: usize = 256;
+/// More slots than any device has memory for, at the size of a real model's.
+const MAX_SLOTS: usize = 1 << 24;
+const MAX_LAYERS: usize = 1 << 16;
 
 /// What a [`StateCache`](super::StateCache) holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheConfig {
-    /// How many layers have a state in each slot.
+    /// How many layers have a state in each slot, up to 65,536.
     pub layers: usize,
-    /// How many slots there are, the null slot included.
+    /// How many slots there are, the null slot included, up to 16,777,216.
     pub slots: usize,
     /// One state: `[heads, headdim, dstate]`.
     pub state_shape: [usize; 3],
@@ -31,6 +34,8 @@ pub struct CacheConfig {
     pub replay: Option<ReplayConfig>,
     /// Each slot's conv state, if it has one.
     pub conv: Option<ConvConfig>,
+    /// The name of the model whose states it holds, if it has been given one.
+    pub model: Option<String>,
 }
 
 impl CacheConfig {
@@ -46,6 +51,7 @@ impl CacheConfig {
             stochastic_rounding: None,
             replay: None,
             conv: None,
+            model: None,
         }
     }
 
@@ -80,6 +86,11 @@ impl CacheConfig {
         Self { conv: Some(conv), ..self }
     }
 
+    /// Names the model, so that slots exported under another name are refused.
+    pub fn model(self, name: impl Into<String>) -> Self {
+        Self { model: Some(name.into()), ..self }
+    }
+
     pub(super) fn state_bytes(&self) -> usize {
         self.state_shape.iter().product::<usize>() * self.dtype.size_bytes()
     }
@@ -87,8 +98,8 @@ impl CacheConfig {
     pub(crate) fn check(&self) -> Result<()> {
         let Self { layers, slots, state_shape, dtype, null_slot, .. } = *self;
         let counts = 1..=MAX_COUNT;
-        require!(counts.contains(&layers), "layers", layers, "be in {counts:?}");
-        require!(counts.contains(&slots), "slots", slots, "be in {counts:?}");
+        require!((1..=MAX_LAYERS).contains(&layers), "layers", layers, "be in 1..={MAX_LAYERS}");
+        require!((1..=MAX_SLOTS).contains(&slots), "slots", slots, "be in 1..={MAX_SLOTS}");
         let elements = state_shape.into_iter().fold(1, usize::saturating_mul);
         require!(
             counts.contains(&elements),

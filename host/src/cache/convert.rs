@@ -50,7 +50,7 @@ impl<'a> QuantizeStates<'a> {
 }
 
 /// `states[row] = layer[state_indices[row]]`, for an INT8 or e4m3 cache: each code times its row's
-/// scale. A padding row gets zeros.
+/// scale. Padding and rings are treated as in [`Gather`](super::Gather).
 #[derive(Debug)]
 #[must_use]
 pub struct DequantizeStates<'a> {

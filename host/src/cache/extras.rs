@@ -16,7 +16,7 @@ pub struct ReplayConfig {
     pub groups: usize,
     /// The most live entries, up to 32. A longer window flushes less often but reads more.
     pub window: usize,
-    /// The most tokens that a row has in one step, up to 8 and to the window.
+    /// The most tokens that a row has in one step, up to 16 and to the window.
     pub max_tokens: usize,
     /// The type of x and B.
     pub dtype: DType,
@@ -75,7 +75,7 @@ pub struct ConvConfig {
     pub channels: usize,
     /// Taps, from 2 to 8.
     pub width: usize,
-    /// The most tokens in a speculative step, up to 8.
+    /// The most tokens in a speculative step, up to 16.
     pub max_tokens: usize,
     /// The type of the inputs.
     pub dtype: DType,

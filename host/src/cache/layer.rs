@@ -1,7 +1,7 @@
 //! One layer of a cache, as ops take it.
 
 use ferromamba_kernels::abi::{Array, Pool};
-use ferromamba_kernels::entry::NEXT_DITHER;
+use ferromamba_kernels::entry::COUNT;
 use ferromamba_kernels::ops::state::dither::Key;
 
 use super::pages::Part;
@@ -39,6 +39,14 @@ impl<'a> Layer<'a> {
         self.cache.pages.part(self.index, part)
     }
 
+    /// Each slot's cursor, as the bits of an i32.
+    #[cfg(feature = "cli")]
+    pub(crate) fn cursors(self) -> Result<View<'a>> {
+        let (pages, dtype) = (self.cache.pages.bytes().select(0, self.index)?, crate::DType::I32);
+        let stride = pages.strides()[0] / dtype.size_bytes();
+        Ok(pages.bytes_as(crate::tensor::Layout::strided(dtype, &pages.shape()[..1], &[stride])?))
+    }
+
     pub(crate) fn offset_of(self, part: Part) -> Option<usize> {
         self.cache.pages.find(part).map(|placed| placed.bytes.start)
     }
@@ -72,7 +80,7 @@ impl<'a> Layer<'a> {
         };
         planner.keep("cache", key)?;
         let key = Key(key.address());
-        Ok((key, Some(Launch::new(&NEXT_DITHER, 1, key))))
+        Ok((key, Some(Launch::new(&COUNT, 1, key.counter()))))
     }
 }
 

@@ -3,13 +3,13 @@
 //! Ops find slots through a tensor of indices on the device. A negative index is padding, and so is
 //! the cache's null slot, if it has one. No two rows of a call may write one slot, nor may one read
 //! what another writes. [`StateCache::indices`] rules that out; with indices of your own, breaking
-//! the rule gives wrong values in those slots only.
+//! the rule gives wrong values in those slots only, and on the emulator an error.
 
 mod config;
 mod convert;
-#[cfg(feature = "checkpoint")]
-mod export;
 mod extras;
+#[cfg(feature = "checkpoint")]
+mod file;
 mod layer;
 pub(crate) mod pages;
 mod slots;
@@ -27,11 +27,12 @@ pub use layer::{Layer, LayerMut};
 use pages::PageStore;
 pub use slots::Slot;
 use slots::Slots;
+pub(crate) use slots::{Note, Origin};
 pub use transfer::{Gather, Scatter};
 
-use crate::device::Allocation;
 use crate::driver::Launch;
 use crate::error::require;
+use crate::memory::Allocation;
 use crate::plan::{INDICES, Planner, grid};
 use crate::tensor::Layout;
 use crate::{Error, Result, Stream, Tensor, View, ViewMut};
@@ -46,6 +47,9 @@ pub struct StateCache<'m> {
     layer_addresses: Tensor,
     rounding_key: Option<Tensor>,
     slots: Slots,
+    /// What its files say that their model is.
+    #[cfg(feature = "checkpoint")]
+    pub(crate) model: Option<String>,
 }
 
 #[derive(Debug)]
@@ -98,6 +102,8 @@ impl<'m> StateCache<'m> {
             storage,
             pages,
             slots: Slots::new(config.slots, config.null_slot),
+            #[cfg(feature = "checkpoint")]
+            model: config.model.clone(),
         })
     }
 
@@ -111,10 +117,44 @@ impl<'m> StateCache<'m> {
         self.slots.available()
     }
 
-    /// Takes a free slot. It still holds its last user's state: start from no initial state, or
-    /// [`reset`](Self::reset) it.
+    /// Takes a free slot and zeroes it. This waits for the streams that have used the cache, so that
+    /// any stream can use the slot next.
     pub fn allocate(&mut self) -> Result<Slot> {
-        self.slots.allocate()
+        self.allocate_with(|cache, slot| {
+            let index = cache.slots.index(slot)?;
+            cache.pages.wait_for_users("allocate a slot")?;
+            let (mut states, mut pages) = (Vec::new(), Vec::new());
+            for layer in 0..cache.config.layers {
+                states.push(cache.storage.states(layer)?.select(0, index)?.address());
+                pages.push(cache.pages.bytes().select(0, layer)?.select(0, index)?.address());
+            }
+            let queue = cache.pages.device().spare_queue();
+            // SAFETY: those are the slot's states and pages, and the cache is borrowed mutably.
+            unsafe {
+                queue.zero(&states, cache.config.state_bytes())?;
+                queue.zero(&pages, cache.pages.page_bytes())
+            }
+        })
+    }
+
+    /// As [`Self::allocate`], but it only enqueues the zeroing, and does not wait.
+    pub fn allocate_on(&mut self, stream: &Stream) -> Result<Slot> {
+        // A graph would zero the slot again at every replay, and not now.
+        stream.idle_queue("allocate a slot")?;
+        self.allocate_with(|cache, slot| cache.reset(stream, slot))
+    }
+
+    /// Takes a free slot, unless `fill` fails. That must see to it that all of the slot is written.
+    pub(crate) fn allocate_with(
+        &mut self,
+        fill: impl FnOnce(&mut Self, Slot) -> Result<()>,
+    ) -> Result<Slot> {
+        let slot = self.slots.allocate()?;
+        fill(self, slot).map(|()| slot).inspect_err(|_| drop(self.free(slot)))
+    }
+
+    pub(crate) fn set_note(&mut self, slot: Slot, note: Note) -> Result<()> {
+        self.slots.set_note(slot, note)
     }
 
     /// Gives a slot back. Every copy of the handle becomes stale.

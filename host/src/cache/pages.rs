@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferromamba_kernels::abi::{Cursor, Pages};
+use ferromamba_kernels::abi::{Header, Pages};
 
 use super::{CacheConfig, ReplayConfig};
-use crate::device::Allocation;
 use crate::error::require;
+use crate::memory::Allocation;
 use crate::plan::{CODED, MAX_COUNT, Planner};
 use crate::tensor::Layout;
-use crate::{DType, Result, Stream, View};
+use crate::{DType, Device, Result, Stream, View};
 
 /// Parts start on cache lines, so that counting a cursor's readers slows no other access.
 const ALIGN_BYTES: usize = 128;
@@ -18,7 +18,6 @@ const ALIGN_BYTES: usize = 128;
 /// One array of a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
-    Cursor,
     Scales,
     RingSteps,
     RingX,
@@ -34,7 +33,7 @@ pub(crate) struct Placed {
     pub bytes: Range<usize>,
 }
 
-/// Pages for many layers. A cache of plain float states has pages of no bytes.
+/// Pages for many layers. Each starts with a [`Header`].
 #[derive(Debug)]
 pub(crate) struct PageStore {
     memory: Arc<Allocation>,
@@ -74,7 +73,7 @@ impl PageStore {
             stream,
             [config.layers, rows],
             ring_parts(config, step, step.max_tokens).into(),
-            0,
+            step.max_tokens,
         )
     }
 
@@ -84,7 +83,7 @@ impl PageStore {
         shapes: Vec<(Part, DType, Vec<usize>)>,
         window: usize,
     ) -> Result<Self> {
-        let (mut parts, mut end) = (Vec::new(), 0);
+        let (mut parts, mut end) = (Vec::new(), size_of::<Header>().next_multiple_of(ALIGN_BYTES));
         for (part, dtype, shape) in shapes {
             let layout = Layout::dense(dtype, &shape)?;
             let bytes = end..end + layout.len() * dtype.size_bytes();
@@ -101,6 +100,15 @@ impl PageStore {
         let ring_rows = steps.map_or(0, |steps| steps.layout.shape()[1]);
         let layout = Layout::dense(DType::U8, &[layers, pages, end])?;
         Ok(Self { memory: stream.allocate_zeroed(layout.len())?, layout, parts, ring_rows, window })
+    }
+
+    /// Waits for all work on these pages, and so on the states that they go with.
+    pub fn wait_for_users(&self, action: &'static str) -> Result<()> {
+        self.memory.wait_for_users(action)
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.memory.block.device
     }
 
     pub fn parts(&self) -> &[Placed] {
@@ -152,15 +160,13 @@ impl PageStore {
     }
 }
 
-/// The cursor comes first, where kernels look for it.
 fn ring_parts(
     config: &CacheConfig,
     ring: &ReplayConfig,
     rows: usize,
-) -> [(Part, DType, Vec<usize>); 4] {
+) -> [(Part, DType, Vec<usize>); 3] {
     let [heads, headdim, dstate] = config.state_shape;
     [
-        (Part::Cursor, DType::I32, vec![size_of::<Cursor>() / size_of::<i32>()]),
         (Part::RingSteps, DType::F32, vec![heads, rows]),
         (Part::RingX, ring.dtype, vec![heads, rows, headdim]),
         (Part::RingB, ring.dtype, vec![ring.groups, rows, dstate]),

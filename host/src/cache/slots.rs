@@ -1,7 +1,9 @@
 //! Which slots are in use, and the handles that prove it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::{Pod, Zeroable};
 
 use crate::{Error, Result};
 
@@ -14,38 +16,85 @@ pub struct Slot {
     generation: u64,
 }
 
+/// Which tokens a state has seen.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Origin {
+    /// How many.
+    pub tokens: u64,
+    /// Their hash, keyed by the salt.
+    pub digest: [u8; 32],
+    /// The hash of what else the state depends on.
+    pub salt: [u8; 32],
+}
+
+/// What a slot's owner has said of it.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "checkpoint"), allow(dead_code, reason = "only an export reads it"))]
+pub enum Note {
+    Holds(Origin),
+    /// It is in a step, or in one that was given up: some layers may have run that and others not.
+    InStep,
+}
+
+/// It grows with the slots that have been handed out, and not with the cache.
 #[derive(Debug)]
 pub struct Slots {
     cache: u64,
-    /// How many times each slot has been freed.
+    /// How many times each slot has been freed, up to the first that was never handed out.
     generations: Vec<u64>,
     /// The next to be handed out is last.
-    free: Vec<usize>,
+    freed: Vec<usize>,
+    notes: HashMap<usize, Note>,
+    null_slot: Option<usize>,
     capacity: usize,
+    in_use: usize,
 }
 
 impl Slots {
     pub fn new(count: usize, null_slot: Option<usize>) -> Self {
         static CACHES: AtomicU64 = AtomicU64::new(0);
-        let free: Vec<_> = (0..count).rev().filter(|&index| Some(index) != null_slot).collect();
+        let (generations, freed, notes) = Default::default();
         let cache = CACHES.fetch_add(1, Ordering::Relaxed);
-        Self { cache, generations: vec![0; count], capacity: free.len(), free }
+        let capacity = count - usize::from(null_slot.is_some());
+        Self { cache, generations, freed, notes, null_slot, capacity, in_use: 0 }
     }
 
     pub fn available(&self) -> usize {
-        self.free.len()
+        self.capacity - self.in_use
     }
 
     pub fn allocate(&mut self) -> Result<Slot> {
-        let index = self.free.pop().ok_or(Error::CacheFull { capacity: self.capacity })?;
+        if self.available() == 0 {
+            return Err(Error::CacheFull { capacity: self.capacity });
+        }
+        let index = self.freed.pop().unwrap_or_else(|| {
+            let next = self.generations.len();
+            let index = next + usize::from(Some(next) == self.null_slot);
+            self.generations.resize(index + 1, 0);
+            index
+        });
+        self.in_use += 1;
         Ok(Slot { cache: self.cache, index, generation: self.generations[index] })
     }
 
     pub fn free(&mut self, slot: Slot) -> Result<()> {
         let index = self.index(slot)?;
         self.generations[index] += 1;
-        self.free.push(index);
+        self.freed.push(index);
+        self.notes.remove(&index);
+        self.in_use -= 1;
         Ok(())
+    }
+
+    pub fn set_note(&mut self, slot: Slot, note: Note) -> Result<()> {
+        self.notes.insert(self.index(slot)?, note);
+        Ok(())
+    }
+
+    #[cfg(feature = "checkpoint")]
+    pub fn note(&self, slot: Slot) -> Result<Option<Note>> {
+        Ok(self.notes.get(&self.index(slot)?).copied())
     }
 
     /// The index of a live slot.

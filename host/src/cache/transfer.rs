@@ -12,7 +12,8 @@ use crate::{Plan, Result, Stream, View, ViewMut};
 
 /// `states[row] = layer[state_indices[row]]`, rounded to the type of `states`.
 ///
-/// `states` is `[batch, heads, headdim, dstate]`, each state dense. A padding row gets zeros.
+/// `states` is `[batch, heads, headdim, dstate]`, each state dense. A padding row gets zeros. So does
+/// one whose ring is not empty, which is reported: [`Materialize`](crate::ssd::Materialize) it first.
 #[derive(Debug)]
 pub struct Gather<'a>(Transfer<'a>);
 

@@ -9,17 +9,18 @@ use crate::mixer::MixerConfig;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Conventions {
-    /// The gated norm takes a mean for each group, and the step size has no limit.
+    /// A token has the same step size in prefill and in decode. vLLM ignores `time_step_limit`, but
+    /// this keeps to it.
     #[default]
     Vllm,
-    /// The norm is over all channels, except in Nemotron-H, and prefill clamps the step size.
+    /// Only prefill keeps to `time_step_limit`, as in `transformers` 5.27.
     Transformers,
 }
 
 /// A model's mixers.
 pub struct Architecture {
     pub mixer: MixerConfig,
-    /// The model's layers that have one.
+    /// The model's layers that have one, in order.
     pub layers: Vec<usize>,
     /// What a layer calls it.
     pub attribute: &'static str,
@@ -71,8 +72,7 @@ pub struct Keys {
     mamba_head_dim: Option<usize>,
     ssm_state_size: Option<usize>,
     mamba_hidden_act: Option<String>,
-    time_step_min: Option<f32>,
-    mamba_dt_min: Option<f32>,
+    mamba_dt_limit: Option<[Option<Float>; 2]>,
     hybrid_override_pattern: Option<String>,
     layers_block_type: Option<Vec<String>>,
     // Granite and Bamba
@@ -131,12 +131,9 @@ impl Keys {
         if architecture.layers.is_empty() {
             return Err("none of its layers has a Mamba2 mixer".into());
         }
-        if conventions == Conventions::Transformers && family == Some("nemotron_h") {
-            architecture.mixer.prefill_dt_limit[0] =
-                self.mamba_dt_min.or(self.time_step_min).unwrap_or(1e-3);
-        } else if conventions == Conventions::Transformers {
-            (architecture.mixer.norm_groups, architecture.mixer.prefill_dt_limit) =
-                (1, self.dt_limit()?);
+        architecture.mixer.prefill_dt_limit = self.dt_limit()?;
+        if conventions == Conventions::Vllm {
+            architecture.mixer.decode_dt_limit = architecture.mixer.prefill_dt_limit;
         }
         architecture
             .mixer
@@ -217,11 +214,8 @@ impl Keys {
     }
 
     fn dt_limit(&self) -> Result<[f32; 2], Problem> {
-        let bound = |index: usize, default| match self
-            .time_step_limit
-            .as_ref()
-            .and_then(|limit| limit[index].as_ref())
-        {
+        let limit = self.mamba_dt_limit.as_ref().or(self.time_step_limit.as_ref());
+        let bound = |index: usize, default| match limit.and_then(|limit| limit[index].as_ref()) {
             None => Ok(default),
             Some(Float::Number(value)) => Ok(*value),
             Some(Float::Tagged { text }) => text

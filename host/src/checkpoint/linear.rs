@@ -2,13 +2,20 @@
 
 use safetensors::Dtype;
 
+use super::quantization::Scheme;
 use super::shard::Stored;
-use super::{Checkpoint, Quantization, file_error, tensor_error};
+use super::{Checkpoint, tensor_error};
 use crate::error::require;
-use crate::fp8::{LinearParams, QuantizedTensor, WeightScaling};
+use crate::fp8::{BLOCK, LinearParams, QuantizedTensor, WeightScaling};
 use crate::{DType, Result, Stream, Tensor};
 
-const BLOCK: usize = ferromamba_kernels::ops::fp8::BLOCK as usize;
+// Each tensor's names, by quantiser. The first that is there counts.
+const WEIGHT_SCALE: [&str; 4] = ["weight_scale_inv", "weight_scale", "scale", "qscale_weight"];
+const INPUT_SCALE: [&str; 3] = ["input_scale", "activation_scale", "qscale_act"];
+const OTHERS: [&str; 3] = ["weight", "bias", "input_scale_ub"];
+/// Stored with a projection, but for attention's cache.
+const ATTENTION_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "output_scale"];
+const ZERO_POINTS: [&str; 2] = ["weight_zero_point", "input_zero_point"];
 
 /// One projection as it is stored.
 struct Part<'a> {
@@ -20,23 +27,21 @@ struct Part<'a> {
     bias: Option<Vec<f32>>,
     input_scale: Option<f32>,
     input_scale_ub: Option<f32>,
+    ue8m0: bool,
 }
 
 impl Checkpoint {
     /// Whether a layer such as `model.layers.0.mlp.up_proj` is stored in FP8. One that is not can be
     /// read with [`Self::tensor`] and passed to [`LinearParams::quantize`].
     pub fn is_quantized(&self, layer: &str) -> bool {
-        let Quantization { ignored_layers, modules_to_not_convert, .. } = &self.quantization;
-        let mut ignored = ignored_layers.iter().chain(modules_to_not_convert).flatten();
+        let scheme = self.quantization().and_then(|quantization| quantization.scheme(layer));
         let weight = self.get(&format!("{layer}.weight"));
-        !ignored.any(|part| format!(".{layer}.").contains(&format!(".{part}.")))
-            && weight.is_ok_and(|weight| weight.stored_as == Dtype::F8_E4M3)
+        !matches!(scheme, Ok(None)) && weight.is_ok_and(|weight| weight.stored_as == Dtype::F8_E4M3)
     }
 
     /// Uploads one FP8 layer, or several stacked along their outputs, such as q, k and v.
     ///
-    /// The scales are `weight_scale_inv` (which multiplies, despite its name), or else
-    /// `weight_scale`. Nothing is requantised: stacked per-tensor scales become per-channel ones.
+    /// Nothing is requantised: stacked per-tensor scales become per-channel ones.
     /// A part with no bias gets zeros, and of several input scales or bounds the largest is kept.
     pub fn linear(&self, stream: &Stream, layers: &[&str]) -> Result<LinearParams> {
         require!(!layers.is_empty(), "layers", layers, "name at least one layer");
@@ -82,6 +87,7 @@ impl Checkpoint {
             bias: bias.transpose()?,
             input_scale: largest(|part| part.input_scale)?,
             input_scale_ub: largest(|part| part.input_scale_ub)?,
+            ue8m0: parts[0].ue8m0,
         })
     }
 
@@ -93,7 +99,7 @@ impl Checkpoint {
                     .weight
                     .error(format!("have {} columns, to stack with `{}`", first.k, layers[0])));
             }
-            if is_block(part) != is_block(first) {
+            if (is_block(part), part.ue8m0) != (is_block(first), first.ue8m0) {
                 return Err(part
                     .weight
                     .error(format!("have the kind of scales that `{}` has", layers[0])));
@@ -103,59 +109,74 @@ impl Checkpoint {
                     .weight
                     .error(format!("have a multiple of {BLOCK} rows, to be stacked")));
             }
-            if part.input_scale.is_none() && parts.iter().any(|other| other.input_scale.is_some()) {
-                let rule = "be there, as it is for the layers stacked with it";
-                return Err(tensor_error(
-                    &self.path,
-                    &format!("{layer}.input_scale"),
-                    rule,
-                    "it is missing",
-                ));
+            let optional: [(_, fn(&Part<'_>) -> _); 2] = [
+                ("input_scale", |part| part.input_scale),
+                ("input_scale_ub", |part| part.input_scale_ub),
+            ];
+            for (name, of) in optional {
+                if of(part).is_none() && parts.iter().any(|other| of(other).is_some()) {
+                    let rule = "be there, as it is for the layers stacked with it";
+                    return Err(tensor_error(
+                        &self.path,
+                        &format!("{layer}.{name}"),
+                        rule,
+                        "it is missing",
+                    ));
+                }
             }
         }
         Ok(())
     }
 
     fn part(&self, layer: &str) -> Result<Part<'_>> {
-        let find = |suffix: &str| self.find(&format!("{layer}.{suffix}"));
+        let scheme = self.quantization()?.scheme(layer)?.unwrap_or_default();
+        let find = |names: &[&str]| {
+            names
+                .iter()
+                .find_map(|name| self.find(&format!("{layer}.{name}")).transpose())
+                .transpose()
+        };
+        let missing = |name: &str, rule| {
+            tensor_error(&self.path, &format!("{layer}.{name}"), rule, "it is missing")
+        };
         let weight = self.get(&format!("{layer}.weight"))?;
         let (Dtype::F8_E4M3, &[n @ (1..), k @ (1..)]) = (weight.stored_as, weight.shape) else {
             return Err(weight.error("be a matrix of F8_E4M3"));
         };
-        let (scales, must_be_blocks) = match (find("weight_scale_inv")?, find("weight_scale")?) {
-            (Some(scales), _) => (scales, true),
-            (None, Some(scales)) => (scales, self.quantization.weight_block_size.is_some()),
-            (None, None) => {
-                let (name, rule) =
-                    (format!("{layer}.weight_scale_inv"), "be there, or else `weight_scale`");
-                return Err(tensor_error(&self.path, &name, rule, "both are missing"));
-            }
-        };
-        self.check_config()?;
-        let blocks = [n.div_ceil(BLOCK), k.div_ceil(BLOCK)];
-        let scaling = match *scales.shape {
-            _ if must_be_blocks && scales.shape != blocks => {
-                return Err(
-                    scales.error(format!("have the shape {blocks:?}, for a weight of [{n}, {k}]"))
-                );
-            }
-            [] | [1] | [1, 1] if !must_be_blocks => WeightScaling::PerTensor,
-            _ if scales.shape == blocks => WeightScaling::Block,
-            [rows] | [rows, 1] if rows == n => WeightScaling::PerChannel,
-            _ => return Err(scales.error(format!("have the shape {blocks:?}, [{n}, 1] or [1]"))),
-        };
+        self.check_all_used(&format!("{layer}."), |name| {
+            let is_zero = || {
+                find(&[name])
+                    .is_ok_and(|all| all.is_some_and(|all| all.bytes.iter().all(|&byte| byte == 0)))
+            };
+            [&WEIGHT_SCALE[..], &INPUT_SCALE, &OTHERS, &ATTENTION_SCALES].concat().contains(&name)
+                || ZERO_POINTS.contains(&name) && is_zero()
+        })?;
+        let scales = find(&WEIGHT_SCALE)?
+            .ok_or_else(|| missing(WEIGHT_SCALE[0], "be there, or else `weight_scale`"))?;
+        let input_scale = find(&INPUT_SCALE)?;
+        let prefers_blocks = self.contains(&format!("{layer}.{}", WEIGHT_SCALE[0]))
+            && scheme.has_static_activations != Some(true);
+        let scaling = weight_scaling(scales, [n, k], scheme.weights, prefers_blocks)?;
 
-        let input_scale = find("input_scale")?;
-        let is_dynamic = self.quantization.activation_scheme.as_deref() == Some("dynamic");
-        if let Some(stray) = input_scale.filter(|_| scaling == WeightScaling::Block || is_dynamic) {
-            return Err(stray.error("be absent, since this layer's activations are dynamic"));
+        let is_dynamic =
+            scaling == WeightScaling::Block || scheme.has_static_activations == Some(false);
+        match input_scale {
+            Some(stray) if is_dynamic => {
+                return Err(stray.error("be absent, since this layer's activations are dynamic"));
+            }
+            None if scheme.has_static_activations == Some(true) => {
+                return Err(missing(INPUT_SCALE[0], "be there"));
+            }
+            _ if scheme.ue8m0 && scaling != WeightScaling::Block => {
+                return Err(scales.error("be by blocks, for a `scale_fmt` of ue8m0"));
+            }
+            _ => {}
         }
-        let input_scale = if self.is_static() {
-            Some(self.get(&format!("{layer}.input_scale"))?)
-        } else {
-            input_scale
-        };
-        let bias = find("bias")?.map(|bias| match bias.shape == [n] {
+        let input_scale_ub = bound(find(&["input_scale_ub"])?, &scheme)?;
+        if let (Some(scale), Some(_)) = (input_scale, input_scale_ub) {
+            return Err(scale.error("be absent, since only dynamic activations can have a bound"));
+        }
+        let bias = find(&["bias"])?.map(|bias| match bias.shape == [n] {
             true => bias.floats(),
             false => Err(bias.error(format!("have the shape [{n}]"))),
         });
@@ -167,29 +188,51 @@ impl Checkpoint {
             scales: scales.floats()?,
             bias: bias.transpose()?,
             input_scale: input_scale.map(scalar).transpose()?,
-            input_scale_ub: find("input_scale_ub")?.map(scalar).transpose()?,
+            input_scale_ub,
+            ue8m0: scheme.ue8m0,
         })
     }
+}
 
-    fn is_static(&self) -> bool {
-        self.quantization.activation_scheme.as_deref() == Some("static")
-    }
-
-    fn check_config(&self) -> Result<()> {
-        let Quantization { weight_block_size, activation_scheme, .. } = &self.quantization;
-        let problem = match (weight_block_size, activation_scheme.as_deref()) {
-            (Some(size), _) if *size != [BLOCK; 2] => {
-                format!("weight_block_size must be [{BLOCK}, {BLOCK}], not {size:?}")
-            }
-            (Some(_), Some("static")) => {
-                "activation_scheme must be \"dynamic\" for block-scaled weights".into()
-            }
-            (_, None | Some("static" | "dynamic")) => return Ok(()),
-            (_, Some(other)) => {
-                format!("activation_scheme must be \"static\" or \"dynamic\", not {other:?}")
-            }
+/// What the scales' shape says, which must be what is `stated`. A small weight's may fit several.
+fn weight_scaling(
+    scales: Stored<'_>,
+    [n, k]: [usize; 2],
+    stated: Option<WeightScaling>,
+    prefers_blocks: bool,
+) -> Result<WeightScaling> {
+    use WeightScaling::{Block, PerChannel, PerTensor};
+    let blocks @ [rows, columns] = [n.div_ceil(BLOCK), k.div_ceil(BLOCK)];
+    let fits = |scaling: &WeightScaling| match scaling {
+        Block => scales.shape == blocks || scales.shape == [rows, 1, columns, 1],
+        PerChannel => scales.shape == [n] || scales.shape == [n, 1],
+        PerTensor => scales.shape.iter().all(|&extent| extent == 1),
+    };
+    let all = if prefers_blocks {
+        [Block, PerTensor, PerChannel]
+    } else {
+        [PerTensor, Block, PerChannel]
+    };
+    let allowed: Vec<_> =
+        all.into_iter().filter(|&scaling| stated.is_none_or(|stated| stated == scaling)).collect();
+    allowed.iter().copied().find(fits).ok_or_else(|| {
+        let shape = |scaling: &_| match scaling {
+            Block => format!("{blocks:?}"),
+            PerChannel => format!("[{n}, 1]"),
+            PerTensor => "[1]".into(),
         };
-        Err(file_error(&self.config_path(), problem))
+        let shapes: Vec<_> = allowed.iter().map(shape).collect();
+        scales.error(format!("have the shape {}, for a weight of [{n}, {k}]", shapes.join(" or ")))
+    })
+}
+
+fn bound(stored: Option<Stored<'_>>, scheme: &Scheme) -> Result<Option<f32>> {
+    let Some(stored) = stored else { return Ok(scheme.activation_bound.or(scheme.default_bound)) };
+    match (scalar(stored)?, scheme.activation_bound) {
+        (value, Some(stated)) if value != stated => {
+            Err(stored.error(format!("hold {stated}, the `activation_scale_ub`, and not {value}")))
+        }
+        (value, _) => Ok(Some(value)),
     }
 }
 

@@ -11,8 +11,6 @@ use crate::{DType, Result, Stream, Tensor};
 
 /// What the model's trunk may be called: by its family, by its version, or saved without its head.
 const TRUNKS: [&str; 3] = ["backbone.", "model.", ""];
-/// The ways of quantising that may be FP8. A tensor's own type and scales then decide.
-const QUANTIZERS: [&str; 4] = ["fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"];
 
 /// How to load a mixer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,6 +61,15 @@ impl Checkpoint {
             self.architecture(options.conventions)?;
         require!(layers.contains(&layer), "layer", layer, "be one with a mixer: {layers:?}");
         let prefix = format!("{}layers.{layer}.{attribute}.", self.trunk());
+        self.check_all_used(&prefix, |name| {
+            let is_projection = name.starts_with("in_proj.") || name.starts_with("out_proj.");
+            let always = ["A_log", "D", "dt_bias", "conv1d.weight", "norm.weight"];
+            match name {
+                "conv1d.bias" => has_conv_bias,
+                "in_proj.bias" | "out_proj.bias" => has_projection_bias,
+                _ => is_projection || always.contains(&name),
+            }
+        })?;
         let config = MixerConfig { batch_invariant: options.batch_invariant, ..mixer };
         self.mixer_at(stream, &prefix, config, [has_conv_bias, has_projection_bias], options.fp8)
     }
@@ -116,6 +123,13 @@ impl Checkpoint {
             .then(|| self.floats(stream, &format!("{layer}.bias"), &shape[..1], DType::F32))
             .transpose()?;
         let stored = self.get(&name)?;
+        let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
+        if is_float {
+            self.check_all_used(&format!("{layer}."), |name| ["weight", "bias"].contains(&name))?;
+        } else {
+            // Another format is better refused by its name than by its shape.
+            self.quantization()?.scheme(layer)?;
+        }
         let mut params = match (stored.stored_as == Dtype::F8_E4M3, fp8) {
             (true, _) if stored.shape != shape => {
                 return Err(stored.error(format!("have the shape {shape:?}")));
@@ -138,21 +152,27 @@ impl Checkpoint {
 
     /// What the names of the tensors before the model's head start with.
     pub(crate) fn trunk(&self) -> &'static str {
-        let has = |trunk: &&str| {
-            self.homes.keys().any(|name| {
-                name.strip_prefix(trunk).is_some_and(|rest| rest.starts_with("layers."))
-            })
-        };
+        let has = |trunk: &&str| self.names_under(&format!("{trunk}layers.")).next().is_some();
         TRUNKS.into_iter().find(has).unwrap_or(TRUNKS[0])
     }
 
     fn architecture(&self, conventions: Conventions) -> Result<Architecture> {
         let refused = |problem| file_error(&self.config_path(), problem);
-        if let Some(method) =
-            self.quantization.quant_method.as_deref().filter(|method| !QUANTIZERS.contains(method))
-        {
-            return Err(refused(format!("the `quant_method` {method} is not supported, only FP8")));
+        self.quantization()?;
+        let architecture =
+            self.config::<Keys>()?.architecture(conventions, self.homes.len()).map_err(refused)?;
+        let prefix = format!("{}layers.", self.trunk());
+        for name in &self.rates {
+            let layer =
+                name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse().ok());
+            if let Some(layer) =
+                layer.filter(|layer| architecture.layers.binary_search(layer).is_err())
+            {
+                return Err(self.get(name)?.error(format!(
+                    "be absent, since the configuration has no mixer in layer {layer}"
+                )));
+            }
         }
-        self.config::<Keys>()?.architecture(conventions, self.homes.len()).map_err(refused)
+        Ok(architecture)
     }
 }

@@ -1,17 +1,20 @@
 //! Weights from safetensors files, laid out as Hugging Face saves them.
 
 mod families;
+mod json;
 mod linear;
 mod mixer;
+mod quantization;
 mod shard;
 
-use std::collections::{BTreeSet, HashMap};
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 pub use families::Conventions;
 use half::{bf16, f16};
+pub(crate) use json::Json;
 pub use mixer::LoadOptions;
+use quantization::Quantization;
 use safetensors::Dtype;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -26,21 +29,6 @@ use crate::{DType, Error, Result, Stream, Tensor};
 
 const INDEX: &str = "model.safetensors.index.json";
 
-/// The parts of `config.json` that say how the weights are quantised.
-#[derive(Debug, Default, Deserialize)]
-struct Config {
-    quantization_config: Option<Quantization>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-struct Quantization {
-    quant_method: Option<String>,
-    activation_scheme: Option<String>,
-    weight_block_size: Option<Vec<usize>>,
-    ignored_layers: Option<Vec<String>>,
-    modules_to_not_convert: Option<Vec<String>>,
-}
-
 #[derive(Deserialize)]
 struct Index {
     weight_map: HashMap<String, String>,
@@ -52,8 +40,12 @@ pub struct Checkpoint {
     path: PathBuf,
     shards: Vec<Shard>,
     /// The shard that each tensor is in, or that the index says it is in.
-    homes: HashMap<String, usize>,
-    quantization: Quantization,
+    homes: BTreeMap<String, usize>,
+    /// The names of the tensors called `A_log`, of which each mixer has one.
+    rates: Vec<String>,
+    config: Option<Json>,
+    /// Tensors can be read even if this is refused.
+    quantization: Result<Quantization>,
 }
 
 impl Checkpoint {
@@ -61,38 +53,27 @@ impl Checkpoint {
     /// Every header is checked against its file's size.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (config, index) = match path.is_dir() {
-            true => (
-                read_json::<Config>(&path.join("config.json"))?,
-                read_json::<Index>(&path.join(INDEX))?,
-            ),
-            false => (None, None),
-        };
+        let json = |name| if path.is_dir() { Json::read(&path.join(name)) } else { Ok(None) };
+        let (config, index) = (json("config.json")?, json(INDEX)?);
+        let index = index.map(|index| index.keys::<Index>()).transpose()?;
         let files: BTreeSet<PathBuf> = match &index {
-            Some(index) => index.weight_map.values().map(|file| path.join(file)).collect(),
+            Some(index) => {
+                let names: BTreeSet<_> = index.weight_map.values().collect();
+                names.into_iter().map(|file| path.join(file)).collect()
+            }
             None if path.is_dir() => safetensors_in(path)?,
             None => [path.to_owned()].into(),
         };
         let shards = files.into_iter().map(Shard::open).collect::<Result<Vec<_>>>()?;
-
-        let mut homes = HashMap::new();
-        for (home, shard) in shards.iter().enumerate() {
-            let names: Vec<String> = match &index {
-                Some(index) => (index.weight_map.iter())
-                    .filter(|(_, file)| path.join(file) == shard.path)
-                    .map(|(name, _)| name.clone())
-                    .collect(),
-                None => shard.names(),
-            };
-            for name in names {
-                if let Some(other) = homes.insert(name.clone(), home) {
-                    let found = format!("it is also in {}", shards[other].path.display());
-                    return Err(tensor_error(&shard.path, &name, "be in one file only", found));
-                }
-            }
-        }
-        let quantization = config.and_then(|config| config.quantization_config).unwrap_or_default();
-        Ok(Self { path: path.to_owned(), shards, homes, quantization })
+        let homes = homes(path, &shards, index.map(|index| index.weight_map).unwrap_or_default())?;
+        Ok(Self {
+            path: path.to_owned(),
+            rates: homes.keys().filter(|name| name.ends_with(".A_log")).cloned().collect(),
+            quantization: Quantization::new(config.as_ref(), || json("hf_quant_config.json")),
+            shards,
+            homes,
+            config,
+        })
     }
 
     /// Whether it has a tensor of this name.
@@ -158,8 +139,36 @@ impl Checkpoint {
                 "a model must be opened as a folder, with its config.json",
             ));
         }
-        read_json(&self.config_path())?
-            .ok_or_else(|| file_error(&self.config_path(), "it is missing"))
+        self.config.as_ref().ok_or_else(|| file_error(&self.config_path(), "it is missing"))?.keys()
+    }
+
+    fn quantization(&self) -> Result<&Quantization> {
+        self.quantization.as_ref().map_err(Error::clone)
+    }
+
+    /// What follows `prefix` in the names that start with it.
+    fn names_under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        self.homes.range(prefix.to_owned()..).map_while(move |(name, _)| name.strip_prefix(prefix))
+    }
+
+    /// Refuses a tensor under `prefix` that nothing has read: leaving it out would change the result.
+    pub(crate) fn check_all_used(
+        &self,
+        prefix: &str,
+        is_used: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let Some(name) = self.names_under(prefix).find(|name| !is_used(name)) else {
+            return Ok(());
+        };
+        Err(self
+            .get(&format!("{prefix}{name}"))?
+            .error("be absent, since the configuration has no use for it"))
+    }
+
+    /// Whether two tensors are stored alike, byte for byte.
+    #[cfg(feature = "cli")]
+    pub(crate) fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
+        Ok(self.get(first)?.bytes == self.get(second)?.bytes)
     }
 
     fn get(&self, name: &str) -> Result<Stored<'_>> {
@@ -205,16 +214,22 @@ fn safetensors_in(folder: &Path) -> Result<BTreeSet<PathBuf>> {
     }
 }
 
-/// Reads a JSON file, if it is there. JSON5 also takes the `Infinity` that Python writes.
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let text = match std::fs::read_to_string(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Err(error) if error.kind() == ErrorKind::InvalidData => {
-            return Err(file_error(path, "it must be saved as UTF-8"));
+/// The shard of each tensor: the one that the index gives, or else the only one that has it.
+fn homes(
+    folder: &Path,
+    shards: &[Shard],
+    index: HashMap<String, String>,
+) -> Result<BTreeMap<String, usize>> {
+    let by_path: HashMap<_, _> = shards.iter().map(|shard| &shard.path).zip(0..).collect();
+    let mut homes = BTreeMap::new();
+    for (home, shard) in shards.iter().enumerate() {
+        for name in shard.names().into_iter().filter(|name| !index.contains_key(name)) {
+            if let Some(other) = homes.insert(name.clone(), home) {
+                let found = format!("it is also in {}", shards[other].path.display());
+                return Err(tensor_error(&shard.path, &name, "be in one file only", found));
+            }
         }
-        text => text.map_err(|error| file_error(path, error))?,
-    };
-    json5::from_str(text.trim_start_matches('\u{feff}'))
-        .map(Some)
-        .map_err(|error| file_error(path, error))
+    }
+    homes.extend(index.into_iter().map(|(name, file)| (name, by_path[&folder.join(file)])));
+    Ok(homes)
 }

@@ -51,7 +51,7 @@ fn explain(path: &Path, bytes: &[u8], error: &SafeTensorError) -> Error {
     let cut_tensor = || {
         let (length, rest) = bytes.split_first_chunk::<LENGTH_BYTES>()?;
         let (header, data) = rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)?;
-        let header: Metadata = json5::from_str(str::from_utf8(header).ok()?).ok()?;
+        let header: Metadata = serde_json::from_slice(header).ok()?;
         header.offset_keys().into_iter().find_map(|name| {
             let missing =
                 header.info(&name)?.data_offsets.1.checked_sub(data.len()).filter(|&n| n > 0)?;

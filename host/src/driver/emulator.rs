@@ -112,6 +112,19 @@ impl Queue for EmulatedQueue {
         Ok(())
     }
 
+    unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
+        let state = lock(&self.device.0);
+        for &address in addresses {
+            // SAFETY: as for `write`.
+            unsafe { state.pointer(address, bytes)?.write_bytes(0, bytes) };
+        }
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn zero_fresh(&self, _: u64, _: usize) -> Result<()> {
         // An anonymous mapping starts as zeros.
         Ok(())

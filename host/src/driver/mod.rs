@@ -20,10 +20,10 @@ pub trait Driver: Send + Sync {
     /// Memory that is aligned to at least 256 bytes.
     fn allocate(&self, bytes: usize) -> Result<u64>;
 
-    /// Frees an allocation, after the work that is already enqueued.
+    /// Frees an allocation.
     ///
     /// # Safety
-    /// The address must come from [`Self::allocate`] and not be used again.
+    /// The address must come from [`Self::allocate`] and no work may still use it.
     unsafe fn free(&self, address: u64);
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
@@ -45,8 +45,17 @@ pub trait Queue: Send + Sync {
     /// Fills each run of `data` from its address, and waits.
     unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()>;
 
+    /// Zeroes `bytes` at each address, and waits.
+    unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()>;
+
     /// Zeroes fresh memory, and waits.
-    unsafe fn zero_fresh(&self, address: u64, bytes: usize) -> Result<()>;
+    unsafe fn zero_fresh(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.zero(&[address], bytes) }
+    }
+
+    /// Waits for everything enqueued.
+    fn wait(&self) -> Result<()>;
 
     /// Enqueues a kernel. The parameter must also meet that kernel's own contract.
     unsafe fn launch(&self, launch: &Launch) -> Result<()>;

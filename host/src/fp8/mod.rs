@@ -16,4 +16,4 @@ pub use quantize::{QuantFp8, ScaleLayout, Scaling};
 pub use quantized::{Quantized, QuantizedMut, QuantizedTensor};
 
 /// The side of a block of weights that share a scale.
-const BLOCK: usize = ferromamba_kernels::ops::fp8::BLOCK as usize;
+pub(crate) const BLOCK: usize = ferromamba_kernels::ops::fp8::BLOCK as usize;

@@ -5,11 +5,13 @@
 #![allow(missing_docs, reason = "not part of the API")]
 
 mod model;
+mod text;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 pub use model::{Engine, Limits, Model};
+pub use text::{Decoder, Settings, load_tokenizer};
 
 use crate::mixer::{Request, Row};
 use crate::{DType, Stream};
@@ -18,7 +20,7 @@ use crate::{DType, Stream};
 const NGRAMS: [usize; 2] = [4, 2];
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct Options<'a> {
     /// The most new tokens for each prompt.
     pub max_tokens: usize,
     /// The most drafts in a row.
@@ -26,6 +28,8 @@ pub struct Options {
     /// The most prompt tokens in a step.
     pub chunk: usize,
     pub state: DType,
+    /// A continuation ends with any of these.
+    pub end_tokens: &'a [u32],
 }
 
 /// What a run did. Steps that had any prompt tokens count as prefill.
@@ -51,7 +55,7 @@ pub fn generate(
     stream: &Stream,
     model: &Model,
     prompts: &[Vec<u32>],
-    options: Options,
+    options: Options<'_>,
     mut emit: impl FnMut(usize, u32) -> Result<()>,
 ) -> Result<Totals> {
     for (number, prompt) in (1..).zip(prompts) {
@@ -94,7 +98,7 @@ pub fn generate(
             if done >= prompt_len {
                 let drafts = draft(
                     tokens,
-                    options.drafts.min(prompt_len + options.max_tokens - tokens.len() - 1),
+                    options.drafts.min(options.max_tokens - (tokens.len() - prompt_len) - 1),
                 );
                 parts.push((
                     index,
@@ -140,7 +144,7 @@ pub fn generate(
         let has_ended = |Running { prompt, tokens, .. }: &Running| {
             let generated = &tokens[prompts[*prompt].len()..];
             generated.len() == options.max_tokens
-                || generated.last().is_some_and(|last| model.end_tokens.contains(last))
+                || generated.last().is_some_and(|last| options.end_tokens.contains(last))
         };
         for (index, token) in new {
             if !has_ended(&running[index]) {

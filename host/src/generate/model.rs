@@ -1,6 +1,6 @@
 //! A pure Mamba2 language model.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -13,20 +13,12 @@ use crate::norm::RmsNorm;
 use crate::tokens::{Argmax, PickRows};
 use crate::{DType, Graph, Stream, Tensor, View, ViewMut};
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum TokenIds {
-    One(u32),
-    Several(Vec<u32>),
-}
-
 /// What `config.json` says of the model around the mixers.
 #[derive(Deserialize)]
 struct Keys {
     model_type: String,
     vocab_size: Option<usize>,
     tie_word_embeddings: Option<bool>,
-    eos_token_id: Option<TokenIds>,
 }
 
 /// The weights.
@@ -37,7 +29,6 @@ pub struct Model {
     /// One before each mixer, and one before the head.
     pub norms: Vec<Tensor>,
     pub mixers: Vec<Mamba2Mixer>,
-    pub end_tokens: Vec<u32>,
 }
 
 impl Model {
@@ -77,16 +68,26 @@ impl Model {
             .iter()
             .find(|name| checkpoint.contains(name))
             .unwrap_or(&names[0]);
+        if is_tied && checkpoint.contains(&names[2]) {
+            let are_equal = checkpoint.are_equal(embeddings, &names[2])?;
+            ensure!(
+                are_equal,
+                "`tie_word_embeddings` is on, but `{}` differs from `{embeddings}`",
+                names[2]
+            );
+        }
+        let used: HashSet<_> =
+            norms.iter().chain([embeddings, &names[2]]).map(String::as_str).collect();
+        let is_mixers = |name: &str| {
+            let layer = name.strip_prefix(trunk)?.strip_prefix("layers.")?.split_once(".mixer.")?.0;
+            layers.binary_search(&layer.parse().ok()?).ok()
+        };
+        checkpoint.check_all_used("", |name| used.contains(name) || is_mixers(name).is_some())?;
         Ok(Self {
             embeddings: load(embeddings, &shape)?,
             head: (!is_tied).then(|| load(&names[2], &shape)).transpose()?,
             norms: norms.iter().map(|name| load(name, &shape[1..])).collect::<Result<_, _>>()?,
             mixers,
-            end_tokens: match keys.eos_token_id {
-                Some(TokenIds::One(id)) => vec![id],
-                Some(TokenIds::Several(ids)) => ids,
-                None => Vec::new(),
-            },
         })
     }
 
@@ -180,12 +181,7 @@ impl<'a> Engine<'a> {
 
         let mut indices = vec![-1; 3 * self.limits.step_tokens];
         let (ids, positions) = indices.split_at_mut(self.limits.step_tokens);
-        for (row, tokens) in rows.iter().zip(&step.rows) {
-            ids[tokens.clone()]
-                .iter_mut()
-                .zip(row.tokens)
-                .for_each(|(id, &token)| *id = token as i32);
-        }
+        ids.iter_mut().zip(&step.tokens).for_each(|(id, &token)| *id = token as i32);
         let wanted = step
             .rows
             .iter()

@@ -122,11 +122,12 @@ impl ConvCase {
         pool
     }
 
-    /// `(row, its length, its slot)` for the rows that are not padding.
+    /// `(row, its length, its slot)` for the rows that are neither padding nor idle.
     pub fn live_rows(&self) -> impl Iterator<Item = (usize, usize, i32)> {
         let rows = self.cu_seqlens.windows(2).zip(&self.state_indices).enumerate();
         rows.filter(|(_, (_, slot))| **slot >= 0)
             .map(|(row, (bounds, &slot))| (row, (bounds[1] - bounds[0]) as usize, slot))
+            .filter(|&(row, len, _)| len > 0 || self.has_initial_states[row] != 0)
     }
 
     /// Holds every `stride`-th token of each row to the definition in f64, and any others to zero.

@@ -182,7 +182,7 @@ pub fn check_mixer_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measured
         [params.num_heads, params.head_dim, params.state_size],
         params.n_groups,
     );
-    // The format's layer is that of `transformers`, which has one norm over all channels.
+    // The format's layer has one norm over all channels.
     (config.conv_width, config.epsilon, config.norm_groups) =
         (params.conv_kernel, params.layer_norm_epsilon, 1);
     config.check()?;
@@ -330,7 +330,6 @@ pub fn random_model(
         mixers: (0..layers)
             .map(|layer| random_mixer(stream, config, fp8, layer as u64))
             .collect::<Result<_, _>>()?,
-        end_tokens: Vec::new(),
     })
 }
 
@@ -347,12 +346,17 @@ pub fn time_kernels(
     let mut names = Vec::new();
     with_plan(0, &mut |plan| {
         names = plan.kernels().map(String::from).collect();
-        plan.launch()
+        launch_again(plan)
     })?;
     let mut time = |index| {
         super::timing::time_rotation(stream, sets, usize::MAX, |set| {
-            with_plan(set, &mut |plan| plan.launch_one(index))
+            with_plan(set, &mut |plan| plan.launch_some(index..index + 1))
         })
     };
     names.into_iter().enumerate().map(|(index, name)| Ok((name, time(index)?))).collect()
+}
+
+/// Launches a mixer's plan although it may have run in this step, to time it.
+pub fn launch_again(plan: &crate::Plan<'_>) -> crate::Result<()> {
+    plan.launch_some(0..plan.kernels().count())
 }

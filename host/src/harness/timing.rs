@@ -37,7 +37,7 @@ pub fn time_rotation(
         false => (GRAPH_BYTES.div_ceil(bytes).min(GRAPH_LAUNCHES).next_multiple_of(sets), REPLAYS),
     };
     let graph = stream.capture(|| (0..launches).try_for_each(|call| launch(call % sets)))?;
-    Ok(median_replay(stream, &graph, replays)?.as_secs_f64() * 1e6 / launches as f64)
+    Ok(median_replay(&graph, replays)?.as_secs_f64() * 1e6 / launches as f64)
 }
 
 /// As [`set_count`], by the FP8 peers' method, which counts only the inputs.
@@ -59,14 +59,14 @@ pub fn time_sustained(
     }
     let launches = SUSTAINED_LAUNCHES.next_multiple_of(sets);
     let graph = stream.capture(|| (0..launches).try_for_each(|call| launch(call % sets)))?;
-    let replays = PHASE.div_duration_f64(median_replay(stream, &graph, 1)?).ceil() as usize;
+    let replays = PHASE.div_duration_f64(median_replay(&graph, 1)?).ceil() as usize;
     (1..replays).try_for_each(|_| graph.replay())?;
-    Ok(median_replay(stream, &graph, replays.max(MIN_SUSTAINED_REPLAYS))?.as_secs_f64() * 1e6
+    Ok(median_replay(&graph, replays.max(MIN_SUSTAINED_REPLAYS))?.as_secs_f64() * 1e6
         / launches as f64)
 }
 
-fn median_replay(stream: &Stream, graph: &Graph, replays: usize) -> Result<Duration> {
-    let mut times = stream.idle_queue("time")?.time(replays, &|| graph.replay())?;
+fn median_replay(graph: &Graph, replays: usize) -> Result<Duration> {
+    let mut times = graph.time(replays)?;
     times.sort();
     Ok(times[times.len() / 2])
 }

@@ -1,9 +1,9 @@
-//! What a mixer is, apart from its weights.
+//! What a mixer is, apart from its weights, and how a batcher serves a stack of them.
 
-use crate::Result;
 use crate::cache::{CacheConfig, ConvConfig, ReplayConfig};
 use crate::error::require;
 use crate::plan::MAX_COUNT;
+use crate::{Error, Result};
 
 /// A mixer's sizes and options.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +26,8 @@ pub struct MixerConfig {
     pub prefill_dt_limit: [f32; 2],
     /// Bounds on the step size in decode rows.
     pub decode_dt_limit: [f32; 2],
-    /// Whether a row's bits must not depend on the rest of the batch.
+    /// Whether a row's bits must not depend on the rest of the batch. With f32 states, they then do
+    /// not depend on which prefixes are cached either.
     pub batch_invariant: bool,
 }
 
@@ -70,6 +71,32 @@ impl MixerConfig {
         self.inner().saturating_add(self.conv_channels()).saturating_add(self.state_shape[0])
     }
 
+    /// Checks that a stack of mixers can share `cache`, and gives the most tokens in a decode row.
+    pub(super) fn check_stack(stack: &[&Self], cache: &CacheConfig) -> Result<usize> {
+        let layers = cache.layers;
+        require!(
+            stack.len() == layers,
+            "mixers",
+            stack.len(),
+            "number the cache's {layers} layers"
+        );
+        let sizes =
+            |mixer: &Self| (mixer.hidden, mixer.state_shape, mixer.groups, mixer.conv_width);
+        let first = sizes(stack[0]);
+        for other in stack.iter().map(|mixer| sizes(mixer)) {
+            require!(other == first, "mixers", other, "all have the sizes {first:?}");
+        }
+        let fits = |ring: &&ReplayConfig| {
+            let CacheConfig { state_shape, replay, conv, .. } =
+                stack[0].cache_config(1, 1, ring.max_tokens);
+            let replay = replay.map(|expected| expected.window(ring.window));
+            (cache.state_shape, &cache.replay, &cache.conv) == (state_shape, &replay, &conv)
+        };
+        let rule = "have the states, rings and conv states of `MixerConfig::cache_config`";
+        let ring = cache.replay.as_ref().filter(fits);
+        ring.map(|ring| ring.max_tokens).ok_or_else(|| Error::invalid("cache", rule, cache))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let counts = 1..=MAX_COUNT;
         require!(counts.contains(&self.hidden), "hidden", self.hidden, "be in {counts:?}");
@@ -93,6 +120,46 @@ impl MixerConfig {
         {
             require!(min <= max, argument, limit, "be a minimum and a maximum, in that order");
         }
+        Ok(())
+    }
+}
+
+/// The largest step, and prefix caching.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[must_use]
+pub struct BatcherConfig {
+    /// The most decode rows in a step, and the most prefill rows.
+    pub max_rows: usize,
+    /// The most tokens in a step. A longer prompt goes in several.
+    pub max_tokens: usize,
+    /// Tokens in a block, if prefixes are cached.
+    pub block_size: Option<usize>,
+}
+
+impl BatcherConfig {
+    /// With no prefix caching.
+    pub fn new(max_rows: usize, max_tokens: usize) -> Self {
+        Self { max_rows, max_tokens, block_size: None }
+    }
+
+    /// Keeps the state at each multiple of `tokens` in a slot that no request needs, for later
+    /// requests to start from. It must be at least a decode row's tokens.
+    pub fn block_size(self, tokens: usize) -> Self {
+        Self { block_size: Some(tokens), ..self }
+    }
+
+    pub(super) fn check(&self, row_tokens: usize) -> Result<()> {
+        let (&Self { max_rows, max_tokens, block_size }, counts) = (self, 1..=MAX_COUNT);
+        require!(counts.contains(&max_rows), "max_rows", max_rows, "be in {counts:?}");
+        require!(counts.contains(&max_tokens), "max_tokens", max_tokens, "be in {counts:?}");
+        let holds_a_row = block_size.is_none_or(|size| size >= row_tokens);
+        require!(
+            holds_a_row,
+            "block_size",
+            block_size,
+            "be at least a decode row's {row_tokens} tokens"
+        );
         Ok(())
     }
 }

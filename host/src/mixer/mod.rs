@@ -7,18 +7,25 @@
 //! ```
 //!
 //! A [`Batcher`] turns plain requests into steps. For each: [`Batcher::begin`], every layer's
-//! [`Mamba2Mixer::plan`], sampling, and [`Batcher::finish`].
+//! [`Mamba2Mixer::plan`], sampling, and [`Batcher::finish`], or else [`Batcher::abort`].
 
 mod batcher;
 mod config;
+#[cfg(feature = "checkpoint")]
+mod fingerprint;
 mod prefixes;
+mod progress;
 mod projection;
+mod request;
 mod step;
 
-pub use batcher::{Batcher, BatcherConfig, Request, Row};
-pub use config::MixerConfig;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use batcher::Batcher;
+pub use config::{BatcherConfig, MixerConfig};
 pub use projection::Projection;
 use projection::Projector;
+pub use request::{Request, Row};
 pub use step::{Step, StepShape};
 
 use crate::cache::LayerMut;
@@ -54,6 +61,10 @@ pub struct MixerWeights {
 /// One Mamba2 layer with its weights. Activations are bf16, and decode is by ReplaySSM.
 #[derive(Debug)]
 pub struct Mamba2Mixer {
+    /// No other mixer has it.
+    id: u64,
+    #[cfg(feature = "checkpoint")]
+    fingerprint: std::sync::OnceLock<blake3::Hash>,
     config: MixerConfig,
     in_proj: Projector,
     conv_weight: Tensor,
@@ -113,7 +124,21 @@ impl Mamba2Mixer {
             [config.hidden, inner],
             config.batch_invariant,
         )?;
-        Ok(Self { config, in_proj, conv_weight, conv_bias, a, d, dt_bias, norm_weight, out_proj })
+        static MIXERS: AtomicU64 = AtomicU64::new(0);
+        Ok(Self {
+            id: MIXERS.fetch_add(1, Ordering::Relaxed),
+            #[cfg(feature = "checkpoint")]
+            fingerprint: Default::default(),
+            config,
+            in_proj,
+            conv_weight,
+            conv_bias,
+            a,
+            d,
+            dt_bias,
+            norm_weight,
+            out_proj,
+        })
     }
 
     /// What it was made with.
@@ -121,7 +146,8 @@ impl Mamba2Mixer {
         &self.config
     }
 
-    /// Plans this layer's part of the step that `batcher` has begun, as the cache's layer `layer`.
+    /// Plans this layer's part of the step that `batcher` has begun, on the batcher's stream. `layer` is
+    /// this mixer's place among those that the batcher was made with. It can run once in each step.
     /// `x` and `out` are `[step's tokens, hidden]`. Rows of `out` that no request has are unspecified.
     ///
     /// A graph that captures the launch serves every later step of the same [`StepShape`].
@@ -134,7 +160,7 @@ impl Mamba2Mixer {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         let (config, batcher) = (&self.config, &*batcher);
-        let (step, buffers) = batcher.current(config)?;
+        let (step, buffers, turn) = batcher.current(self, layer, stream)?;
         let (layer, shape) = (batcher.cache().layer(layer)?, step.shape);
         let expected = [shape.tokens(), config.hidden];
         for (argument, view) in [("x", x), ("out", out.view())] {
@@ -152,8 +178,12 @@ impl Mamba2Mixer {
             bias: self.conv_bias.as_ref().map(Tensor::view),
             silu: true,
         };
-        let mut plan =
-            self.in_proj.plan(x, write(buffers.projected), write(buffers.workspace), stream)?;
+        let mut plan = turn.then(self.in_proj.plan(
+            x,
+            write(buffers.projected),
+            write(buffers.workspace),
+            stream,
+        )?);
 
         if shape.decode_rows > 0 {
             let Region { xbc, convolved, inputs, scanned } =
@@ -185,7 +215,10 @@ impl Mamba2Mixer {
                 ConvPrefill::new(xbc, filter, step.prefill, LayerMut(layer), write(convolved));
             let scan = Prefill::new(inputs, step.prefill, LayerMut(layer), write(scanned));
             let conv = conv.has_initial_states(step.continues).snapshots(step.snapshots);
-            let scan = scan.has_initial_states(step.continues).snapshots(step.snapshots);
+            let scan = scan
+                .has_initial_states(step.continues)
+                .snapshots(step.snapshots)
+                .cuts_at_padding(config.batch_invariant);
             let scan = scan
                 .d(self.d.view())
                 .dt_bias(self.dt_bias.view())

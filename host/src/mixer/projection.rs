@@ -48,6 +48,18 @@ impl Projector {
         })
     }
 
+    #[cfg(feature = "checkpoint")]
+    pub fn tensors(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Dense { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Self::Fp8(params, _) => {
+                let optional = [&params.bias, &params.input_scale, &params.input_scale_ub];
+                let weight = [&params.weight.codes, &params.weight.scales];
+                weight.into_iter().chain(optional.into_iter().flatten()).collect()
+            }
+        }
+    }
+
     /// Room for the input of `tokens` rows, quantised or not.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
         match self {

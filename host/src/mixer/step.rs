@@ -65,14 +65,17 @@ impl StepShape {
     }
 }
 
-/// Where a step's rows are in its activations.
+/// Where a step's rows are in its activations, which is not the order that they were given in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use = "the step says in which order its tokens must be embedded"]
 pub struct Step {
     /// Its shape.
     pub shape: StepShape,
     /// The tokens of each row, in the order that they were given.
     pub rows: Vec<Range<usize>>,
+    /// The token that each row of the activations is for, or 0 if it is padding.
+    pub tokens: Vec<u32>,
 }
 
 /// A step's columns of i32.
@@ -95,19 +98,15 @@ pub(super) struct Tables([Vec<i32>; TABLES]);
 const TABLES: usize = 8;
 
 impl Tables {
-    pub fn push(&mut self, table: Table, value: usize) {
-        self.0[table as usize].push(value as i32);
+    pub fn push(&mut self, table: Table, value: i32) {
+        self.0[table as usize].push(value);
     }
 
-    /// Ends a row of a table of bounds, `len` after the last.
-    pub fn push_run(&mut self, table: Table, len: usize) -> Range<usize> {
-        let start = self.end(table);
-        self.push(table, start + len);
-        start..start + len
-    }
-
-    pub fn end(&self, table: Table) -> usize {
-        self.0[table as usize].last().map_or(0, |&end| end as usize)
+    /// Ends a row of a table of bounds, `len` after the last. Gives its start.
+    pub fn push_run(&mut self, table: Table, len: usize) -> usize {
+        let start = self.0[table as usize].last().map_or(0, |&end| end as usize);
+        self.push(table, (start + len) as i32);
+        start
     }
 
     /// One table as `len` values, whose extra rows are padding.
@@ -180,7 +179,7 @@ impl Buffers {
     }
 
     /// The most snapshots that a step can have.
-    pub fn table_len(&self) -> usize {
+    fn table_len(&self) -> usize {
         self.tables.view().shape()[1] - 1
     }
 

@@ -4,27 +4,27 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::schedule::Packing;
 use ferromamba_kernels::ops::ssd::decode::{
-    Form, LANE_ROWS, MAX_TOKENS, SLABS, STRIP, Step, WARPS, plain,
+    Form, LANE_ROWS, MAX_TOKENS, PASS_TOKENS, SLABS, STRIP, Step, WARPS, plain,
 };
 use ferromamba_kernels::ops::ssd::{Problem, Sizes};
 use ferromamba_kernels::ops::state::dither::Key;
 
 use super::options::{Recurrence, recurrence_options};
-use super::{Inputs, Records, by_dstate, is_tuned_shape, warp_grid};
+use super::{Inputs, Records, by_dstate, is_bf16, is_tuned_shape, warp_grid};
 use crate::cache::{Layer, LayerMut};
 use crate::driver::Launch;
 use crate::error::require;
 use crate::packing::{Rows, decode_options};
-use crate::plan::{FLOATS, INDICES, Planner, Verdict, decline_unless, needs_aligned_rows};
+use crate::plan::{FLOATS, INDICES, Planner, Verdict, needs_aligned_rows};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
 
 /// How many warps of the tuned kernels an SM holds.
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
-/// Runs the [recurrence](super) for 1 to 8 tokens of each row, from its slot, in one launch.
+/// Runs the [recurrence](super) for 1 to 16 tokens of each row, from its slot.
 ///
-/// `state_indices` is `[batch]`, i32 or i64, and `out` has the shape and type of `x`. Each row has
-/// one token, unless [`tokens`](Self::tokens) says otherwise. A row with no tokens does nothing.
+/// `state_indices` is `[batch]`, i32 or i64, and `out` has the shape of `x`, and its type or f32.
+/// Each row has one token, unless [`tokens`](Self::tokens) says otherwise. A row with no tokens does nothing.
 ///
 /// A row whose bounds or slots are out of range is skipped: it changes nothing, and the next
 /// synchronisation reports [`Error::SkippedRow`](crate::Error::SkippedRow).
@@ -55,7 +55,7 @@ impl<'a> Decode<'a> {
 
     /// ReplaySSM's step, for a cache with a [ring](crate::cache::ReplayConfig). It reads the
     /// checkpoint, and stores it only if the tokens would overfill the window. They are left
-    /// *pending* until [`Accept`](super::Accept), and the next step drops any that still are.
+    /// *pending* until [`Accept`](super::Accept). A row whose slot still has some is skipped.
     pub fn replay(
         inputs: Inputs<'a>,
         state_indices: View<'a>,
@@ -118,8 +118,10 @@ impl<'a> Decode<'a> {
         let (Sizes { heads, headdim, .. }, rows) =
             (step.problem.sizes, step.problem.packing.rows());
         let multiprocessors = stream.device().info().multiprocessors;
-        let launch = match planner.choose(self.recurrence.tier, || hopper_accepts(&step))? {
-            Tier::General => Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step),
+        let mut launches = match planner.choose(self.recurrence.tier, || hopper_accepts(&step))? {
+            Tier::General => {
+                vec![Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step)]
+            }
             Tier::Tuned => {
                 let warps = if self.form == Form::Plain {
                     step.warp_rows = warp_rows(&step, multiprocessors);
@@ -131,12 +133,21 @@ impl<'a> Decode<'a> {
                     strips * if step.splits_strips { SLABS as u32 } else { 1 }
                 };
                 step.early_blocks = early_blocks(&step, warps);
-                Launch::new(hopper_kernel(&step), warp_grid(&[rows, heads, warps])?, step).early()
+                let blocks = warp_grid(&[rows, heads, warps])?;
+                let pass_tokens = if self.form == Form::Plain { MAX_TOKENS } else { PASS_TOKENS };
+                let pass = |first_token| {
+                    Launch::new(hopper_kernel(&step), blocks, Step { first_token, ..step }).early()
+                };
+                (0..step.problem.packing.max_tokens)
+                    .step_by(pass_tokens as usize)
+                    .map(pass)
+                    .collect()
             }
         };
+        launches.extend(next_dither);
         // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted
         // the call. `out`, and the layer or the records, are borrowed mutably.
-        Ok(unsafe { planner.finish([launch].into_iter().chain(next_dither).collect()) })
+        Ok(unsafe { planner.finish(launches) })
     }
 
     /// The most tokens that this form has room for in a row.
@@ -213,6 +224,7 @@ impl<'a> Decode<'a> {
             accepts_all: self.accept_all,
             warp_rows: 0,
             splits_strips: false,
+            first_token: 0,
             early_blocks: 0,
         };
         Ok((step, next_dither))
@@ -227,7 +239,7 @@ fn hopper_accepts(step: &Step) -> Verdict {
         return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8));
     }
     is_tuned_shape(&step.problem.sizes, LANE_ROWS)?;
-    decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
+    is_bf16(&step.problem)?;
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
     arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))
 }

@@ -1,11 +1,12 @@
 //! What materialize and commit share: folding entries into the states of all layers.
 
 use ferromamba_kernels::abi::{Array, Pages};
-use ferromamba_kernels::entry::{self, COMMIT_GENERAL, CONV_COMMIT, Kernel};
+use ferromamba_kernels::entry::{self, COMMIT_GENERAL, CONV_COMMIT, Kernel, SETTLE};
 use ferromamba_kernels::ops::conv;
 use ferromamba_kernels::ops::ssd::Sizes;
-use ferromamba_kernels::ops::ssd::decode::commit::{Params, Rows};
-use ferromamba_kernels::ops::ssd::decode::{LANE_ROWS, STRIP};
+use ferromamba_kernels::ops::ssd::decode::commit::Params;
+use ferromamba_kernels::ops::ssd::decode::moves::{Rows, SettleParams};
+use ferromamba_kernels::ops::ssd::decode::{LANE_ROWS, STRIP, THREADS};
 
 use super::{Blocks, Records, by_dstate, is_tuned_shape, warp_grid};
 use crate::cache::{ReplayConfig, StateCache};
@@ -133,11 +134,20 @@ impl<'a> Fold<'a> {
             }
             Tier::General => Launch::new(&COMMIT_GENERAL, blocks(1)?, params),
         };
-        // The conv states go first, because the fold moves the cursors.
-        let launches = self.move_conv_states(rows)?.into_iter().chain([fold]).chain(next_dither);
+        let launches = self
+            .move_conv_states(rows)?
+            .into_iter()
+            .chain([fold, settle(rows, true)?])
+            .chain(next_dither);
         // SAFETY: the arrays were checked, the tuned kernel has accepted, and the caller's promise.
         Ok(unsafe { planner.finish(launches.collect()) })
     }
+}
+
+/// The launch that moves the cursors, after all those that read them.
+pub fn settle(rows: Rows, are_folded: bool) -> Result<Launch> {
+    let blocks = grid("state_indices", &[rows.batch, rows.layer_count])?.div_ceil(THREADS);
+    Ok(Launch::new(&SETTLE, blocks, SettleParams { rows, are_folded }))
 }
 
 fn hopper_kernel(params: &Params) -> &'static Kernel<Params> {

@@ -6,11 +6,11 @@ use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, MAX_SORTED_ROWS, Par
 use ferromamba_kernels::ops::ssd::{Problem, Sizes, general};
 use ferromamba_kernels::tile::ragged;
 
-use super::{by_dstate, is_tuned_shape};
+use super::{by_dstate, is_bf16, is_tuned_shape};
 use crate::driver::Launch;
 use crate::error::require;
 use crate::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
-use crate::{DType, Device, Result};
+use crate::{Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
 const SILENT_COST: f64 = 0.45;
@@ -20,7 +20,7 @@ const SPLITS: [[u32; 3]; 5] = [[4, 1, 4], [3, 1, 4], [2, 1, 4], [2, 2, 20], [2, 
 
 pub fn hopper_accepts(problem: &Problem) -> Verdict {
     is_tuned_shape(&problem.sizes, hopper::WARP_ROWS)?;
-    decline_unless!(problem.x.dtype == DType::BF16, "it takes bf16, not {}", problem.x.dtype);
+    is_bf16(problem)?;
     decline_unless!(problem.packing.tokens > 0, "TMA cannot address a tensor of no tokens");
     let Problem { x, b, c, z, out, .. } = problem;
     for (argument, array) in [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)] {

@@ -26,14 +26,14 @@ mod replay;
 
 pub use coordinator::{Coordinator, Mamba2Group, Mamba2Step, Recoverable, RequestTables, Sampled};
 pub use decode::Decode;
-use ferromamba_kernels::ops::ssd::Sizes;
 use ferromamba_kernels::ops::ssd::decode::WARPS;
+use ferromamba_kernels::ops::ssd::{Problem, Sizes};
 pub use prefill::{Prefill, Snapshots};
 pub use recover::{Align, Blocks, Commit, Records, VerifiedRows};
 pub use replay::{Accept, Materialize};
 
 use crate::plan::{Verdict, decline_unless, grid};
-use crate::{Result, View};
+use crate::{DType, Result, View};
 
 const TUNED_DSTATES: [u32; 3] = [64, 128, 256];
 
@@ -79,6 +79,12 @@ fn is_tuned_shape(&Sizes { headdim, dstate, .. }: &Sizes, rows: u32) -> Verdict 
         headdim.is_multiple_of(rows),
         "it takes a headdim that is a multiple of {rows}, not {headdim}"
     );
+    Ok(())
+}
+
+fn is_bf16(Problem { x, out, .. }: &Problem) -> Verdict {
+    decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
+    decline_unless!(out.dtype == DType::BF16, "it gives bf16, not {}", out.dtype);
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use crate::cache::{Layer, ReplayConfig};
 use crate::error::require;
 use crate::packing::Rows;
 use crate::plan::{ACTIVATIONS, FLOATS, Planner, extents};
-use crate::{Result, Tier, View};
+use crate::{DType, Error, Result, Tier, View};
 
 /// One layer's recurrence over some rows.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,7 @@ pub struct Recurrence<'a> {
     pub d: Option<View<'a>>,
     pub z: Option<View<'a>>,
     pub dt_bias: Option<View<'a>>,
-    pub dt_softplus: bool,
+    pub dt_softplus: Option<bool>,
     pub dt_limit: [f32; 2],
     pub tier: Option<Tier>,
 }
@@ -46,10 +46,10 @@ macro_rules! recurrence_options {
             self
         }
 
-        /// Whether the step size goes through softplus, as it does in every Mamba2 model. Off by
-        /// default, as in vLLM.
+        /// Whether the step size goes through softplus, as it does in every Mamba2 model. It must
+        /// be given.
         pub fn dt_softplus(mut self, dt_softplus: bool) -> Self {
-            self.recurrence.dt_softplus = dt_softplus;
+            self.recurrence.dt_softplus = Some(dt_softplus);
             self
         }
 
@@ -79,7 +79,7 @@ impl<'a> Recurrence<'a> {
             d: None,
             z: None,
             dt_bias: None,
-            dt_softplus: false,
+            dt_softplus: None,
             dt_limit: [0.0, f32::INFINITY],
             tier: None,
         }
@@ -142,7 +142,7 @@ impl<'a> Recurrence<'a> {
         Ok(Problem {
             x: planner.array("x", x, by_head, ACTIVATIONS)?,
             z: planner.optional("z", self.z, by_head, like_x)?,
-            out: planner.array("out", self.out, by_head, like_x)?,
+            out: planner.array("out", self.out, by_head, &[x.dtype(), DType::F32])?,
             b: planner.array("b", b, by_group, like_x)?,
             c: planner.array("c", c, by_group, like_x)?,
             dt: planner.array("dt", dt, [tokens, heads], FLOATS)?,
@@ -153,7 +153,13 @@ impl<'a> Recurrence<'a> {
             pool: self.layer.bind(planner)?,
             sizes,
             dt_limit: self.dt_limit,
-            softplus: self.dt_softplus,
+            softplus: self.dt_softplus.ok_or_else(|| {
+                Error::invalid(
+                    "dt_softplus",
+                    "be given: true for every Mamba2 model",
+                    format_args!("none"),
+                )
+            })?,
         })
     }
 }

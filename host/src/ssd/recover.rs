@@ -2,7 +2,7 @@
 
 use ferromamba_kernels::abi::{Array, Pages};
 use ferromamba_kernels::entry::ALIGN;
-use ferromamba_kernels::ops::ssd::decode::{THREADS, cursors::AlignParams};
+use ferromamba_kernels::ops::ssd::decode::{THREADS, align::AlignParams};
 
 use super::fold::Fold;
 use crate::cache::pages::PageStore;
@@ -143,7 +143,8 @@ impl<'a> VerifiedRows<'a> {
 }
 
 /// Advances each verified row's state by its accepted tokens, in every layer, and its conv state
-/// too. Running it twice advances them twice: a [`Coordinator`](super::Coordinator) rules that out.
+/// too. It uses the records up. A row is skipped and reported if its records were committed before, or
+/// verified from another slot, or if the slot has been written since.
 ///
 /// A count of 0 or less writes nothing, and one above the row's length commits all of it.
 #[derive(Debug)]

@@ -1,12 +1,8 @@
 //! What follows ReplaySSM's steps, for all layers at once.
 
-use ferromamba_kernels::entry::ACCEPT;
-use ferromamba_kernels::ops::ssd::decode::{THREADS, cursors::AcceptParams};
-
-use super::fold::Fold;
+use super::fold::{Fold, settle};
 use crate::cache::{ReplayConfig, StateCache};
-use crate::driver::Launch;
-use crate::plan::{INDICES, Planner, extents, grid};
+use crate::plan::Planner;
 use crate::{Error, Plan, Result, Stream, Tier, View};
 
 fn ring_of<'a>(cache: &'a StateCache<'_>) -> Result<&'a ReplayConfig> {
@@ -18,6 +14,7 @@ fn ring_of<'a>(cache: &'a StateCache<'_>) -> Result<&'a ReplayConfig> {
 /// cursors. A conv state moves on with them.
 ///
 /// A count of 0 or less keeps nothing of the step, and one above the row's length keeps all of it.
+/// If the step's conv was not speculative, a row that keeps less than all is skipped and reported.
 #[derive(Debug)]
 #[must_use]
 pub struct Accept<'a> {
@@ -35,24 +32,12 @@ impl<'a> Accept<'a> {
     /// Checks the call.
     pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
         let mut planner = Planner::new(stream);
-        let [batch] = extents("state_indices", &self.state_indices, ["batch"])?;
         let fold = Fold {
             counts: Some(self.counts),
             ..Fold::new(self.cache, ring_of(self.cache)?, self.state_indices)
         };
         let rows = fold.bind(&mut planner)?;
-        let params = AcceptParams {
-            pool: rows.pool,
-            slots: rows.sources,
-            counts: planner.array("counts", self.counts, [batch], INDICES)?,
-            status: rows.status,
-            batch,
-            layers: rows.layer_count,
-        };
-        let blocks = grid("state_indices", &[batch, params.layers])?.div_ceil(THREADS);
-        // The conv states go first, while the cursors still say how many tokens are pending.
-        let launches =
-            fold.move_conv_states(rows)?.into_iter().chain([Launch::new(&ACCEPT, blocks, params)]);
+        let launches = fold.move_conv_states(rows)?.into_iter().chain([settle(rows, false)?]);
         // SAFETY: the arrays were checked, and the cache, which has rings, is borrowed mutably.
         Ok(unsafe { planner.finish(launches.collect()) })
     }

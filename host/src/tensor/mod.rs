@@ -1,17 +1,18 @@
 //! Device memory with a shape: owned, or borrowed through a view.
 
+mod e4m3;
 mod layout;
 mod view;
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use float8::F8E4M3;
+pub use e4m3::F8E4M3;
 use half::{bf16, f16};
 pub(crate) use layout::Layout;
 pub use view::{View, ViewMut};
 
-use crate::device::Allocation;
+use crate::memory::Allocation;
 use crate::{DType, Result, Stream};
 
 /// A Rust type that is one of the [`DType`]s.

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Element, Layout};
-use crate::device::Allocation;
 use crate::error::require;
+use crate::memory::Allocation;
 use crate::{DType, Error, Result, Stream};
 
 /// A tensor to read. Strides count elements.
@@ -42,7 +42,7 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn whole(memory: &'a Arc<Allocation>, layout: Layout) -> Self {
-        Self { address: memory.address, layout, owner: Some(memory) }
+        Self { address: memory.block.address, layout, owner: Some(memory) }
     }
 
     /// The device address of the first element.
@@ -125,7 +125,7 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn check_device(&self, argument: &'static str, stream: &Stream) -> Result<()> {
-        let is_local = self.owner.is_none_or(|owner| owner.device.is(stream.device()));
+        let is_local = self.owner.is_none_or(|owner| owner.block.device.is(stream.device()));
         let value = format_args!("memory of another `Device`");
         require!(is_local, argument, value, "be on the stream's device");
         Ok(())

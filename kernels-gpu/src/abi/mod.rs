@@ -1,12 +1,14 @@
 //! The types that cross from the host to a kernel. Each op's own parameters are in its module.
 
 mod dtype;
+mod header;
 mod pool;
 mod status;
 mod tensor_map;
 
 pub use dtype::DType;
-pub use pool::{Cursor, Lookup, Pages, Pool};
+pub use header::{Cursor, Header, Mark, Marked};
+pub use pool::{Lookup, Pages, Pool};
 pub use status::{Fault, Status};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 

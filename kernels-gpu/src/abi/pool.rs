@@ -1,8 +1,6 @@
 //! One layer of a state cache, as kernels see it.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::Array;
+use super::{Array, Fault};
 use crate::isa::memory;
 
 /// One layer of a state cache: dense states, a fixed distance apart.
@@ -32,6 +30,14 @@ pub enum Lookup {
     OutOfRange,
 }
 
+impl Lookup {
+    /// The slot, if it is one.
+    #[inline(always)]
+    pub fn slot(self) -> Option<u32> {
+        if let Self::Slot(slot) = self { Some(slot) } else { None }
+    }
+}
+
 impl Pool {
     /// Classifies a slot index.
     #[inline(always)]
@@ -44,28 +50,42 @@ impl Pool {
             Lookup::OutOfRange
         }
     }
+
+    /// Why a slot's checkpoint is not its whole state, if it is not.
+    ///
+    /// # Safety
+    /// The slot must exist.
+    #[inline(always)]
+    unsafe fn unfolded(&self, slot: u32) -> Option<Fault> {
+        // SAFETY: the caller's promise.
+        match (self.pages.ring_rows > 0).then(|| unsafe { self.pages.cursor(slot) }) {
+            Some(cursor) if cursor.pending > 0 => Some(Fault::NotAccepted),
+            Some(cursor) if cursor.live > 0 => Some(Fault::RingNotFolded),
+            _ => None,
+        }
+    }
+
+    /// The slot whose whole state a row reads, if it is not padding. Otherwise, the fault.
+    ///
+    /// # Safety
+    /// The pool must be live.
+    #[inline(always)]
+    pub unsafe fn whole_state(&self, index: i64) -> Result<Option<u32>, Fault> {
+        match self.lookup(index) {
+            // SAFETY: the caller's promise, and the slot is in range.
+            Lookup::Slot(slot) => unsafe { self.unfolded(slot) }.map_or(Ok(Some(slot)), Err),
+            Lookup::Padding => Ok(None),
+            Lookup::OutOfRange => Err(Fault::SlotOutOfRange),
+        }
+    }
 }
 
-/// Where a ring's entries are.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Cursor {
-    /// The ring row of the oldest entry.
-    pub start: u32,
-    /// Entries that are part of the state.
-    pub live: u32,
-    /// Entries after those, from the last step, that have not been accepted or rejected.
-    pub pending: u32,
-    /// Warps of the running kernel that have read this. It is 0 between kernels.
-    pub readers: u32,
-}
-
-/// For each slot, or each row of a verified step, a *page*: a [`Cursor`], then an 8-bit state's
-/// scales, then a ring of recent tokens. Each part is dense and aligned to 16 bytes.
+/// For each slot, or each row of a verified step, a *page*: a [`Header`](super::Header), and
+/// then any ring of recent tokens, scales and conv state. Each part is dense and aligned to 16 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pages {
-    /// This layer's first page, or 0 if there are none.
+    /// This layer's first page, or 0 for records that were not given.
     pub address: u64,
     /// The distance to the next layer's.
     pub layer_bytes: u64,
@@ -86,7 +106,7 @@ pub struct Pages {
 }
 
 impl Pages {
-    /// The address of a page, and so of its cursor.
+    /// The address of a page, and so of its header.
     #[inline(always)]
     pub fn page(&self, index: u32) -> u64 {
         self.address + u64::from(index) * u64::from(self.page_bytes)
@@ -104,67 +124,14 @@ impl Pages {
         Self { address: self.address + u64::from(layers) * self.layer_bytes, ..self }
     }
 
-    /// Reads a cursor. Rows that wrongly share a slot cannot make it point outside the ring.
-    ///
-    /// # Safety
-    /// The page must exist, and have a ring.
+    /// Has the emulator check that no row of the call writes a slot that another uses.
     #[inline(always)]
-    pub unsafe fn cursor(&self, index: u32) -> Cursor {
-        // SAFETY: the caller's promise.
-        let cursor: Cursor = unsafe { memory::load(self.page(index)) };
-        Cursor { live: cursor.live.min(self.window), ..cursor }
-    }
-
-    /// As [`Self::cursor`], as a hint while a prior kernel may still be moving it.
-    ///
-    /// # Safety
-    /// As for [`Self::cursor`].
-    #[inline(always)]
-    pub unsafe fn likely_cursor(&self, index: u32) -> Cursor {
-        // SAFETY: the caller's promise.
-        let [start, live] = [0, 4].map(|field| unsafe { memory::peek(self.page(index) + field) });
-        Cursor { start, live: live.min(self.window), ..Cursor::default() }
-    }
-
-    /// Moves a cursor, leaving its count of readers alone.
-    ///
-    /// # Safety
-    /// As for [`Self::cursor`].
-    #[inline(always)]
-    pub unsafe fn set_cursor(&self, index: u32, start: u32, live: u32, pending: u32) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            memory::store(self.page(index), [self.wrap(start), live]);
-            memory::store(self.page(index) + 8, pending);
+    pub fn claim(&self, row: u32, read: Option<u32>, written: Option<u32>) {
+        if let Some(slot) = read {
+            memory::claim(self.page(slot), row, false);
         }
-    }
-
-    /// Empties a slot's ring, if it has one: for when its state is replaced.
-    ///
-    /// # Safety
-    /// The slot must exist.
-    #[inline(always)]
-    pub unsafe fn clear_cursor(&self, slot: u32) {
-        if self.ring_rows > 0 {
-            // SAFETY: the caller's promise.
-            unsafe { self.set_cursor(slot, 0, 0, 0) };
+        if let Some(slot) = written {
+            memory::claim(self.page(slot), row, true);
         }
-    }
-
-    /// Counts one of the `readers` warps that read a cursor, after it has, and gives how many came
-    /// before it. The last may then move the cursor.
-    ///
-    /// # Safety
-    /// As for [`Self::cursor`].
-    #[inline(always)]
-    pub unsafe fn count_reader(&self, index: u32, readers: u32) -> u32 {
-        // SAFETY: the caller's promise.
-        unsafe { memory::atomic_count(self.page(index) + 12, readers - 1) }
-    }
-
-    /// A ring row, given one that is less than a lap too far.
-    #[inline(always)]
-    pub fn wrap(&self, row: u32) -> u32 {
-        if row >= self.ring_rows { row - self.ring_rows } else { row }
     }
 }

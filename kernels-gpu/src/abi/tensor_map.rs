@@ -1,7 +1,8 @@
 //! Tensor maps, which tell TMA how to cut boxes out of a tensor.
 
-/// An encoded tensor map. TMA reads it in place, from a kernel's parameters.
-#[repr(C, align(64))]
+/// An encoded tensor map. TMA reads it in place, from a kernel's parameters. CUDA 12 aligns
+/// one to 64 bytes, and CUDA 13 to 128.
+#[repr(C, align(128))]
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap(pub [u64; 16]);
 

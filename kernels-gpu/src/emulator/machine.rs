@@ -11,7 +11,7 @@ use std::{format, panic, thread_local, vec};
 use corosensei::Yielder;
 
 use super::Launch;
-use super::model::{mbarrier, shared, tma, wgmma};
+use super::model::{global, mbarrier, shared, tma, wgmma};
 
 thread_local! {
     pub static MACHINE: RefCell<Option<Machine>> = const { RefCell::new(None) };
@@ -109,6 +109,8 @@ pub struct Machine {
     pub grid_blocks: u32,
     pub block_threads: usize,
     pub allocations: Vec<Range<u64>>,
+    /// They pass from each cluster to the next.
+    pub claims: global::Claims,
     /// The running thread's index in the cluster.
     pub current: usize,
     pub threads: Vec<Thread>,
@@ -118,7 +120,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(launch: &Launch<'_>, first_block: u32) -> Self {
+    pub fn new(launch: &Launch<'_>, first_block: u32, claims: global::Claims) -> Self {
         let threads = (launch.threads * launch.cluster_blocks) as usize;
         let thread = |_| Thread { may_touch_global: !launch.early, ..Thread::default() };
         let block = |_| Block {
@@ -132,6 +134,7 @@ impl Machine {
             grid_blocks: launch.blocks,
             block_threads: launch.threads as usize,
             allocations: launch.allocations.to_vec(),
+            claims,
             current: 0,
             threads: (0..threads).map(thread).collect(),
             warps: (0..threads / 32).map(|_| Warp::default()).collect(),

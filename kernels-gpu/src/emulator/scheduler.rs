@@ -43,8 +43,9 @@ pub unsafe fn run(
     let mut rng = Rng::with_seed(launch.seed);
     let mut firsts: Vec<u32> = (0..launch.blocks).step_by(launch.cluster_blocks as usize).collect();
     rng.shuffle(&mut firsts);
+    let mut claims = Default::default();
     for first_block in firsts {
-        MACHINE.set(Some(Machine::new(launch, first_block)));
+        MACHINE.set(Some(Machine::new(launch, first_block, claims)));
         let spawn = |_| {
             let stack = SPARE_STACKS.with_borrow_mut(Vec::pop);
             let stack = stack.unwrap_or_else(|| DefaultStack::new(STACK_BYTES).expect("a stack"));
@@ -58,7 +59,9 @@ pub unsafe fn run(
         };
         let mut lanes: Vec<Lane> = (0..launch.threads * launch.cluster_blocks).map(spawn).collect();
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| run_cluster(&mut lanes, &mut rng)));
-        let place = MACHINE.take().expect("set above").place();
+        let machine = MACHINE.take().expect("set above");
+        let place = machine.place();
+        claims = machine.claims;
         if let Err(payload) = outcome {
             let Violation(message) =
                 *payload.downcast().unwrap_or_else(|p| panic::resume_unwind(p));

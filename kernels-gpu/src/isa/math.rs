@@ -129,14 +129,17 @@ pub fn floor(x: f32) -> f32 {
 }
 
 /// Picks four of the eight bytes of `low` and `high`: a hex digit of `selector` for each, the lowest
-/// first.
+/// first. A digit of 8 more gives that byte's sign, in every bit.
 #[inline(always)]
 pub fn pick_bytes(low: u32, high: u32, selector: u32) -> u32 {
     instruction!(
         ptx: pure!("prmt.b32 {}, {}, {}, {};", in(reg32) low, in(reg32) high, in(reg32) selector),
         model: {
             let bytes: [u8; 8] = bytemuck::cast([low, high]);
-            u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 15) as usize]))
+            u32::from_le_bytes([0, 4, 8, 12].map(|shift| {
+                let byte = bytes[(selector >> shift & 7) as usize];
+                if selector >> shift & 8 == 0 { byte } else { (byte as i8 >> 7) as u8 }
+            }))
         },
     )
 }

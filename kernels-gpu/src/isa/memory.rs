@@ -268,19 +268,53 @@ pub unsafe fn atomic_max(address: u64, value: u64) {
     )
 }
 
-/// Adds 1 to a `u32` in global memory, or makes it 0 if it is `last`, atomically. Gives its old
-/// value.
+/// Adds to a `u64` in global memory, atomically, and gives its old value.
 ///
 /// # Safety
-/// The address must be writable and aligned to 4.
+/// As for [`atomic_max`].
 #[inline(always)]
-pub unsafe fn atomic_count(address: u64, last: u32) -> u32 {
+pub unsafe fn atomic_add(address: u64, value: u64) -> u64 {
     instruction!(
-        ptx: value!(reg32, "atom.global.inc.u32 {}, [{}], {};", in(reg64) address, in(reg32) last),
+        ptx: value!(
+            reg64, "atom.relaxed.gpu.global.add.u64 {}, [{}], {};", in(reg64) address, in(reg64) value
+        ),
         model: {
-            let old: u32 = global::load(address);
-            global::store(address, if old >= last { 0 } else { old + 1 });
+            let old: u64 = global::load(address);
+            global::store(address, old.wrapping_add(value));
             old
         },
     )
+}
+
+/// Reads a `u64` that other blocks change atomically.
+///
+/// # Safety
+/// As for [`load`].
+#[inline(always)]
+pub unsafe fn atomic_load(address: u64) -> u64 {
+    instruction!(
+        ptx: value!(reg64, "ld.relaxed.gpu.global.b64 {}, [{}];", in(reg64) address),
+        model: global::load(address),
+    )
+}
+
+/// Writes a `u64` that other blocks use atomically.
+///
+/// # Safety
+/// As for [`store`].
+#[inline(always)]
+pub unsafe fn atomic_store(address: u64, value: u64) {
+    instruction!(
+        ptx: effect!("st.relaxed.gpu.global.b64 [{}], {};", in(reg64) address, in(reg64) value),
+        model: global::store(address, value),
+    )
+}
+
+/// Tells the emulator that a row of the batch reads or writes the slot whose page is at `address`.
+/// It is no instruction on a GPU.
+#[inline(always)]
+#[allow(unused_variables, reason = "only the emulator keeps claims")]
+pub fn claim(address: u64, row: u32, writes: bool) {
+    #[cfg(feature = "emulator")]
+    crate::emulator::model::global::claim(address, row, writes);
 }

@@ -36,6 +36,20 @@ pub fn max(value: u32) -> u32 {
     )
 }
 
+/// Whether a condition holds in any lane.
+#[inline(always)]
+pub fn any(condition: bool) -> bool {
+    let holds: u32 = instruction!(
+        ptx: value!(
+            reg32,
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.any.pred p, p, -1; selp.u32 {0}, 1, 0, p; }}",
+            in(reg32) u32::from(condition)
+        ),
+        model: warp::gather("vote", condition.into()).into_iter().fold(0, u32::max),
+    );
+    holds != 0
+}
+
 /// True in exactly one lane. `ptxas` knows that, and issues TMA under it without a loop.
 /// Hopper only.
 #[inline(always)]

@@ -36,10 +36,11 @@ pub enum Probe {
     MaskInto,
     E4m3ToF16,
     WarpMultiply,
-    AtomicCount,
+    AtomicAdd,
     Softplus,
     Shuffle,
     WarpMax,
+    WarpAny,
     Elect,
     LoadNarrow,
     TmaLoad,
@@ -153,11 +154,12 @@ pub unsafe fn lanes(params: &Params) {
             }
             .to_bits()
         }
-        // SAFETY: the word is the input's last for thread 0, which nothing else uses.
-        Probe::AtomicCount => unsafe { memory::atomic_count(params.input + 12, words[0]) },
+        // SAFETY: the input's last two words for thread 0, which nothing else uses.
+        Probe::AtomicAdd => unsafe { memory::atomic_add(params.input + 8, words[0].into()) as u32 },
         Probe::Softplus => scalar::softplus(a).to_bits(),
         Probe::Shuffle => warp::shuffle(words[0], words[1]),
         Probe::WarpMax => warp::max(words[0]),
+        Probe::WarpAny => warp::any(words[0] != 0).into(),
         Probe::Elect => warp::elect().into(),
         // SAFETY: at most the thread's first word is read.
         _ => unsafe { memory::load_narrow(input, words[1]) },

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::abi::{Array, Fault, Lookup, Pool, Status};
+use crate::abi::{Array, Fault, Lookup, Mark, Marked, Pool, Status};
 use crate::isa::thread::{self, WARP};
 use crate::isa::warp;
 
@@ -16,7 +16,8 @@ pub struct Packing {
     pub sources: Array<1>,
     /// `[batch]`: the slots that final states go to.
     pub destinations: Array<1>,
-    /// `[batch]`, optional. In decode every row has one.
+    /// `[batch]`, optional. In decode every row has one. A prefill without this takes only empty
+    /// slots, and must follow [`note_marks`](super::slots::note_marks).
     pub has_initial_states: Array<1>,
     /// `[batch + 1]`, optional: each sequence's range of the next two.
     pub cu_snapshots: Array<1>,
@@ -36,6 +37,8 @@ pub struct Packing {
     pub max_tokens: u32,
     /// Initial states are in their destinations, where an earlier kernel has put them.
     pub starts_in_destination: bool,
+    /// A snapshot whose slot is padding still ends a chunk.
+    pub cuts_at_padding: bool,
 }
 
 impl Packing {
@@ -86,12 +89,14 @@ impl Packing {
 pub(super) enum Row {
     /// The recurrence.
     Scan(Sequence),
-    /// Zeros for these tokens' outputs: padding, a skipped row, or the buffer's unused end.
+    /// Zeros for these tokens' outputs: padding, a skipped row, a row with nothing to do, or the
+    /// buffer's unused end.
     Zero(Range<u32>),
 }
 
 /// A sequence whose tokens and slots are all in range.
 pub(super) struct Sequence {
+    pub row: u32,
     /// The slot that it starts from, if not from zero.
     pub source: Option<u32>,
     pub destination: u32,
@@ -156,10 +161,20 @@ impl Row {
             return skip(Fault::TooManyTokens, tokens);
         }
         // SAFETY: the range was just checked.
-        if let Some(fault) = unsafe { check_snapshots(packing, pool, snapshots.clone(), len) } {
+        if let Some(fault) = unsafe { check_snapshots(packing, pool, row, snapshots.clone(), len) }
+        {
             return skip(fault, tokens);
         }
+        if len == 0 && (!has_initial_state || packing.is_decode()) {
+            return Self::Zero(tokens);
+        }
+        // SAFETY: the slot was checked.
+        if let Some(fault) = unsafe { check_order(packing, pool, source, has_initial_state) } {
+            return skip(fault, tokens);
+        }
+        pool.pages.claim(row, has_initial_state.then_some(source), Some(destination));
         Self::Scan(Sequence {
+            row,
             source: has_initial_state.then_some(if packing.starts_in_destination {
                 destination
             } else {
@@ -192,15 +207,15 @@ impl Sequence {
     #[inline(always)]
     pub fn skip_chunks<const SIZE: u32>(&mut self, count: u32) -> bool {
         let end = self.done + count * SIZE;
-        let are_plain = self.snapshots.is_empty() && end.is_multiple_of(SIZE) && end < self.len;
+        let are_plain = self.snapshots.is_empty() && end < self.len;
         if are_plain {
             self.done = end;
         }
         are_plain
     }
 
-    /// The next chunk. Chunks end at each snapshot and at each multiple of `SIZE` tokens, so a
-    /// snapshot moves no later boundary. The last one stores the final state.
+    /// The next chunk. It ends at a snapshot or after `SIZE` tokens, so a sequence that continues from
+    /// a snapshot has the same chunks as the one that took it. The last stores the final state.
     ///
     /// # Safety
     /// `packing` must be the one that the sequence was read from.
@@ -213,17 +228,18 @@ impl Sequence {
         if self.finished {
             return None;
         }
-        let mut end = self.len.min((self.done / SIZE + 1) * SIZE);
+        let mut end = self.len.min(self.done + SIZE);
         let mut store = None;
-        while !self.snapshots.is_empty() && store.is_none() {
+        let mut is_cut = false;
+        while !self.snapshots.is_empty() && !is_cut {
             // SAFETY: `Row::read` checked the range.
             match unsafe { snapshot(packing, pool, self.snapshots.start) } {
                 Some((offset, _)) if offset > i64::from(end) => break,
-                Some((offset, Lookup::Slot(slot))) => {
-                    end = self.done.max(offset as u32);
-                    store = Some(slot);
+                Some((offset, slot)) => {
+                    (end, is_cut) = (self.done.max(offset as u32), true);
+                    store = slot.slot();
                 }
-                _ => {}
+                None => {}
             }
             self.snapshots.start += 1;
         }
@@ -262,6 +278,25 @@ pub(super) unsafe fn first_unused_token(packing: &Packing) -> u32 {
     warp::max(largest)
 }
 
+/// Why a row may not start from, or restart, its slot. Nothing that this reads changes during a call.
+///
+/// # Safety
+/// `packing` must be as its fields say, and the slot in range.
+#[inline(always)]
+unsafe fn check_order(packing: &Packing, pool: &Pool, slot: u32, continues: bool) -> Option<Fault> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if continues {
+            let is_pending = pool.pages.ring_rows > 0 && pool.pages.cursor(slot).pending > 0;
+            is_pending.then_some(Fault::NotAccepted)
+        } else {
+            let is_unasked = !packing.has_initial_states.is_present()
+                && pool.pages.mark(slot, Marked::BeforePrefill) != Mark::EMPTY;
+            is_unasked.then_some(Fault::SlotInUse)
+        }
+    }
+}
+
 /// A snapshot's offset and slot, unless the entry is padding.
 ///
 /// # Safety
@@ -273,7 +308,7 @@ unsafe fn snapshot(packing: &Packing, pool: &Pool, entry: u32) -> Option<(i64, L
         (packing.snapshot_offsets.integer([entry]), packing.snapshot_slots.integer([entry]))
     };
     let slot = pool.lookup(slot);
-    (offset > 0 && slot != Lookup::Padding).then_some((offset, slot))
+    (offset > 0 && (slot != Lookup::Padding || packing.cuts_at_padding)).then_some((offset, slot))
 }
 
 /// What is wrong with a sequence's snapshots, if anything. Each lane takes a run of them.
@@ -284,6 +319,7 @@ unsafe fn snapshot(packing: &Packing, pool: &Pool, entry: u32) -> Option<(i64, L
 unsafe fn check_snapshots(
     packing: &Packing,
     pool: &Pool,
+    row: u32,
     entries: Range<u32>,
     len: u32,
 ) -> Option<Fault> {
@@ -298,6 +334,7 @@ unsafe fn check_snapshots(
         // SAFETY: the caller's promise.
         if let Some((offset, slot)) = unsafe { snapshot(packing, pool, entry) } {
             bad_slot |= slot == Lookup::OutOfRange;
+            pool.pages.claim(row, None, slot.slot());
             bad_offset |= offset < i64::from(latest) || offset > i64::from(len);
             latest = offset as u32;
             earliest = earliest.min(latest);
@@ -307,9 +344,9 @@ unsafe fn check_snapshots(
         let theirs = warp::shuffle(latest, lane);
         bad_offset |= lane < thread::lane() && theirs > earliest;
     }
-    if warp::max(bad_offset.into()) != 0 {
+    if warp::any(bad_offset) {
         Some(Fault::BadSnapshots)
-    } else if warp::max(bad_slot.into()) != 0 {
+    } else if warp::any(bad_slot) {
         Some(Fault::SlotOutOfRange)
     } else {
         None

@@ -1,6 +1,7 @@
-//! Copies of whole states: between slots, and between slots and a dense batch.
+//! Work on whole slots: copies between them, and to and from a dense batch.
 
-use crate::abi::{Array, DType, Fault, Lookup, Pool, Status};
+use super::state::overflow::Peak;
+use crate::abi::{Array, DType, Fault, Lookup, Marked, Pool, Status};
 use crate::isa::{memory, thread};
 use crate::tile::global::{pack, unpack};
 
@@ -118,19 +119,16 @@ pub unsafe fn transfer(params: &TransferParams) {
     // SAFETY: the grid has no more rows than the batch.
     let (index, flagged) =
         unsafe { (params.indices.integer([row]), params.has_initial_states.flag([row])) };
-    let wanted = flagged || !params.has_initial_states.is_present();
-    let slot = match params.pool.lookup(index) {
-        Lookup::Slot(slot) if wanted => Some(slot),
-        Lookup::OutOfRange if wanted && thread::index() == 0 => {
-            // SAFETY: the caller's promise.
-            unsafe { params.status.report(Fault::SlotOutOfRange, row) };
-            None
-        }
-        _ => None,
+    let index = if flagged || !params.has_initial_states.is_present() { index } else { -1 };
+    let found = match params.pool.lookup(index) {
+        Lookup::Slot(slot) if params.to_pool => Ok(Some(slot)),
+        // SAFETY: the caller's promise.
+        _ => unsafe { params.pool.whole_state(index) },
     };
-    if let (Some(slot), true, 0, 0) = (slot, params.to_pool, start, thread::index()) {
-        // SAFETY: the slot was checked.
-        unsafe { params.pool.pages.clear_cursor(slot) };
+    let slot = found.unwrap_or(None);
+    if start == 0 && thread::index() == 0 {
+        // SAFETY: the caller's promise, and the slot was checked.
+        unsafe { note_transfer(params, row, found) };
     }
     let (pool, dense) = (params.pool.states, params.dense);
     let ((from, from_row), (to, to_row)) = match (slot, params.to_pool) {
@@ -141,6 +139,7 @@ pub unsafe fn transfer(params: &TransferParams) {
     };
 
     let end = params.elements.min(start + TRANSFER_BLOCK_ELEMENTS);
+    let mut peak = Peak::NONE;
     if params.aligned {
         let first = |i: usize| start + 4 * (i as u32 * THREADS + thread::index());
         let mut runs = [[0; 4]; IN_FLIGHT];
@@ -152,15 +151,83 @@ pub unsafe fn transfer(params: &TransferParams) {
         }
         for i in 0..IN_FLIGHT {
             if first(i) < end {
+                let values = widen_run(from.dtype, runs[i]);
+                peak.note(to.dtype, values);
                 // SAFETY: as for the load.
-                unsafe { store_run(&to, [to_row, first(i)], widen_run(from.dtype, runs[i])) };
+                unsafe { store_run(&to, [to_row, first(i)], values) };
             }
         }
     } else {
         for element in (start + thread::index()..end).step_by(THREADS as usize) {
             // SAFETY: the rows were checked, and the element is inside them.
-            unsafe { to.set_float([to_row, element], from.float([from_row, element])) };
+            unsafe {
+                let value = from.float([from_row, element]);
+                peak.note(to.dtype, [value]);
+                to.set_float([to_row, element], value);
+            }
         }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { peak.report(params.status, row) };
+}
+
+/// # Safety
+/// As for [`transfer`], with any slot in range.
+#[inline(always)]
+unsafe fn note_transfer(params: &TransferParams, row: u32, found: Result<Option<u32>, Fault>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match found {
+            Ok(Some(slot)) if params.to_pool => {
+                params.pool.pages.claim(row, None, Some(slot));
+                params.pool.pages.note_replaced(slot);
+            }
+            Err(fault) => params.status.report(fault, row),
+            Ok(_) => {}
+        }
+    }
+}
+
+/// The parameter of [`note_marks`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct MarksParams {
+    /// The slots.
+    pub pool: Pool,
+    /// `[batch]`: each row's slot.
+    pub indices: Array<1>,
+    /// Rows.
+    pub batch: u32,
+    /// The part that the prefill will store.
+    pub marked: Marked,
+}
+
+/// Keeps each row's mark as a prefill finds it. The grid has a thread for each row.
+///
+/// # Safety
+/// The parameter must be as its fields say.
+#[inline(always)]
+pub unsafe fn note_marks(params: &MarksParams) {
+    let (row, pages) = (thread::block() * THREADS + thread::index(), &params.pool.pages);
+    // SAFETY: the caller's promise; the row and the slot are checked before use.
+    unsafe {
+        if row < params.batch
+            && let Lookup::Slot(slot) = params.pool.lookup(params.indices.integer([row]))
+        {
+            pages.set_mark(slot, Marked::BeforePrefill, pages.mark(slot, params.marked));
+        }
+    }
+}
+
+/// Adds 1 to the `u64` at an address, also in each replay of a graph.
+///
+/// # Safety
+/// The address must be writable.
+#[inline(always)]
+pub unsafe fn count(address: &u64) {
+    if thread::index() == 0 {
+        // SAFETY: the caller's promise.
+        unsafe { memory::atomic_add(*address, 1) };
     }
 }
 

@@ -56,6 +56,8 @@ pub struct ArgmaxParams {
     pub logits: Array<2>,
     /// `[rows]` of i32, written.
     pub out: Array<1>,
+    /// Where rows with no finite maximum are reported.
+    pub status: Status,
     /// Columns, at least one.
     pub columns: u32,
 }
@@ -70,8 +72,8 @@ shared_layout! {
     }
 }
 
-/// The first column of each row's largest value. NaN is the largest. The grid has a block for each
-/// row.
+/// The first column of each row's largest value, or -1 if that is not finite. NaN is the largest. The
+/// grid has a block for each row.
 ///
 /// # Safety
 /// The parameter must be as its fields say.
@@ -94,11 +96,17 @@ pub unsafe fn argmax(params: &ArgmaxParams) {
         let over_warp = |value: f32| f32::from_bits(warp::max(value.to_bits()));
         reduce::over_block(scratch, f32::from_bits(bits), over_warp).to_bits()
     };
-    let is_best = best == largest(shared.values(), best);
-    let column = !largest(shared.columns(), if is_best { !best_column } else { 0 });
+    let overall = largest(shared.values(), best);
+    let column = !largest(shared.columns(), if best == overall { !best_column } else { 0 });
+    let is_finite = (rank_of(f32::MIN)..=rank_of(f32::MAX)).contains(&overall);
     if thread::index() == 0 {
         // SAFETY: the caller's promise.
-        unsafe { memory::store(params.out.at([row]), column) };
+        unsafe {
+            memory::store(params.out.at([row]), if is_finite { column } else { u32::MAX });
+            if !is_finite {
+                params.status.report(Fault::NotFinite, row);
+            }
+        }
     }
 }
 

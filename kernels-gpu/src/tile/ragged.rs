@@ -7,6 +7,11 @@
 //!
 //! A box must have at least one row. A map's address lies before its tensor, and Hopper touches that
 //! address for a box with nothing in it.
+//!
+//! The driver's reference describes only strides that nest, and these overlap. What is relied on is
+//! the PTX ISA's definition: an element's address is its coordinates times the strides, and each
+//! coordinate is checked against its own extent. Triton's ragged descriptors rely on the same. The
+//! probes check it on the GPU, and if a driver refuses such a map, the general kernel takes the call.
 
 use crate::abi::{Array, Swizzle, TensorMapSpec};
 

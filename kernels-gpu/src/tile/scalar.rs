@@ -34,3 +34,10 @@ pub fn bf16_with_residue(pair: [f32; 2]) -> [u32; 2] {
     let [first, second] = math::unpack_bf16(rounded);
     [rounded, math::pack_bf16([pair[0] - first, pair[1] - second])]
 }
+
+/// All ones in each half of a pair of bf16 that is NaN or infinite.
+#[inline(always)]
+pub fn not_finite_bf16(pair: u32) -> u32 {
+    // Only an exponent of all ones carries into the sign's place.
+    math::pick_bytes((pair & 0x7f80_7f80) + 0x0080_0080, 0, 0xbb99)
+}

@@ -56,6 +56,15 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
         self.address() + piece_offset(16 * seat.warp + seat.lane % 16, 2 * step + seat.lane / 16)
     }
 
+    /// Loads columns `8 * group..` of 64 rows, as the B operands of four [`warp::multiply`]s.
+    #[inline(always)]
+    pub fn load_columns(self, seat: Seat, group: u32) -> [u32; 8] {
+        let [[a, b, c, d], [e, f, g, h]] = [0, 32].map(|first| {
+            warp::load_matrices_transposed(self.address() + piece_offset(first + seat.lane, group))
+        });
+        [a, b, c, d, e, f, g, h]
+    }
+
     /// Loads columns `16 * step..` of the tile's transpose.
     #[inline(always)]
     pub fn load_transposed(self, seat: Seat, step: u32) -> Fragment {

@@ -14,7 +14,11 @@ fn a_ring_or_conv_state_that_cannot_be_is_refused() {
     let new = |config: CacheConfig| StateCache::new(&stream(), &config);
     let (plain, ring) = (config(TUNED, 1, 1, DType::F32), ReplayConfig::new(2));
     assert_invalid(new(plain.clone().replay(ring.clone().window(33))), "window", "1..=32");
-    assert_invalid(new(plain.clone().replay(ring.clone().max_tokens(9))), "max_tokens", "1..=8");
+    assert_invalid(
+        new(plain.clone().replay(ring.clone().window(32).max_tokens(17))),
+        "max_tokens",
+        "1..=16",
+    );
     assert_invalid(
         new(plain.clone().replay(ring.clone().window(2).max_tokens(3))),
         "max_tokens",
@@ -63,9 +67,9 @@ fn each_form_refuses_the_others_caches_and_options() {
         "2 tokens",
     );
     assert_invalid(
-        call.decode(plain.layer_mut(0).unwrap()).unwrap().tokens(9).plan(&stream),
+        call.decode(plain.layer_mut(0).unwrap()).unwrap().tokens(17).plan(&stream),
         "tokens",
-        "1..=8",
+        "1..=16",
     );
     assert_invalid(
         call.replay(ring.layer_mut(0).unwrap()).unwrap().tokens(3).plan(&stream),

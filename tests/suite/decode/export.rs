@@ -1,12 +1,8 @@
 //! Slots as files.
 
-use std::collections::HashMap;
-
 use ferromamba::cache::{CacheConfig, ConvConfig, StateCache};
 use ferromamba::harness::ssd::Model;
 use ferromamba::{DType, Error};
-use safetensors::SafeTensors;
-use safetensors::tensor::TensorView;
 
 use super::rig::{Rig, tensors_of};
 use super::{config, with_ring};
@@ -15,10 +11,13 @@ use crate::support::stream;
 const TINY: Model = Model::new(2, 3, 8, 1);
 /// Slots 0 and 1 of [`busy`], in version 1 of the format. It must open in every later release.
 const VERSION_1: &[u8] = include_bytes!("slots-v1.safetensors");
+/// The same in version 2.
+const VERSION_2: &[u8] = include_bytes!("slots-v2.safetensors");
 
 fn full_config() -> CacheConfig {
-    let mut config =
-        with_ring(TINY, 3, DType::I8, [4, 2]).conv(ConvConfig::new(5, 3).max_tokens(2));
+    let mut config = with_ring(TINY, 3, DType::I8, [4, 2])
+        .conv(ConvConfig::new(5, 3).max_tokens(2))
+        .model("first");
     config.layers = 2;
     config
 }
@@ -42,34 +41,69 @@ fn busy() -> Rig {
     rig
 }
 
-/// Imports slots 0 and 1 of `from` as slots 2 and 0 of another cache, and goes on there.
-fn continue_from(file: &[u8], from: &Rig) {
-    let mut to = Rig::new(stream(), TINY, &full_config(), None);
-    to.cache.import(&to.stream, &[to.handle(2), to.handle(0)], file).unwrap();
-    (to.shadows[2], to.shadows[0]) = (from.shadows[0].clone(), from.shadows[1].clone());
-    assert!(tensors_of(&to.export(&[2, 0])) == tensors_of(file));
-    to.accept(&[[2, 1]]);
-    (0..2).for_each(|_| to.step(&[(2, 2), (0, 2)], true));
-}
-
 #[test]
-fn a_request_moves_to_another_cache_in_the_middle_of_a_step() {
+fn a_request_moves_to_a_cache_of_any_draft_length_in_the_middle_of_a_step() {
     let from = busy();
-    continue_from(&from.export(&[0, 1]), &from);
+    let file = from.export(&[0, 1]);
+    for [window, max_tokens] in [[4, 2], [4, 4], [16, 3]] {
+        let mut config = with_ring(TINY, 3, DType::I8, [window, max_tokens]).model("first");
+        (config.layers, config.conv) = (2, Some(ConvConfig::new(5, 3).max_tokens(max_tokens)));
+        let mut to = Rig::new(stream(), TINY, &config, None);
+        to.cache.import(&to.stream, &[to.handle(2), to.handle(0)], &file).unwrap();
+        (to.shadows[2], to.shadows[0]) = (from.shadows[0].clone(), from.shadows[1].clone());
+        let again = to.export(&[2, 0]);
+        assert!(max_tokens != 2 || again == file);
+        // The history, and the pending inputs.
+        assert_eq!(tensors_of(&again)["conv"][..40], tensors_of(&file)["conv"][..40]);
+        to.accept(&[[2, 1]]);
+        (0..2).for_each(|_| to.step(&[(2, 2), (0, 2)], true));
+    }
 }
 
 #[test]
-fn version_1_opens_whole() {
-    let mut to = Rig::new(stream(), TINY, &full_config(), None);
-    to.cache.import(&to.stream, &[to.handle(0), to.handle(1)], VERSION_1).unwrap();
-    assert!(tensors_of(&to.export(&[0, 1])) == tensors_of(VERSION_1));
-    // Its fields must still mean the same, so the run that wrote it can go on from it.
+fn a_prefill_worker_needs_no_ring() {
+    let (plain, ring) = (config(TINY, 1, 1, DType::F32), with_ring(TINY, 1, DType::F32, [4, 2]));
+    let [mut first, mut second] =
+        [plain, ring].map(|config| Rig::new(stream(), TINY, &config, None));
+    first.prefill(&[(0, 5)], false);
+    second.cache.import(&second.stream, &[second.handle(0)], &first.export(&[0])).unwrap();
+    second.shadows.clone_from(&first.shadows);
+    second.step(&[(0, 2)], true);
+    let mut back =
+        |from: &Rig| first.cache.import(&first.stream, &[first.handle(0)], &from.export(&[0]));
+    assert!(back(&second).unwrap_err().to_string().contains("2 entries in a ring"));
+    second.materialize(&[[0, 0]], None);
+    back(&second).unwrap();
+    first.shadows.clone_from(&second.shadows);
+    first.step(&[(0, 1)], false);
+}
+
+#[test]
+fn every_version_opens_whole() {
+    for file in [VERSION_1, VERSION_2] {
+        let mut rig = busy();
+        rig.cache.import(&rig.stream, &[rig.handle(0), rig.handle(1)], file).unwrap();
+        let again = tensors_of(&rig.export(&[0, 1]));
+        assert!(tensors_of(file).iter().all(|(name, bytes)| again[name] == *bytes));
+        // Its fields must still mean the same, so the run that wrote it can go on from it. Another
+        // device wrote it, so its last bits may not be this run's.
+        rig.adopt_checkpoints();
+        rig.accept(&[[0, 1]]);
+        rig.step(&[(0, 1), (1, 1)], true);
+    }
+}
+
+#[test]
+fn a_file_is_the_same_every_time_and_no_flipped_bit_gets_in() {
     let mut rig = busy();
-    rig.cache.import(&rig.stream, &[rig.handle(0), rig.handle(1)], VERSION_1).unwrap();
-    // Another device wrote it, so its last bits may not be this run's.
-    rig.adopt_checkpoints();
-    rig.accept(&[[0, 1]]);
-    rig.step(&[(0, 1), (1, 1)], true);
+    let mut file = rig.export(&[0]);
+    assert!((0..8).all(|_| rig.export(&[0]) == file));
+    for bit in 0..8 * file.len() {
+        file[bit / 8] ^= 1 << (bit % 8);
+        let outcome = rig.cache.import(&rig.stream, &[rig.handle(1)], &file);
+        assert!(matches!(outcome, Err(Error::Import { .. })), "bit {bit}");
+        file[bit / 8] ^= 1 << (bit % 8);
+    }
 }
 
 #[test]
@@ -86,21 +120,18 @@ fn what_the_slots_last_user_left_is_not_exported() {
     );
 }
 
-fn edited(file: &[u8], edit: impl FnOnce(&mut HashMap<String, String>, &mut Vec<u8>)) -> Vec<u8> {
-    let (original, mut metadata) = (
-        SafeTensors::deserialize(file).unwrap(),
-        SafeTensors::read_metadata(file).unwrap().1.metadata().clone().unwrap(),
-    );
-    let cursor = original.tensor("ring.cursor").unwrap();
-    let mut cursors = cursor.data().to_vec();
-    edit(&mut metadata, &mut cursors);
-    let mut tensors = original.tensors();
-    tensors.retain(|(name, _)| name != "ring.cursor");
-    tensors.push((
-        "ring.cursor".into(),
-        TensorView::new(cursor.dtype(), cursor.shape().to_vec(), &cursors).unwrap(),
-    ));
-    safetensors::serialize(tensors, Some(metadata)).unwrap()
+/// A file with one run of bytes replaced, and any checksum made right again.
+fn edited(file: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
+    let find = |file: &[u8], run: &[u8]| file.windows(run.len()).position(|own| own == run);
+    let mut file = file.to_vec();
+    let start = find(&file, old).unwrap();
+    file[start..][..old.len()].copy_from_slice(new);
+    if let Some(key) = find(&file, br#""checksum":""#) {
+        file[key + 12..][..64].fill(b'0');
+        let checksum = blake3::hash(&file).to_string();
+        file[key + 12..][..64].copy_from_slice(checksum.as_bytes());
+    }
+    file
 }
 
 #[test]
@@ -114,14 +145,25 @@ fn a_file_that_does_not_fit_is_refused_with_the_cache_unchanged() {
         let slots = [(); 2].map(|()| cache.allocate().unwrap());
         cache.export(&rig.stream, &slots).unwrap()
     };
-    let with = |key: &'static str, value: &'static str| {
-        edited(&good, |metadata, _| drop(metadata.insert(key.into(), value.into())))
-    };
+    let (cursor, with) =
+        (tensors_of(VERSION_1)["ring.cursor"].clone(), |old: &[u8], new: &[u8]| {
+            edited(&good, old, new)
+        });
     let files = [
-        (with("version", "2"), "its version is 2"),
-        (with("format", "pt"), "its `format` must be"),
-        (with("window", "3"), "its `window` must be 4"),
-        (edited(&good, |_, cursors| cursors[52] = 5), "outside its ring"),
+        (with(br#""version":"2""#, br#""version":"3""#), "its version is 3"),
+        (with(b"ferromamba-slots", b"ferromamba-other"), "its `format` must be"),
+        (with(b"mamba2", b"delta1"), "its `recurrence` must be mamba2"),
+        (with(b"first", b"other"), "its `model` must be first, but is other"),
+        (edited(VERSION_1, &cursor, &[&[6], &cursor[1..]].concat()), "outside its `ring.dt`"),
+        (edited(VERSION_1, &cursor[..5], &[&cursor[..4], &[3]].concat()), "5 entries in a ring"),
+        (
+            edited(VERSION_1, &cursor[..9], &[&cursor[..4], &[0, 0, 0, 0, 3]].concat()),
+            "more pending tokens",
+        ),
+        (
+            of_cache(|config| config.conv = Some(ConvConfig::new(5, 2).max_tokens(3))),
+            "`conv_width` must be 3",
+        ),
         (good[..good.len() - 1].to_vec(), "truncated"),
         (Vec::new(), "truncated"),
         (rig.export(&[0]), "must be I8 [2, 2, 2, 3, 8], but is I8 [1, 2, 2, 3, 8]"),
@@ -129,7 +171,7 @@ fn a_file_that_does_not_fit_is_refused_with_the_cache_unchanged() {
         (of_cache(|config| config.dtype = DType::F8E4M3), "but is F8_E4M3"),
         (
             of_cache(|config| config.conv = None),
-            "its `conv` must be BF16 [2, 2, 4, 5], but is missing",
+            "its `conv.cursor` must be I32 [2, 2, 2], but is missing",
         ),
     ];
     for (file, expected) in files {

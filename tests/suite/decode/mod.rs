@@ -1,12 +1,15 @@
 //! Decode in its three forms, 8-bit states, and what moves states about.
 
 mod bad_input;
+mod causal;
 mod codes;
 mod coordinator;
 mod export;
 mod graphs;
 mod model_based;
+mod order;
 mod plain;
+mod range;
 mod recover;
 mod replay;
 mod rig;

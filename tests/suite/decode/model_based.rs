@@ -19,6 +19,7 @@ enum Event {
     /// Each slot's length and accepted count.
     Speculate(Vec<(usize, i32)>),
     Decode,
+    Reset(i32),
     Fork(i32, i32),
     Export(i32),
     Import(i32),
@@ -31,6 +32,7 @@ fn event() -> impl Strategy<Value = Event> {
         1 => (0..SLOTS, 0..70usize).prop_map(|(slot, len)| Event::Prefill(slot, len)),
         5 => prop::collection::vec((0..=4usize, -1..6), SLOTS as usize).prop_map(Event::Speculate),
         2 => Just(Event::Decode),
+        1 => (0..SLOTS).prop_map(Event::Reset),
         1 => (0..SLOTS, 0..SLOTS).prop_map(|(from, to)| Event::Fork(from, to)),
         1 => (0..SLOTS).prop_map(Event::Export),
         1 => (0..SLOTS).prop_map(Event::Import),
@@ -49,9 +51,12 @@ fn live(mut rig: Rig, events: &[Event]) {
         match *event {
             Event::Admit(slot, len) => {
                 rig.reuse(slot);
-                if len == 0 { rig.reset(slot) } else { rig.prefill(&[(slot, len)], false) }
+                if len > 0 {
+                    rig.prefill(&[(slot, len)], false)
+                }
             }
             Event::Prefill(slot, len) => rig.prefill(&[(slot, len)], true),
+            Event::Reset(slot) => rig.reset(slot),
             Event::Speculate(ref rows) => speculate(&mut rig, rows),
             Event::Decode if replays => rig.step(&[(2, 1), (0, 1), (-1, 1), (1, 1)], true),
             Event::Decode => speculate(&mut rig, &[(1, 1); SLOTS as usize]),

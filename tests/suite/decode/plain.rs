@@ -106,3 +106,11 @@ fn speculation_starts_from_the_accepted_tokens_slot_and_stores_each_tokens() {
         case.verify(&call.outcome(&stream).unwrap()).unwrap();
     }
 }
+
+#[test]
+fn a_row_may_have_sixteen_tokens() {
+    for tier in TIERS {
+        let mut rig = Rig::new(stream(), TUNED, &config(TUNED, 1, 2, DType::F32), Some(tier));
+        rig.step(&[(1, 16), (0, 11)], false);
+    }
+}

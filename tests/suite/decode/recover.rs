@@ -27,7 +27,7 @@ fn a_row_that_became_padding_leaves_no_records_from_before() {
         rig.step(&[(0, 2), (1, 2)], false);
         rig.commit(&[[0, 2], [1, 2]]);
         rig.step(&[(0, 0), (-1, 2)], false);
-        rig.commit(&[[0, 2], [1, 2]]);
+        rig.commit(&[[0, 2], [1, 0]]);
     }
 }
 
@@ -136,4 +136,16 @@ fn the_post_process_takes_counts_unclamped_and_skips_unmapped_rows() {
         stream.synchronize(),
         Err(Error::SkippedRow { row: 1, fault: Fault::IndexOutOfRange, .. })
     ));
+}
+
+#[test]
+fn rows_of_sixteen_tokens_commit_eleven_and_all() {
+    for tier in TIERS {
+        let config = config(SMALL, 1, 3, DType::F32);
+        let mut rig = Rig::new(stream(), SMALL, &config, Some(tier)).with_records(3, 16);
+        for short in [5, 9] {
+            rig.step(&[(0, 16), (1, 16), (2, short)], false);
+            rig.commit(&[[0, 11], [1, 16], [2, 16]]);
+        }
+    }
 }

@@ -71,14 +71,14 @@ fn other_real_shapes_and_f16_inputs_match_the_reference() {
 }
 
 #[test]
-fn counts_are_clamped_and_a_second_accept_or_a_missing_one_keeps_nothing() {
+fn counts_are_clamped_and_a_second_accept_keeps_nothing() {
     let mut rig = rig(SMALL, 1, DType::F32, [8, 3], Tier::Tuned);
     for count in [0, -5, 1, 2, 3, 4, i32::MAX] {
         rig.step(&[(0, 3)], false);
         rig.accept(&[[0, count]]);
         rig.accept(&[[0, 2]]);
     }
-    (0..2).for_each(|_| rig.step(&[(0, 3)], false));
+    rig.step(&[(0, 3)], false);
 }
 
 #[test]
@@ -129,13 +129,14 @@ fn pending_tokens_outlive_a_materialize_in_place() {
 }
 
 #[test]
-fn prefill_continues_from_live_entries_and_ignores_pending_ones() {
+fn prefill_continues_from_live_entries_and_ignores_rejected_ones() {
     for (dtype, tier) in
         [DType::F32, DType::I8].into_iter().flat_map(|dtype| TIERS.map(|tier| (dtype, tier)))
     {
         let mut rig = rig(SMALL, 2, dtype, [8, 3], tier);
         rig.step(&[(0, 3), (1, 2)], true);
         rig.step(&[(0, 2)], false);
+        rig.accept(&[[0, 0]]);
         rig.prefill(&[(0, 5), (1, 0)], true);
         rig.accept(&[[0, 2]]);
         rig.step(&[(0, 3), (1, 3)], true);
@@ -234,5 +235,18 @@ fn rows_that_fill_the_device_have_the_bits_of_a_lone_one() {
             (operands.out(&stream).unwrap().rows(2 * batch - 2..2 * batch), state.unwrap())
         });
         assert!(few == many && few.0.to_f32().iter().all(|y| y.is_finite()), "{:?}", config.dtype);
+    }
+}
+
+#[test]
+fn rows_of_sixteen_tokens_keep_eleven_and_all() {
+    for (dtype, tier) in STATE_TYPES.into_iter().flat_map(|dtype| TIERS.map(|tier| (dtype, tier))) {
+        let model = if tier == Tier::Tuned { SMALL } else { ODD };
+        let mut rig = rig(model, 3, dtype, [if dtype == DType::F32 { 32 } else { 20 }, 16], tier);
+        for short in [8, 9, 3] {
+            rig.step(&[(0, 16), (1, 16), (-1, 12), (2, short)], false);
+            rig.accept(&[[0, 11], [1, 16], [2, 7]]);
+        }
+        (0..2).for_each(|_| rig.step(&[(0, 13), (2, 1)], true));
     }
 }

@@ -55,6 +55,7 @@ impl Rig {
     /// A cache whose slots all hold random states.
     pub fn new(stream: Stream, model: Model, config: &CacheConfig, tier: Option<Tier>) -> Self {
         let mut cache = StateCache::new(&stream, config).unwrap();
+        let handles = std::iter::from_fn(|| cache.allocate().ok()).collect();
         let mut shadows = vec![Vec::new(); config.slots];
         let layers: Vec<_> = (0..config.layers)
             .map(|layer| Case::random(model, &[], config.slots, layer as u64))
@@ -66,7 +67,6 @@ impl Rig {
         }
         let a: Vec<f32> = layers.iter().flat_map(|case| case.a.to_f32()).collect();
         let a = Tensor::from_slice(&stream, &[config.layers, model.heads], &a).unwrap();
-        let handles = std::iter::from_fn(|| cache.allocate().ok()).collect();
         Self {
             stream,
             cache,
@@ -103,6 +103,7 @@ impl Rig {
     pub fn reuse(&mut self, slot: i32) {
         self.cache.free(self.handle(slot)).unwrap();
         self.handles[slot as usize] = self.cache.allocate().unwrap();
+        self.expect_zeros(slot);
     }
 
     fn layers(&self) -> std::ops::Range<usize> {
@@ -191,7 +192,7 @@ impl Rig {
         }
         for layer in self.layers() {
             let case = Case {
-                has_initial_states: continues.then(|| vec![1; rows.len()]),
+                has_initial_states: Some(vec![continues.into(); rows.len()]),
                 ..self.case(layer, rows)
             };
             let mut operands = case.upload_operands(&self.stream, Placement::default()).unwrap();
@@ -254,6 +255,12 @@ impl Rig {
             }
         }
         self.assert_in_step();
+    }
+
+    /// Expects the first layer of a slot to have a lone row's first `count` tokens pending.
+    pub fn expect_pending(&mut self, slot: usize, case: &Case, count: usize) {
+        self.shadows[slot][0].states =
+            (0..=count).map(|count| case.state_after(0, count)).collect();
     }
 
     /// Rows are `[slot, count]`.
@@ -332,6 +339,10 @@ impl Rig {
 
     pub fn reset(&mut self, slot: i32) {
         self.cache.reset(&self.stream, self.handle(slot)).unwrap();
+        self.expect_zeros(slot);
+    }
+
+    fn expect_zeros(&mut self, slot: i32) {
         for shadow in &mut self.shadows[slot as usize] {
             let mut zeros = shadow.stored.clone();
             zeros.scales.iter_mut().chain([&mut zeros.states]).for_each(|part| part.bytes.fill(0));
@@ -365,7 +376,7 @@ impl Shadow {
     }
 }
 
-/// A file's tensors, whose order in it may vary.
+/// A file's tensors.
 pub fn tensors_of(file: &[u8]) -> std::collections::BTreeMap<String, Vec<u8>> {
     let tensors = safetensors::SafeTensors::deserialize(file).unwrap();
     tensors.iter().map(|(name, tensor)| (name.to_owned(), tensor.data().to_vec())).collect()

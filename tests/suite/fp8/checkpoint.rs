@@ -15,13 +15,13 @@ use tempfile::{TempDir, tempdir};
 use super::normal;
 use crate::support::stream;
 
-type Entry = (String, Dtype, HostTensor);
+pub type Entry = (String, Dtype, HostTensor);
 
-fn floats(name: &str, shape: &[usize], values: &[f32]) -> Entry {
+pub fn floats(name: &str, shape: &[usize], values: &[f32]) -> Entry {
     (name.into(), Dtype::F32, HostTensor::new(shape, values))
 }
 
-fn weight(layer: &str, shape: [usize; 2]) -> Entry {
+pub fn weight(layer: &str, shape: [usize; 2]) -> Entry {
     (format!("{layer}.weight"), Dtype::F8_E4M3, normal(&shape).cast(DType::F8E4M3))
 }
 
@@ -32,22 +32,22 @@ fn save(path: &Path, entries: &[Entry]) {
     fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
 }
 
-fn folder(entries: &[Entry]) -> TempDir {
+pub fn folder(entries: &[Entry]) -> TempDir {
     let folder = tempdir().unwrap();
     save(&folder.path().join("model.safetensors"), entries);
     folder
 }
 
-fn load(stream: &Stream, folder: &TempDir, layers: &[&str]) -> Result<LinearParams> {
+pub fn load(stream: &Stream, folder: &TempDir, layers: &[&str]) -> Result<LinearParams> {
     Checkpoint::open(folder.path())?.linear(stream, layers)
 }
 
-fn values(stream: &Stream, tensor: &Tensor) -> Vec<f32> {
+pub fn values(stream: &Stream, tensor: &Tensor) -> Vec<f32> {
     tensor.view().to_vec(stream).unwrap()
 }
 
 #[track_caller]
-fn assert_names(result: Result<LinearParams>, parts: &[&str]) {
+pub fn assert_names(result: Result<LinearParams>, parts: &[&str]) {
     let error = result.unwrap_err().to_string();
     assert!(parts.iter().all(|part| error.contains(part)), "{error}");
 }
@@ -146,7 +146,7 @@ fn other_scalings_load_with_their_input_scales() {
     let bounded = load(&stream, &folder, &["c"]).unwrap();
     assert_eq!(scalings(&bounded), (WeightScaling::PerChannel, Scaling::PerToken));
     assert_eq!(values(&stream, &bounded.input_scale_ub.unwrap()), [1200.0]);
-    assert_names(load(&stream, &folder, &["a", "c"]), &["`c.input_scale`", "missing"]);
+    assert_names(load(&stream, &folder, &["a", "c"]), &["`a.input_scale_ub`", "missing"]);
 }
 
 #[test]
@@ -235,4 +235,26 @@ fn the_config_is_read_as_it_is_really_saved_and_obeyed() {
     assert_names(configure("oops"), &["config.json"]);
     configure(r#""ignored_layers": ["m.l"]"#).unwrap();
     assert!(!Checkpoint::open(folder.path()).unwrap().is_quantized("m.l"));
+}
+
+#[test]
+fn opening_takes_time_in_proportion_to_the_tensors() {
+    let folders = [16, 160].map(|shards| {
+        let (folder, mut map) = (tempdir().unwrap(), serde_json::Map::new());
+        for shard in 0..shards {
+            let file = format!("{shard}.safetensors");
+            let entries: Vec<_> =
+                (0..100).map(|i| floats(&format!("{shard}.{i}"), &[], &[0.0])).collect();
+            save(&folder.path().join(&file), &entries);
+            map.extend(entries.into_iter().map(|(name, ..)| (name, file.clone().into())));
+        }
+        let index = serde_json::json!({"weight_map": map}).to_string();
+        fs::write(folder.path().join("model.safetensors.index.json"), index).unwrap();
+        folder
+    });
+    crate::support::assert_linear(160, |shards| {
+        let start = std::time::Instant::now();
+        assert!(Checkpoint::open(&folders[shards / 160]).unwrap().contains("15.99"));
+        start.elapsed()
+    });
 }

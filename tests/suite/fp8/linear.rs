@@ -251,9 +251,11 @@ proptest! {
         prop_assume!((weights, activations) != (WeightScaling::Block, Scaling::Static));
         let config = LinearConfig::new(n, k).dtype(dtype).scaling(weights, activations);
         let random = LinearCase::random(config.ue8m0(ue8m0 && activations == Scaling::PerGroup(128)), m, seed)?;
+        let takes_bound = matches!(random.config.activation_scaling, Scaling::PerToken | Scaling::PerGroup(_));
+        let bound = (has_bound && takes_bound).then_some(3.0);
         let case = LinearCase {
             bias: bias_type.map(|dtype| normal(&[n]).cast(dtype)),
-            ..LinearCase::new(random.config, random.x, random.weight, has_bound.then_some(3.0))?
+            ..LinearCase::new(random.config, random.x, random.weight, bound)?
         };
         let stream = seeded_stream(seed);
         let checked = case.run(&stream, &Linear::new(stream.device(), case.config.clone())?, margin).and_then(|out| case.verify(&out));

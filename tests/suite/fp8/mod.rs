@@ -4,6 +4,7 @@ mod checkpoint;
 mod fused;
 mod linear;
 mod quantize;
+mod schemes;
 mod selection;
 
 use ferromamba::fp8::{QuantFp8, ScaleLayout, Scaling};

@@ -151,7 +151,6 @@ fn each_invalid_combination_is_refused_on_the_device_and_on_the_cpu() {
         (groups(8), Some(1.0), None, "scale"),
         (fixed, Some(1.0), Some(1.0), "scale_ub"),
         (tensor, None, Some(1.0), "scale_ub"),
-        (groups(8), None, Some(1.0), "scale_ub"),
         (groups(0), None, None, "scaling"),
         (token.ue8m0(true), None, None, "ue8m0"),
         (token.scale_layout(ScaleLayout::ColumnMajor), None, None, "scale_layout"),

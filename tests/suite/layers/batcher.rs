@@ -1,100 +1,12 @@
 //! Mixed batches, chunks, speculation, prefix caching and graphs, against each request run alone.
 
 use ferromamba::cache::StateCache;
-use ferromamba::harness::accuracy::{Bound, Comparison};
-use ferromamba::harness::layers::{random_mixer, run_step};
-use ferromamba::harness::{HostTensor, Random};
-use ferromamba::mixer::{
-    Batcher, BatcherConfig, Mamba2Mixer, MixerConfig, Request, Row, StepShape,
-};
-use ferromamba::{DType, Error, Stream};
+use ferromamba::harness::HostTensor;
+use ferromamba::mixer::{Batcher, BatcherConfig, MixerConfig, Row, StepShape};
+use ferromamba::{DType, Error};
 
-use crate::support::{assert_invalid, stream};
-
-const HIDDEN: usize = 32;
-const BLOCK: usize = 8;
-
-/// A stack of two mixers, whose input is an embedding of the tokens.
-struct Stack {
-    stream: Stream,
-    mixers: Vec<Mamba2Mixer>,
-    embeddings: HostTensor,
-}
-
-/// A request, its next tokens, how many of them are drafts, and how many of those it keeps.
-type Part<'a> = (Request, &'a [u32], usize, usize);
-
-impl Stack {
-    fn new(state: [usize; 3], fp8: bool) -> Self {
-        let (stream, config) = (stream(), MixerConfig::new(HIDDEN, state, 2));
-        let mixers =
-            (0..2).map(|layer| random_mixer(&stream, &config, fp8, layer).unwrap()).collect();
-        Self {
-            stream,
-            mixers,
-            embeddings: Random::new(0).normal(DType::BF16, &[100, HIDDEN], 0.0, 1.0),
-        }
-    }
-
-    fn small() -> Self {
-        Self::new([4, 6, 10], false)
-    }
-
-    fn batcher(&self, slots: usize, state: DType) -> Batcher<'static> {
-        let cache = StateCache::new(
-            &self.stream,
-            &self.mixers[0].config().cache_config(2, slots, 4).dtype(state),
-        )
-        .unwrap();
-        Batcher::new(&self.stream, &self.mixers, cache, BatcherConfig::new(3, 64).block_size(BLOCK))
-            .unwrap()
-    }
-
-    fn embed(&self, tokens: &[u32]) -> HostTensor {
-        HostTensor::stack(
-            &tokens
-                .iter()
-                .map(|&id| self.embeddings.rows(id as usize..id as usize + 1))
-                .collect::<Vec<_>>(),
-        )
-    }
-
-    /// The outputs for `tokens`, from one prefill of them and all before them in a fresh cache.
-    fn alone(&self, before: &[u32], tokens: &[u32]) -> HostTensor {
-        let (mut batcher, all) = (self.batcher(1, DType::F32), [before, tokens].concat());
-        let row = (Row::new(batcher.admit(&all).unwrap(), &all), self.embed(&all));
-        run_step(&self.stream, &self.mixers, &mut batcher, &[row], None).unwrap()[0]
-            .rows(before.len()..all.len())
-    }
-
-    /// Runs and finishes a step, and checks each row.
-    #[track_caller]
-    fn step(&self, batcher: &mut Batcher<'_>, parts: &[Part<'_>]) {
-        let rows: Vec<_> = parts
-            .iter()
-            .map(|&(request, tokens, drafts, _)| {
-                (Row::new(request, tokens).drafts(drafts), self.embed(tokens))
-            })
-            .collect();
-        let outputs = run_step(&self.stream, &self.mixers, batcher, &rows, None).unwrap();
-        for (&(request, tokens, ..), out) in parts.iter().zip(outputs) {
-            assert_close(&out, &self.alone(batcher.tokens(request).unwrap(), tokens), 1.0);
-        }
-        batcher.finish(&parts.iter().map(|part| part.3).collect::<Vec<_>>()).unwrap();
-    }
-}
-
-#[track_caller]
-fn assert_close(out: &HostTensor, expected: &HostTensor, layer_bounds: f64) {
-    let bound = layer_bounds * Bound::LAYER;
-    Comparison::by_row(out, expected)
-        .check("out", Bound { whole: bound, slice: 2.0 * bound }, None)
-        .unwrap();
-}
-
-fn ids(range: std::ops::Range<u32>) -> Vec<u32> {
-    range.collect()
-}
+use super::stack::{HIDDEN, Part, Stack, assert_close, ids};
+use crate::support::assert_invalid;
 
 #[test]
 fn one_step_serves_prompts_chunks_decode_and_drafts_together() {
@@ -233,7 +145,7 @@ fn fp8_projections_fuse_the_norm_and_stay_near_bf16() {
 
     let mut batcher = fp8.batcher(1, DType::F32);
     let request = batcher.admit(&[]).unwrap();
-    batcher.begin(&[Row::new(request, &text)], None).unwrap();
+    _ = batcher.begin(&[Row::new(request, &text)], None).unwrap();
     let [x, mut out] = [(); 2].map(|()| fp8.embed(&text).upload(&fp8.stream).unwrap());
     let plan = fp8.mixers[0].plan(x.view(), out.view_mut(), &mut batcher, 0, &fp8.stream).unwrap();
     assert!(
@@ -269,7 +181,7 @@ fn misuse_is_refused_and_changes_nothing() {
     );
     stack.step(&mut batcher, &[(a, &[1, 2], 0, 0)]);
 
-    batcher.begin(&[row.drafts(1)], None).unwrap();
+    _ = batcher.begin(&[row.drafts(1)], None).unwrap();
     assert_invalid(batcher.begin(&[row], None), "rows", "finish");
     assert_invalid(batcher.release(a), "request", "unfinished");
     assert_invalid(batcher.finish(&[2]), "accepted_drafts", "[1]");

@@ -19,7 +19,7 @@ fn kernels() -> impl Strategy<Value = (Tier, ConvConfig, usize)> {
         .prop_map(|(channels, width, margin)| (Tier::General, channels, width, margin));
     (prop_oneof![tuned, general], select(&[DType::BF16, DType::F16])).prop_map(
         |((tier, channels, width, margin), dtype)| {
-            (tier, ConvConfig::new(channels, width).dtype(dtype).max_tokens(8), margin)
+            (tier, ConvConfig::new(channels, width).dtype(dtype).max_tokens(16), margin)
         },
     )
 }
@@ -55,11 +55,11 @@ proptest! {
     }
 
     #[test]
-    fn decode_matches_it_too_and_speculation_leaves_the_history((tier, config, margin) in kernels(), lengths in prop::collection::vec(0..=8usize, 0..6), speculative: bool, seed: u64) {
+    fn decode_matches_it_too_and_speculation_leaves_the_history((tier, config, margin) in kernels(), lengths in prop::collection::vec(0..=16usize, 0..6), speculative: bool, seed: u64) {
         let (stream, mut case) = (seeded_stream(seed), varied(&config, &lengths, seed));
         case.has_initial_states.fill(1);
         let (mut cache, mut call) = (case.upload_pool(&stream, &case.cache_config()).unwrap(), case.upload(&stream, margin).unwrap());
-        let op = call.update(cache.layer_mut(0).unwrap(), Some(8)).unwrap();
+        let op = call.update(cache.layer_mut(0).unwrap(), Some(16)).unwrap();
         op.speculative(speculative).tier(tier).plan(&stream).unwrap().launch().unwrap();
         case.verify_outputs(&call.out(&stream).unwrap(), 1).unwrap();
         let expected = if speculative { with_pending(&case) } else { case.pool_after(case.live_rows()) };
@@ -180,6 +180,7 @@ fn the_history_follows_accept_materialize_commit_and_copy_in_every_layer() {
             StateCache::new(&stream, &config).unwrap(),
             Records::new(&stream, &config, 2, 4, 1, DType::BF16).unwrap(),
         );
+        let handles = [(); 4].map(|()| cache.allocate().unwrap());
         let mut conv = case.upload(&stream, 0).unwrap();
         let scan = Case {
             state_indices: vec![0, 1],
@@ -234,7 +235,6 @@ fn the_history_follows_accept_materialize_commit_and_copy_in_every_layer() {
                 .launch()
                 .unwrap();
         }
-        let handles = [(); 4].map(|()| cache.allocate().unwrap());
         cache.copy(&stream, handles[0], handles[3]).unwrap();
 
         let expected = case.pool_after([(0, 3, 0), (0, 1, 2), (0, 3, 3)]);

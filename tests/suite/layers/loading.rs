@@ -73,23 +73,28 @@ fn load(
 }
 
 #[test]
-fn by_default_each_group_is_normalised_and_no_step_limited() {
-    for (family, layers, groups, theirs) in [
-        ("mamba2", &[0, 1][..], 2, (1, 0.005)),
-        ("nemotron_h", &[0, 3], 2, (2, 0.01)),
-        ("granite", &[1], 1, (1, 0.0)),
-        ("bamba", &[0], 2, (1, 0.0)),
+fn each_group_is_normalised_and_the_step_size_keeps_to_its_limit() {
+    const NONE: [f32; 2] = [0.0, f32::INFINITY];
+    for (family, layers, groups, least) in [
+        ("mamba2", &[0, 1][..], 2, 0.005),
+        ("nemotron_h", &[0, 3], 2, 0.02),
+        ("granite", &[1], 1, 0.0),
+        ("bamba", &[0], 2, 0.0),
     ] {
-        let [(found, ours), (_, matched)] = [Conventions::default(), Conventions::Transformers]
-            .map(|conventions| load(checkpoints().join(family), conventions).unwrap());
-        assert_eq!(
-            (&found[..], ours.norm_groups, ours.prefill_dt_limit),
-            (layers, groups, [0.0, f32::INFINITY])
-        );
-        assert_eq!(
-            (matched.norm_groups, matched.prefill_dt_limit, matched.decode_dt_limit),
-            (theirs.0, [theirs.1, f32::INFINITY], [0.0, f32::INFINITY])
-        );
+        let limit = [least, f32::INFINITY];
+        for (conventions, in_decode) in
+            [(Conventions::default(), limit), (Conventions::Transformers, NONE)]
+        {
+            let (found, config) = load(checkpoints().join(family), conventions).unwrap();
+            assert_eq!(
+                (&found[..], config.norm_groups, config.prefill_dt_limit, config.decode_dt_limit),
+                (layers, groups, limit, in_decode)
+            );
+        }
+    }
+    for (limit, expected) in [(json!([0.0, 1e308]), NONE), (json!([0.0, 100.0]), [0.0, 100.0])] {
+        let folder = edited("bamba", json!({"time_step_limit": limit}));
+        assert_eq!(load(&folder, Conventions::default()).unwrap().1.decode_dt_limit, expected);
     }
 }
 
@@ -159,7 +164,13 @@ fn what_is_unsupported_or_does_not_fit_is_named() {
         (json!({"num_hidden_layers": 0}), "none of its layers"),
         (json!({"num_hidden_layers": 3}), "`backbone.layers.2.mixer.A_log` must be there"),
         (json!({"use_bias": true}), "in_proj.bias` must be there"),
-        (json!({"num_heads": "eight"}), "config.json"),
+        (json!({"num_heads": "eight"}), "config.json: num_heads"),
+        (json!({"num_hidden_layers": 1}), "no mixer in layer 1"),
+        (json!({"use_conv_bias": false}), "`backbone.layers.0.mixer.conv1d.bias` must be absent"),
+        (
+            json!({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"u": {}}}}}),
+            "`transform_config`",
+        ),
         // None of these sizes may be allocated.
         (json!({"num_hidden_layers": 1u64 << 60}), "only 20 tensors"),
         (json!({"state_size": 1u64 << 62}), "`state_shape` must"),
@@ -199,4 +210,42 @@ fn what_is_unsupported_or_does_not_fit_is_named() {
             .to_string()
             .contains("config.json: it is missing")
     );
+}
+
+#[test]
+fn a_tensor_that_would_be_left_out_is_refused() {
+    let model = |folder: &TempDir| {
+        let loaded = Model::load(
+            &stream(),
+            &Checkpoint::open(folder).unwrap(),
+            LoadOptions::default(),
+            |_, _| (),
+        );
+        loaded.err().unwrap().to_string()
+    };
+    for (from, to, expected) in [
+        ("0.mixer.conv1d.bias", "0.mixer.in_proj.lora_A", "in_proj.lora_A` must be absent"),
+        ("0.mixer.conv1d.bias", "0.mlp.weight", "0.mlp.weight` must be absent"),
+        ("backbone.layers.0.mixer.conv1d.bias", "lm_head.weight", "`lm_head.weight` differs"),
+    ] {
+        let folder = edited("mamba2", json!({"use_conv_bias": false}));
+        resave(&folder, |name| {
+            Some(name.replace(from, to)).filter(|name| !name.ends_with("conv1d.bias"))
+        });
+        assert!(model(&folder).contains(expected), "{}", model(&folder));
+    }
+    let error =
+        load(edited("granite", json!({"mamba_proj_bias": false})).path(), Conventions::default());
+    let error = error.unwrap_err().to_string();
+    assert!(error.contains("in_proj.bias` must be absent"), "{error}");
+}
+
+#[test]
+fn a_config_of_200_000_brackets_is_refused() {
+    let folder = edited("mamba2", json!({"deep": "HERE"}));
+    edit_config(&folder, |text| {
+        text.replace("\"HERE\"", &("[".repeat(200_000) + &"]".repeat(200_000)))
+    });
+    let error = Checkpoint::open(&folder).unwrap_err().to_string();
+    assert!(error.contains("config.json") && error.contains("less than 128 deep"), "{error}");
 }

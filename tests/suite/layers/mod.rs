@@ -3,9 +3,12 @@
 mod batcher;
 mod conv;
 mod dense;
+mod isolation;
 mod loading;
 mod models;
 mod norms;
+mod stack;
+mod steps;
 
 use std::path::{Path, PathBuf};
 

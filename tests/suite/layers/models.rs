@@ -72,15 +72,15 @@ fn assert_greedy(stream: &Stream, model: &Model, prompt: &[u32], generated: &[u3
 #[test]
 fn speculation_gives_the_tokens_of_plain_decoding() {
     let stream = stream();
-    let mut model = Model::load(
+    let model = Model::load(
         &stream,
         &Checkpoint::open(checkpoints().join("mamba2")).unwrap(),
         LoadOptions::default(),
         |_, _| (),
     )
     .unwrap();
-    model.end_tokens.clear();
-    let options = Options { max_tokens: 12, drafts: 0, chunk: 64, state: DType::F32 };
+    let options =
+        Options { max_tokens: 12, drafts: 0, chunk: 64, state: DType::F32, end_tokens: &[] };
     // A prompt that has every pair of its last token with another, so that any first token drafts.
     let prompt: Vec<_> = (0..96).flat_map(|token| [token, 5]).collect();
     let (plain, _) = run(&stream, &model, std::slice::from_ref(&prompt), options);
@@ -95,10 +95,10 @@ fn speculation_gives_the_tokens_of_plain_decoding() {
 fn a_batch_of_chunked_prompts_accepts_drafts_and_each_ends_on_its_own() {
     let stream = stream();
     // With so few tokens the text soon repeats itself.
-    let mut model =
-        random_model(&stream, &MixerConfig::new(16, [2, 4, 8], 1), [2, 3], false).unwrap();
+    let model = random_model(&stream, &MixerConfig::new(16, [2, 4, 8], 1), [2, 3], false).unwrap();
     let prompts = [vec![0, 1, 2, 2, 1, 0, 1, 1, 2, 0, 0], vec![2], vec![1, 1, 0]];
-    let options = Options { max_tokens: 24, drafts: 4, chunk: 5, state: DType::F32 };
+    let options =
+        Options { max_tokens: 24, drafts: 4, chunk: 5, state: DType::F32, end_tokens: &[] };
     let (tokens, totals) = run(&stream, &model, &prompts, options);
     assert!(
         totals.accepted > 0 && totals.accepted < totals.drafted && totals.prompt_tokens == 15,
@@ -109,10 +109,12 @@ fn a_batch_of_chunked_prompts_accepts_drafts_and_each_ends_on_its_own() {
         assert_greedy(&stream, &model, prompt, generated);
     }
 
-    model.end_tokens = vec![tokens[0][3]];
+    let options = Options { end_tokens: &tokens[0][3..4], ..options };
     for (whole, ended) in tokens.iter().zip(run(&stream, &model, &prompts, options).0) {
-        let end =
-            whole.iter().position(|token| model.end_tokens.contains(token)).map_or(24, |at| at + 1);
+        let end = whole
+            .iter()
+            .position(|token| options.end_tokens.contains(token))
+            .map_or(24, |at| at + 1);
         assert_eq!(ended, whole[..end]);
     }
 }

@@ -9,7 +9,7 @@ use ferromamba::norm::RmsNorm;
 use ferromamba::tokens::{Argmax, PickRows};
 use ferromamba::{DType, Error, Fault, Tensor, Tier};
 
-use crate::support::{TIERS, assert_invalid, stream, vector};
+use crate::support::{TIERS, assert_invalid, faults, stream, vector};
 
 #[test]
 fn the_gated_norm_is_right_and_fusing_the_quantiser_changes_no_bit() {
@@ -122,15 +122,17 @@ fn rows_are_picked_and_a_bad_index_gives_zeros() {
 }
 
 #[test]
-fn argmax_gives_the_first_of_the_largest() {
+fn argmax_gives_the_first_of_the_largest_if_that_is_finite() {
     const COLUMNS: usize = 9001;
     let stream = stream();
-    let rows: [(f32, &[(usize, f32)]); 5] = [
+    let rows: [(f32, &[(usize, f32)]); 7] = [
         (-3.0, &[(9000, -2.0)]),
         (1.0, &[(8200, 5.0), (1030, 5.0), (2050, 5.0)]),
         (f32::NEG_INFINITY, &[]),
         (-1.0, &[(7, -0.0), (9, 0.0)]),
-        (1.0, &[(3, f32::INFINITY), (40, f32::NAN)]),
+        (1.0, &[(40, f32::NAN)]),
+        (1.0, &[(3, f32::INFINITY)]),
+        (f32::NEG_INFINITY, &[(3, -9.0)]),
     ];
     let value = |i: usize| {
         rows[i / COLUMNS]
@@ -140,9 +142,10 @@ fn argmax_gives_the_first_of_the_largest() {
             .map_or(rows[i / COLUMNS].0, |entry| entry.1)
     };
     let (logits, mut out) = (
-        HostTensor::from_fn(DType::BF16, &[5, COLUMNS], value).upload(&stream).unwrap(),
-        vector(&stream, &[-1; 5]),
+        HostTensor::from_fn(DType::BF16, &[7, COLUMNS], value).upload(&stream).unwrap(),
+        vector(&stream, &[-2; 7]),
     );
     Argmax::new(logits.view(), out.view_mut()).plan(&stream).unwrap().launch().unwrap();
-    assert_eq!(out.view().to_vec::<i32>(&stream).unwrap(), [9000, 1030, 0, 7, 40]);
+    assert_eq!(faults(&stream), [2, 4, 5].map(|row| (row, ferromamba::Fault::NotFinite)));
+    assert_eq!(out.view().to_vec::<i32>(&stream).unwrap(), [9000, 1030, -1, 7, -1, -1, 3]);
 }

@@ -33,6 +33,7 @@ fn plan_with(stream: &Stream, replaced: &str, replacement: Tensor) -> Result<()>
     let inputs = Inputs { x: x.view(), dt: dt.view(), a: a.view(), b: b.view(), c: c.view() };
     let batch = Batch { cu_seqlens: cu_seqlens.view(), state_indices: sources.view() };
     Prefill::new(inputs, batch, cache.layer_mut(0)?, out.view_mut())
+        .dt_softplus(true)
         .d(d.view())
         .z(z.view())
         .dt_bias(dt_bias.view())
@@ -168,4 +169,26 @@ fn the_checker_sees_a_wrong_output_state_or_untouched_slot() {
         let error = case.verify(&wrong).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
+}
+
+#[test]
+fn the_plan_asks_whether_the_step_size_goes_through_softplus() {
+    let stream = stream();
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(&stream, dtype, shape).unwrap();
+    let [x, mut out] = [(); 2].map(|()| zeros(DType::BF16, &[1, 1, 1]));
+    let (dt, a, bounds) =
+        (zeros(DType::F32, &[1, 1]), zeros(DType::F32, &[1]), zeros(DType::I32, &[2]));
+    let inputs = Inputs { x: x.view(), dt: dt.view(), a: a.view(), b: x.view(), c: x.view() };
+    let batch =
+        Batch { cu_seqlens: bounds.view(), state_indices: bounds.view().narrow(0, 0..1).unwrap() };
+    let mut cache = StateCache::new(&stream, &CacheConfig::new(1, 1, [1; 3])).unwrap();
+    let op = Prefill::new(inputs, batch, cache.layer_mut(0).unwrap(), out.view_mut());
+    assert_invalid(op.plan(&stream), "dt_softplus", "be given");
+    let op = ferromamba::ssd::Decode::new(
+        inputs,
+        batch.state_indices,
+        cache.layer_mut(0).unwrap(),
+        out.view_mut(),
+    );
+    assert_invalid(op.plan(&stream), "dt_softplus", "be given");
 }

@@ -1,7 +1,9 @@
 //! SSD prefill.
 
 mod bad_input;
+mod causal;
 mod options;
+mod order;
 mod pitfalls;
 mod properties;
 mod scale;

@@ -64,7 +64,7 @@ fn heads_read_their_own_group() {
 }
 
 #[test]
-fn an_empty_sequence_keeps_its_initial_state_or_stores_zeros() {
+fn an_empty_sequence_leaves_its_slot_with_or_without_an_initial_state() {
     let mut case = Case {
         state_indices: vec![0, 1, 2],
         has_initial_states: Some(vec![1, 1, 0]),
@@ -75,7 +75,7 @@ fn an_empty_sequence_keeps_its_initial_state_or_stores_zeros() {
         let case = Case { pool: case.pool.cast(dtype), ..case.clone() };
         for outcome in verified(&case) {
             assert!(outcome.pool.row(0) == case.pool.row(0));
-            assert!(outcome.pool.row(2).iter().all(|&byte| byte == 0));
+            assert!(outcome.pool.row(2) == case.pool.row(2));
         }
     }
 }

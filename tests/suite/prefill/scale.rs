@@ -17,6 +17,7 @@ fn assert_stride_is_harmless(tokens: usize, row_stride: usize) {
         d: None,
         dt_bias: None,
         has_initial_states: None,
+        pool: HostTensor::from_fn(DType::F32, &[2, 2, 64, 128], |_| 0.0),
         ..Case::random(SMALL, &[tokens, 0], 0, 0)
     };
     let mut wide = Tensor::zeros(&stream, DType::BF16, &[tokens, row_stride]).unwrap();
@@ -38,9 +39,8 @@ fn assert_stride_is_harmless(tokens: usize, row_stride: usize) {
     };
     let (bounds, slots) = (vector(&stream, &case.cu_seqlens), vector(&stream, &case.state_indices));
     let batch = Batch { cu_seqlens: bounds.view(), state_indices: slots.view() };
-    let mut cache = StateCache::new(&stream, &CacheConfig::new(1, 2, [2, 64, 128])).unwrap();
-
     for tier in TIERS {
+        let mut cache = StateCache::new(&stream, &CacheConfig::new(1, 2, [2, 64, 128])).unwrap();
         let mut out =
             wide_out.view_mut().narrow(1, 0..128).unwrap().unflatten(1, &[2, 64]).unwrap();
         let op = Prefill::new(inputs, batch, cache.layer_mut(0).unwrap(), out.reborrow());

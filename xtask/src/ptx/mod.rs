@@ -22,8 +22,10 @@ const TARGET: &str = "nvptx64-nvidia-cuda";
 /// Builds the modules whose name contains `filter`. With `check`, compares with the shipped ones
 /// instead of replacing them.
 pub fn build(sh: &Shell, check: bool, filter: &str) -> Result<()> {
-    let modules: Vec<_> =
-        Module::ALL.iter().filter(|module| module.name().contains(filter)).collect();
+    let modules: Vec<_> = Module::ALL
+        .iter()
+        .filter(|module| filter.split(',').any(|part| module.name().contains(part)))
+        .collect();
     ensure!(!modules.is_empty(), "no module's name contains `{filter}`");
     let compiler = nvvm::Compiler::load(&tools::LIBNVVM.get(sh)?)?;
     let ptxas = tools::PTXAS.get(sh)?;
@@ -35,23 +37,18 @@ pub fn build(sh: &Shell, check: bool, filter: &str) -> Result<()> {
         let entries: Vec<&Entry> =
             entry::ALL.iter().copied().filter(|entry| entry.module == module).collect();
         let ptx = compiler.compile(&ir::select(&ir, &entries)?);
-        Ok((
-            module,
-            entries,
-            ptx.with_context(|| format!("libNVVM refused the module {}", module.name()))?,
-        ))
-    };
-    for (module, entries, ptx) in
-        modules.into_par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?
-    {
-        let ptx = retarget(&ptx, module);
+        let ptx = ptx.with_context(|| format!("libNVVM refused the module {}", module.name()))?;
+        let (sh, ptx) = (Shell::new()?, retarget(&ptx, module));
         let file = scratch().join("kernels").join(module.name()).with_extension("ptx");
         sh.write_file(&file, &ptx)?;
-
         if !module.needs_hopper() {
-            ptxas::assemble(sh, &ptxas, &file, "sm_80")?;
+            ptxas::assemble(&sh, &ptxas, &file, "sm_80")?;
         }
-        let log = ptxas::assemble(sh, &ptxas, &file, "sm_90a")?;
+        Ok((module, entries, ptx, ptxas::assemble(&sh, &ptxas, &file, "sm_90a")?))
+    };
+    for (module, entries, ptx, log) in
+        modules.into_par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?
+    {
         for entry in entries {
             let report = ptxas::Report::parse(&log, entry)?;
             println!("{report}");

@@ -6,17 +6,19 @@ use std::process::ExitCode;
 use ferromamba::Stream;
 use ferromamba::harness::{accuracy, case_file};
 
-pub fn run(stream: &Stream, files: &[PathBuf]) -> ExitCode {
+use crate::output::say;
+
+pub fn run(stream: &Stream, files: &[PathBuf]) -> anyhow::Result<ExitCode> {
     let mut failed = 0;
     for file in files {
         match case_file::check(stream, file) {
-            Ok(errors) => println!("ok    {}: {}", file.display(), accuracy::summary(&errors)),
+            Ok(errors) => say!("ok    {}: {}", file.display(), accuracy::summary(&errors))?,
             Err(error) => {
-                println!("FAIL  {}: {error:#}", file.display());
+                say!("FAIL  {}: {error:#}", file.display())?;
                 failed += 1;
             }
         }
     }
-    println!("{} passed, {failed} failed", files.len() - failed);
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    say!("{} passed, {failed} failed", files.len() - failed)?;
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

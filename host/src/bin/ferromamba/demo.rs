@@ -12,6 +12,7 @@ use ferromamba::{DType, Plan, Stream, Tensor};
 
 use crate::bench::decode::{DRAFTED, Shape};
 use crate::bench::{self, Ceilings, Timed};
+use crate::output::say;
 
 pub fn run(stream: &Stream) -> Result<()> {
     let ceilings = Ceilings::measure(stream)?;
@@ -25,26 +26,26 @@ pub fn run(stream: &Stream) -> Result<()> {
 }
 
 fn linear(stream: &Stream, ceilings: &Ceilings, shape @ [m, n, k]: [usize; 3]) -> Result<()> {
-    println!("\nFP8 linear layer from bf16: {m} tokens, {k} features to {n}");
+    say!("\nFP8 linear layer from bf16: {m} tokens, {k} features to {n}")?;
     let case = LinearCase::normal(stream, shape)?;
     let layer = Linear::new(stream.device(), case.config.clone())?;
     let mut call = case.upload(stream, &layer, 0)?;
     launch(&call.plan(stream, &layer, false)?)?;
-    report_errors(&case.verify_sample(&call.outcome(stream)?)?);
+    report_errors(&case.verify_sample(&call.outcome(stream)?)?)?;
 
     let us = bench::fp8::time_linear(stream, &layer, &case, call, false)?;
     let floor_us = ceilings.floor_us(n * k + 2 * m * (k + n), 2 * m * n * k);
-    println!("  time     {us:.1} us, {:.2} times the floor of {floor_us:.1} us", us / floor_us);
+    say!("  time     {us:.1} us, {:.2} times the floor of {floor_us:.1} us", us / floor_us)?;
     Ok(())
 }
 
 fn launch(plan: &Plan<'_>) -> Result<()> {
-    println!("  kernel   {}", plan.kernels().collect::<Vec<_>>().join(" + "));
+    say!("  kernel   {}", plan.kernels().collect::<Vec<_>>().join(" + "))?;
     Ok(plan.launch()?)
 }
 
-fn report_errors(errors: &[Measured]) {
-    println!("  correct  relative error against f64: {}", accuracy::summary(errors));
+fn report_errors(errors: &[Measured]) -> Result<()> {
+    say!("  correct  relative error against f64: {}", accuracy::summary(errors))
 }
 
 fn prefill(stream: &Stream, bytes_per_us: f64) -> Result<()> {
@@ -53,15 +54,15 @@ fn prefill(stream: &Stream, bytes_per_us: f64) -> Result<()> {
         false => (Model::new(128, 64, 128, 8), &[2048, 17, 1300, 406, 3000, 795, 187, 439]),
     };
     let Model { heads, headdim, dstate, groups } = model;
-    println!("\nSSD prefill: {heads} heads x {headdim}, dstate {dstate}, {groups} groups");
-    println!("  lengths  {lengths:?}, from and to f32 slots");
+    say!("\nSSD prefill: {heads} heads x {headdim}, dstate {dstate}, {groups} groups")?;
+    say!("  lengths  {lengths:?}, from and to f32 slots")?;
 
     let case = Case::random(model, lengths, 2, 0);
     let mut call = case.upload(stream, Placement::default())?;
     launch(&call.op()?.plan(stream)?)?;
-    report_errors(&case.verify(&call.outcome(stream)?)?);
+    report_errors(&case.verify(&call.outcome(stream)?)?)?;
 
-    report_time(&bench::ssd::time(stream, &case, call)?, bytes_per_us);
+    report_time(&bench::ssd::time(stream, &case, call)?, bytes_per_us)?;
     Ok(())
 }
 
@@ -72,9 +73,9 @@ fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     } else {
         (Model::new(128, 64, 128, 8), 16)
     };
-    println!(
+    say!(
         "\nSpeculative decode: {batch} prompts into INT8 slots, then ReplaySSM steps of {DRAFTED} tokens"
-    );
+    )?;
     let prompts = Case { has_initial_states: None, ..Case::random(model, &vec![40; batch], 0, 0) };
     let ring = ReplayConfig::new(model.groups).max_tokens(DRAFTED);
     let mut cache = StateCache::new(stream, &prompts.cache_config().dtype(DType::I8).replay(ring))?;
@@ -95,9 +96,9 @@ fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     let mut operands = step.upload_operands(stream, Placement::default())?;
     for _ in 0..2 {
         launch(&operands.replay(cache.layer_mut(0)?)?.tokens(DRAFTED).plan(stream)?)?;
-        report_errors(&[step.verify_outputs(&operands.out(stream)?)?]);
+        report_errors(&[step.verify_outputs(&operands.out(stream)?)?])?;
         Accept::new(&mut cache, slots.view(), accepted.view()).plan(stream)?.launch()?;
-        println!("  accepted {counts:?}");
+        say!("  accepted {counts:?}")?;
         for (row, &count) in counts.iter().enumerate() {
             let state = step.state_after(row, count as usize);
             step.pool.row_mut(step.state_indices[row] as usize).copy_from_slice(&state.bytes);
@@ -105,15 +106,15 @@ fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     }
     let (timed, _) =
         bench::decode::replay(stream, Shape { model, batch, state: DType::I8 }, DRAFTED)?;
-    report_time(&timed, bytes_per_us);
+    report_time(&timed, bytes_per_us)?;
     Ok(())
 }
 
-fn report_time(&Timed { us, bytes, .. }: &Timed, bytes_per_us: f64) {
+fn report_time(&Timed { us, bytes, .. }: &Timed, bytes_per_us: f64) -> Result<()> {
     let floor_us = bytes as f64 / bytes_per_us;
-    println!(
+    say!(
         "  time     {us:.1} us, {:.2} times the memory floor of {floor_us:.1} us at {:.2} TB/s",
         us / floor_us,
         bytes_per_us / 1e6
-    );
+    )
 }

@@ -9,6 +9,8 @@ use ferromamba::harness::fp8::{LinearCase, Producer, QuantizeCase};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::{DType, Plan, Stream, Tensor};
 
+use crate::output::say;
+
 /// One layer of each size that published models have.
 const MODELS: [(&str, Model); 5] = [
     ("Codestral Mamba, Nemotron-H 8B", Model::new(128, 64, 128, 8)),
@@ -21,15 +23,15 @@ const MODELS: [(&str, Model); 5] = [
 pub fn run(stream: &Stream) -> Result<()> {
     let info = stream.device().info();
     let (major, minor) = info.compute_capability;
-    println!(
+    say!(
         "{}: compute capability {major}.{minor}, {} SMs, {} KiB of shared memory a block\n",
         info.name,
         info.multiprocessors,
         info.shared_bytes_per_block >> 10
-    );
+    )?;
     for (name, model) in MODELS {
         let mut call = Case::random(model, &[2], 0, 0).upload(stream, Placement::default())?;
-        show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream));
+        show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream))?;
     }
     show_decode(stream)?;
 
@@ -40,12 +42,12 @@ pub fn run(stream: &Stream) -> Result<()> {
         "gather",
         "any shape",
         Gather::new(cache.layer(0)?, slots.view(), states.view_mut()).plan(stream),
-    );
+    )?;
     show(
         "scatter",
         "any shape",
         Scatter::new(states.view(), slots.view(), cache.layer_mut(0)?).plan(stream),
-    );
+    )?;
     show_fp8(stream)
 }
 
@@ -54,18 +56,18 @@ fn show_decode(stream: &Stream) -> Result<()> {
         let (case, shape) = (Case::random(model, &[1], 0, 0), format!("{model} ({name})"));
         let mut operands = case.upload_operands(stream, Placement::default())?;
         let mut cache = StateCache::new(stream, &case.cache_config())?;
-        show("decode", &shape, operands.decode(cache.layer_mut(0)?)?.plan(stream));
+        show("decode", &shape, operands.decode(cache.layer_mut(0)?)?.plan(stream))?;
         let config = case.cache_config().dtype(DType::I8).replay(ReplayConfig::new(model.groups));
         let mut cache = StateCache::new(stream, &config)?;
-        show("replay, INT8", &shape, operands.replay(cache.layer_mut(0)?)?.plan(stream));
+        show("replay, INT8", &shape, operands.replay(cache.layer_mut(0)?)?.plan(stream))?;
     }
     for width in [4, 6] {
         let case = ConvCase::random(&ConvConfig::new(1024, width), &[1], 0, 0);
         let (mut cache, mut call) =
             (case.upload_pool(stream, &case.cache_config())?, case.upload(stream, 0)?);
         let shape = format!("1024 channels, {width} taps");
-        show("conv_prefill", &shape, call.prefill(cache.layer_mut(0)?)?.plan(stream));
-        show("conv_update", &shape, call.update(cache.layer_mut(0)?, None)?.plan(stream));
+        show("conv_prefill", &shape, call.prefill(cache.layer_mut(0)?)?.plan(stream))?;
+        show("conv_update", &shape, call.update(cache.layer_mut(0)?, None)?.plan(stream))?;
     }
     Ok(())
 }
@@ -89,7 +91,7 @@ fn show_fp8(stream: &Stream) -> Result<()> {
     ];
     for (op, scaling, quant, producer) in quantizers {
         let mut call = QuantizeCase::new(quant, producer, x(4096)).upload(stream, 0)?;
-        show(op, &format!("64 x 4096, {scaling}"), call.op()?.plan(stream));
+        show(op, &format!("64 x 4096, {scaling}"), call.op()?.plan(stream))?;
     }
     for [m, n, k] in [[1, 4096, 1024], [64, 4096, 1024], [1024, 4096, 1024], [64, 100, 1000]] {
         let case = LinearCase::random(LinearConfig::new(n, k), m, 0)?;
@@ -98,12 +100,12 @@ fn show_fp8(stream: &Stream) -> Result<()> {
             "linear",
             &format!("{m} x {n} x {k}"),
             case.upload(stream, &layer, 0)?.plan(stream, &layer, false),
-        );
+        )?;
     }
     Ok(())
 }
 
-fn show(op: &str, shape: &str, plan: ferromamba::Result<Plan<'_>>) {
+fn show(op: &str, shape: &str, plan: ferromamba::Result<Plan<'_>>) -> Result<()> {
     let choice = plan.map_or_else(
         |error| format!("none: {error}"),
         |plan| {
@@ -113,5 +115,5 @@ fn show(op: &str, shape: &str, plan: ferromamba::Result<Plan<'_>>) {
             kernels + &declined.unwrap_or_default()
         },
     );
-    println!("{op:<14} {shape:<48} {choice}");
+    say!("{op:<14} {shape:<48} {choice}")
 }

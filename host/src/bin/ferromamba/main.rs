@@ -1,10 +1,13 @@
 //! The `ferromamba` program.
 
+#![warn(clippy::print_stdout, clippy::print_stderr, reason = "they panic: use `output`")]
+
 mod bench;
 mod check;
 mod demo;
 mod generate;
 mod info;
+mod output;
 mod profile;
 
 use std::path::PathBuf;
@@ -14,6 +17,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use ferromamba::harness::ssd::{Model, measure_drift};
 use ferromamba::{Device, Stream};
+
+use crate::output::{note, say};
 
 /// GPU kernels for serving Mamba2 and FP8 models. With no command, runs a real model's shape, checks the
 /// result and prints the time against the memory floor.
@@ -75,11 +80,11 @@ impl Arguments {
 
     fn run(self) -> Result<ExitCode> {
         let stream = Stream::new(&self.device()?)?;
-        eprintln!("Device: {}", stream.device().info().name);
+        note!("Device: {}", stream.device().info().name);
         match self.command {
             None => demo::run(&stream)?,
             Some(Command::Info) => info::run(&stream)?,
-            Some(Command::Check { files }) => return Ok(check::run(&stream, &files)),
+            Some(Command::Check { files }) => return check::run(&stream, &files),
             Some(Command::Bench { filter, json }) => bench::run(&stream, filter.as_deref(), json)?,
             Some(Command::Drift) => drift(&stream)?,
             Some(Command::Profile) => profile::run(&stream)?,
@@ -93,13 +98,13 @@ fn drift(stream: &Stream) -> Result<()> {
     let info = stream.device().info();
     let (heads, tokens) = if info.is_emulator { (1, 64) } else { (16, 16_384) };
     let runs = measure_drift(stream, Model::new(heads, 64, 128, 1), tokens)?;
-    println!("{}", serde_json::json!({ "gpu": info.name, "runs": runs }));
+    say!("{}", serde_json::json!({ "gpu": info.name, "runs": runs }))?;
     Ok(())
 }
 
 fn main() -> ExitCode {
     Arguments::parse().run().unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        note!("error: {error:#}");
         ExitCode::FAILURE
     })
 }

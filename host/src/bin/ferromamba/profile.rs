@@ -5,11 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use ferromamba::cache::StateCache;
 use ferromamba::generate::{Model, Options, generate};
-use ferromamba::harness::layers::{random_model, time_kernels};
+use ferromamba::harness::layers::{launch_again, random_model, time_kernels};
 use ferromamba::harness::{Random, timing};
 use ferromamba::mixer::{Batcher, BatcherConfig, MixerConfig, Row};
 use ferromamba::{DType, Plan, Stream};
 use serde_json::{Value, json};
+
+use crate::output::say;
 
 /// The sizes of a run.
 struct Sizes {
@@ -56,7 +58,13 @@ pub fn run(stream: &Stream) -> Result<()> {
                         .collect()
                 })
                 .collect();
-            let options = Options { max_tokens: sizes.new_tokens, drafts: 0, chunk: 8192, state };
+            let options = Options {
+                max_tokens: sizes.new_tokens,
+                drafts: 0,
+                chunk: 8192,
+                state,
+                end_tokens: &[],
+            };
             // The first run also loads the kernels.
             generate(
                 stream,
@@ -75,7 +83,7 @@ pub fn run(stream: &Stream) -> Result<()> {
             }));
         }
     }
-    println!("{}", json!({ "gpu": info.name, "layers": layers, "models": models }));
+    say!("{}", json!({ "gpu": info.name, "layers": layers, "models": models }))?;
     Ok(())
 }
 
@@ -96,12 +104,12 @@ fn time_layer(
     let x = Random::new(0).normal(DType::BF16, &[rows * tokens, config.hidden], 0.0, 1.0);
     let (x, mut out) = (x.upload(stream)?, x.upload(stream)?);
     // The second step continues from the first, and so is decode if it is short.
-    batcher.begin(&step, None)?;
+    _ = batcher.begin(&step, None)?;
     for (layer, mixer) in mixers.iter().enumerate() {
         mixer.plan(x.view(), out.view_mut(), &mut batcher, layer, stream)?.launch()?;
     }
     batcher.finish(&vec![0; rows])?;
-    batcher.begin(&step, None)?;
+    _ = batcher.begin(&step, None)?;
 
     let mut with_plan =
         |layer: usize, action: &mut dyn FnMut(&Plan<'_>) -> ferromamba::Result<()>| {
@@ -109,7 +117,7 @@ fn time_layer(
         };
     let kernels = time_kernels(stream, mixers.len(), &mut with_plan)?;
     let us = timing::time_rotation(stream, mixers.len(), usize::MAX, |layer| {
-        with_plan(layer, &mut |plan| plan.launch())
+        with_plan(layer, &mut launch_again)
     })?;
 
     // The queue is empty and deep, so the host never waits for the device here.
@@ -118,7 +126,7 @@ fn time_layer(
     for layer in 0..mixers.len() {
         with_plan(layer, &mut |plan| {
             let start = Instant::now();
-            plan.launch().inspect(|()| launching += start.elapsed().as_secs_f64())
+            launch_again(plan).inspect(|()| launching += start.elapsed().as_secs_f64())
         })?;
     }
     let per_kernel = |seconds: f64| seconds * 1e6 / (mixers.len() * kernels.len()) as f64;

@@ -53,6 +53,10 @@ pub struct LaunchConfig {
 // `cust` links the library.
 unsafe extern "C" {
     fn cuGetErrorString(code: u32, text: *mut *const c_char) -> u32;
+    pub fn cuInit(flags: c_uint) -> u32;
+    pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> u32;
+    pub fn cuDevicePrimaryCtxRelease_v2(device: c_int) -> u32;
+    pub fn cuCtxGetDevice(device: *mut c_int) -> u32;
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int) -> u32;
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> u32;
     pub fn cuCtxSetCurrent(context: CUcontext) -> u32;

@@ -8,7 +8,6 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use cust::context::{Context, CurrentContext};
 use cust::device::{Device, DeviceAttribute};
 use cust::error::CudaResult;
 use ferromamba_kernels::abi::{TensorMap, TensorMapSpec};
@@ -23,8 +22,8 @@ use crate::{DeviceInfo, Error, Result};
 pub struct Cuda {
     context: CUcontext,
     modules: Mutex<Modules>,
-    /// Keeps the primary context alive, unless the context is borrowed.
-    _primary: Option<Context>,
+    /// The device whose primary context this has retained, unless the context is borrowed.
+    primary: Option<Device>,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which the context is current.
@@ -63,6 +62,7 @@ fn enter(context: CUcontext) -> Result<Option<Restore>> {
     Ok(Some(previous))
 }
 
+/// Only for queries of a driver that has started: `cust` knows all the codes that those give.
 fn from_cust<T>(call: &'static str, result: CudaResult<T>) -> Result<T> {
     result.map_err(|error| Error::Driver { call, code: error as u32, message: error.to_string() })
 }
@@ -88,17 +88,15 @@ fn describe(device: Device) -> Result<DeviceInfo> {
 impl Cuda {
     /// Opens a GPU's primary context.
     pub fn open(ordinal: usize) -> Result<(Self, DeviceInfo)> {
-        from_cust("cuInit", cust::init(cust::CudaFlags::empty()))?;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(cuInit(0)) }?;
         let count = from_cust("cuDeviceGetCount", Device::num_devices())? as usize;
         require!(ordinal < count, "ordinal", ordinal, "be below the number of GPUs, {count}");
         let device = from_cust("cuDeviceGet", Device::get_device(ordinal as u32))?;
-        let _restore = Restore::current()?;
-        let primary = from_cust("cuDevicePrimaryCtxRetain", Context::new(device))?;
-        let context = primary.as_raw();
-        Ok((
-            Self { context, modules: Mutex::default(), _primary: Some(primary) },
-            describe(device)?,
-        ))
+        let (info, mut context) = (describe(device)?, ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device.as_raw())) }?;
+        Ok((Self { context, modules: Mutex::default(), primary: Some(device) }, info))
     }
 
     /// # Safety
@@ -107,8 +105,11 @@ impl Cuda {
         require!(!context.is_null(), "context", context, "not be null");
         let context = context.cast();
         let _entered = enter(context)?;
-        let info = describe(from_cust("cuCtxGetDevice", CurrentContext::get_device())?)?;
-        Ok((Self { context, modules: Mutex::default(), _primary: None }, info))
+        let mut ordinal = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuCtxGetDevice(&mut ordinal)) }?;
+        let info = describe(from_cust("cuDeviceGet", Device::get_device(ordinal as u32))?)?;
+        Ok((Self { context, modules: Mutex::default(), primary: None }, info))
     }
 
     fn enter(&self) -> Result<Option<Restore>> {
@@ -120,6 +121,10 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         if let Ok(_entered) = self.enter() {
             lock(&self.modules).unload();
+        }
+        if let Some(device) = self.primary {
+            // SAFETY: `open` retained it, and nothing of ours is left in it.
+            unsafe { ffi::cuDevicePrimaryCtxRelease_v2(device.as_raw()) };
         }
     }
 }
@@ -139,7 +144,7 @@ impl Driver for Cuda {
 
     unsafe fn free(&self, address: u64) {
         if let Ok(_entered) = self.enter() {
-            // SAFETY: the caller's promise. The driver first waits for the work in flight.
+            // SAFETY: the caller's promise.
             unsafe { ffi::cuMemFree_v2(address) };
         }
     }

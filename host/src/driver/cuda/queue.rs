@@ -79,9 +79,17 @@ impl Queue for CudaQueue {
         })
     }
 
-    unsafe fn zero_fresh(&self, address: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.copy(|| unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.stream)) })
+    unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
+        self.copy(|| {
+            // SAFETY: the caller's promise.
+            addresses
+                .iter()
+                .try_for_each(|&to| unsafe { call!(cuMemsetD8Async(to, 0, bytes, self.stream)) })
+        })
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.copy(|| Ok(()))
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {

@@ -34,7 +34,7 @@ pub struct LinearCall<'a> {
     pub(super) planner: Planner<'a>,
     pub(super) problem: Problem,
     /// Activations that are not yet quantised, and the launches that would do it.
-    pub(super) unquantized: Option<(Array<2>, Vec<Launch>)>,
+    pub(super) unquantized: Option<(Option<Array<2>>, Vec<Launch>)>,
 }
 
 impl<'a> LinearCall<'a> {

@@ -94,7 +94,7 @@ impl SwapAbKernel {
 
 /// The activations, if the kernel can quantise them itself.
 fn fusable(call: &LinearCall<'_>) -> Option<narrow::Fused> {
-    let (x, _) = call.unquantized.as_ref()?;
+    let x = call.unquantized.as_ref()?.0.as_ref()?;
     let is_grouped = matches!(call.config.activation_scaling, Scaling::PerGroup(_));
     let is_few = call.problem.m <= MAX_FUSED_TOKENS;
     (is_few && is_grouped && ACTIVATIONS.contains(&x.dtype) && has_aligned_rows(x, 16))

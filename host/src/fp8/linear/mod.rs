@@ -117,7 +117,8 @@ impl Linear {
             config: config.clone(),
             planner,
             problem,
-            unquantized: Some((unquantized, launches)),
+            // A kernel that quantises for itself has no bound.
+            unquantized: Some((weights.input_scale_ub.is_none().then_some(unquantized), launches)),
         })
     }
 
@@ -164,7 +165,9 @@ impl Linear {
                     return Err(Error::invalid("input_scale", rule, format_args!("none")));
                 }
                 (Scaling::Static, Some(scale), _) => quantize.scale(scale),
-                (Scaling::PerToken, _, Some(bound)) => quantize.scale_ub(bound),
+                (Scaling::PerToken | Scaling::PerGroup(_), _, Some(bound)) => {
+                    quantize.scale_ub(bound)
+                }
                 (Scaling::PerTensor, ..) => quantize.workspace(ViewMut::new(from(end)?)),
                 _ => quantize,
             };
@@ -200,6 +203,13 @@ impl Linear {
         let LinearConfig { activation_scaling, output_dtype, .. } = self.config;
         let is_stray = weights.input_scale.is_some() && activation_scaling != Scaling::Static;
         require!(!is_stray, "input_scale", activation_scaling, "go with static activations");
+        let takes_bound = matches!(activation_scaling, Scaling::PerToken | Scaling::PerGroup(_));
+        require!(
+            weights.input_scale_ub.is_none() || takes_bound,
+            "input_scale_ub",
+            activation_scaling,
+            "go with per-token or per-group activations"
+        );
         let codes = x.codes.as_matrix("x.codes")?;
         let [m, _] = extents("x.codes", &codes, ["tokens", "k"])?;
         let (n, k) = (self.config.n as u32, self.config.k as u32);

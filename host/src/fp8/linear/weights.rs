@@ -15,7 +15,7 @@ pub struct Weights<'a> {
     pub bias: Option<View<'a>>,
     /// The one f32 that static activations need. With any others it is an error.
     pub input_scale: Option<View<'a>>,
-    /// One f32 that bounds per-token activations. With any others it has no effect.
+    /// One f32 that bounds per-token or per-group activations. With any others it is an error.
     pub input_scale_ub: Option<View<'a>>,
 }
 
@@ -36,6 +36,8 @@ pub struct LinearParams {
     pub bias: Option<Tensor>,
     pub input_scale: Option<Tensor>,
     pub input_scale_ub: Option<Tensor>,
+    /// As in [`LinearConfig`].
+    pub ue8m0: bool,
 }
 
 impl LinearParams {
@@ -54,6 +56,7 @@ impl LinearParams {
             bias: None,
             input_scale: None,
             input_scale_ub: None,
+            ue8m0: false,
         })
     }
 
@@ -76,6 +79,8 @@ impl LinearParams {
             (_, None) => Scaling::PerToken,
         };
         let extent = |axis| self.weight.codes.view().shape().get(axis).copied().unwrap_or(0);
-        LinearConfig::new(extent(0), extent(1)).scaling(self.weight_scaling, activations)
+        LinearConfig::new(extent(0), extent(1))
+            .scaling(self.weight_scaling, activations)
+            .ue8m0(self.ue8m0)
     }
 }

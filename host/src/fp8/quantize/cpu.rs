@@ -1,8 +1,7 @@
 //! Quantisation on the CPU, written straight from the definition. It shares no code with the kernels.
 
-use float8::F8E4M3;
-
 use super::{QuantFp8, Scaling};
+use crate::F8E4M3;
 use crate::error::require;
 use crate::plan::FLOATS;
 use crate::{Element, Result};

@@ -129,13 +129,12 @@ impl QuantFp8 {
             }
             _ => require!(!has_scale, "scale", scaling, "go with static scaling"),
         }
-        let takes_bound =
-            scaling == Scaling::PerToken || is_fused && matches!(scaling, Scaling::PerGroup(_));
+        let takes_bound = matches!(scaling, Scaling::PerToken | Scaling::PerGroup(_));
         require!(
             !has_bound || takes_bound,
             "scale_ub",
             scaling,
-            "go with per-token scaling, or a fused producer's groups"
+            "go with per-token or per-group scaling"
         );
         require!(
             !is_fused || scaling != Scaling::PerTensor,

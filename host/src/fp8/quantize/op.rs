@@ -68,7 +68,7 @@ impl<'a> Quantize<'a> {
     }
 
     /// One f32 that bounds the largest magnitude, so that larger values saturate. It goes with
-    /// per-token scaling, or a fused producer's groups. For SiLU-mul it bounds the scale itself, as
+    /// per-token or per-group scaling. For SiLU-mul it bounds the scale itself, as
     /// in vLLM.
     pub fn scale_ub(self, bound: View<'a>) -> Self {
         Self { scale_ub: Some(bound), ..self }

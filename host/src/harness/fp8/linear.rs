@@ -55,7 +55,7 @@ impl LinearCase {
         let scaling = config.activation_scaling;
         let quantize = QuantizeCase {
             scale: (scaling == Scaling::Static).then_some(0.05),
-            scale_ub: input_scale_ub.filter(|_| scaling == Scaling::PerToken),
+            scale_ub: input_scale_ub,
             ..QuantizeCase::new(config.quant(), Producer::Plain, x)
         };
         let mut activations = quantize.quantize_on_cpu(&quantize.x.to_f32())?;
@@ -158,6 +158,7 @@ impl LinearCase {
         }
         Ok(LinearOnDevice {
             params: LinearParams {
+                ue8m0: self.config.ue8m0,
                 weight: self.weight.upload(stream)?,
                 weight_scaling: self.config.weight_scaling,
                 bias: self.bias.as_ref().map(|bias| bias.upload(stream)).transpose()?,

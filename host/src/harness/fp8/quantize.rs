@@ -142,17 +142,12 @@ impl QuantizeCase {
 
     /// What the CPU quantiser makes of `values`.
     pub fn quantize_on_cpu(&self, values: &[f32]) -> crate::Result<HostQuantized> {
-        let [rows, columns] = self.shape();
-        let mut quant = self.quant.scale_layout(ScaleLayout::RowMajor);
-        let mut shape = self.shape();
+        let (shape @ [_, columns], quant) =
+            (self.shape(), self.quant.scale_layout(ScaleLayout::RowMajor));
         let bound = match self.producer {
             Producer::SiluMul => self.scale_ub.map(|bound| bound * 448.0),
             _ => self.scale_ub,
         };
-        if let (Scaling::PerGroup(size), Some(_)) = (quant.scaling, bound) {
-            // Only fused producers bound groups, so the CPU takes each group as a token.
-            (quant, shape) = (QuantFp8::new(Scaling::PerToken), [rows * columns / size, size]);
-        }
         let op = CpuQuantize::new(quant, values, shape);
         let op = self.scale.map_or(op, |scale| op.scale(scale));
         let result = bound.map_or(op, |bound| op.scale_ub(bound)).run()?;

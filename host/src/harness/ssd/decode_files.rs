@@ -1,6 +1,7 @@
 //! Case files whose op is `decode`, `replay_decode`, `replay_ring` or `recover_align`.
 
 use anyhow::{Context, Result, ensure};
+use ferromamba_kernels::abi::Cursor;
 use serde::Deserialize;
 
 use super::file::{compare_outputs, compare_pools, read_call};
@@ -153,25 +154,23 @@ pub fn check_replay_ring_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Me
         replay.part(Part::RingSteps)?.shape[2],
     );
     let cursors = |step: usize| {
-        let field =
-            |i: usize| [&starts, &live].get(i % 4).map_or(0.0, |all| all.get(step * slots + i / 4));
-        HostTensor::from_fn(DType::I32, &[slots, 4], field)
+        let bits = |slot: usize| {
+            let [start, live] = [&starts, &live].map(|all| all.get(step * slots + slot) as u32);
+            Cursor { start, live, pending: 0 }.to_bits() as f32
+        };
+        HostTensor::from_fn(DType::I32, &[slots], bits)
     };
+    let is_inside =
+        |all: &HostTensor| all.to_f32().iter().all(|count| (0.0..rows as f32).contains(count));
+    ensure!(is_inside(&starts) && is_inside(&live), "the cursors are outside the ring");
     if steps > 0 {
-        ensure!(
-            cursors(0).to_f32().iter().all(|&count| (0.0..rows as f32).contains(&count)),
-            "the first cursors are outside the ring"
-        );
-        cursors(0).write_to(
-            stream,
-            ViewMut::new(replay.cache.layer(0)?.part(Part::Cursor).context("a ring")?),
-        )?;
+        cursors(0).write_to(stream, ViewMut::new(replay.cache.layer(0)?.cursors()?))?;
     }
     let indices = Tensor::from_slice(stream, &[batch], &replay.all.state_indices)?;
     for step in 0..steps {
         verify_exact(
             &format!("the cursors before step {step}"),
-            &replay.part(Part::Cursor)?,
+            &HostTensor::download(stream, replay.cache.layer(0)?.cursors()?)?,
             &cursors(step),
         )?;
         replay.step(step, false)?;

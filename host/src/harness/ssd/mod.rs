@@ -181,7 +181,11 @@ impl Case {
                 && stores.is_sorted_by_key(|&(offset, _)| offset);
             let has_initial = self.has_initial_states.as_ref().is_some_and(|all| all[row] != 0);
             let source = has_initial.then_some(source as usize);
-            is_good.then_some(LiveRow { tokens: start..start + len, source, stores })
+            (is_good && (len > 0 || has_initial)).then_some(LiveRow {
+                tokens: start..start + len,
+                source,
+                stores,
+            })
         };
         (0..self.state_indices.len()).filter_map(live).collect()
     }

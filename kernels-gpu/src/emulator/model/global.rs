@@ -1,6 +1,7 @@
 //! Global memory, which is the host's.
 
 use core::{mem, ptr};
+use std::collections::BTreeMap;
 
 use bytemuck::Pod;
 
@@ -55,4 +56,19 @@ pub fn store<T: Pod>(address: u64, value: T) {
 
 pub fn wait_for_prior_kernels() {
     machine::with(|machine| machine.thread().may_touch_global = true);
+}
+
+/// A launch's claims: for each slot, the first row that used it and whether that row writes it. A
+/// slot that several rows read has no such row.
+pub type Claims = BTreeMap<u64, (Option<u32>, bool)>;
+
+pub fn claim(address: u64, row: u32, writes: bool) {
+    machine::with(|machine| {
+        let (user, is_written) = machine.claims.entry(address).or_insert((Some(row), false));
+        *is_written |= writes;
+        if *user != Some(row) {
+            require!(!*is_written, "row {row} shares a slot with another row, and one writes it");
+            *user = None;
+        }
+    });
 }

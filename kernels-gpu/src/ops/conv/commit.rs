@@ -2,9 +2,9 @@
 
 use super::window::{Raw, load_if, store_if};
 use super::{MAX_WIDTH, States, THREADS, TUNED_LANE};
-use crate::abi::Pages;
+use crate::abi::{Mark, Pages};
 use crate::isa::thread;
-use crate::ops::ssd::decode::commit::{Move, Rows};
+use crate::ops::ssd::decode::moves::{Move, Rows};
 
 /// The kernel's parameter.
 #[repr(C)]
@@ -59,6 +59,7 @@ unsafe fn shift<const LANE: usize>(states: &States, pages: &Pages, found: &Move,
     let mut targets = found.targets();
     while let Some(target) = targets.next() {
         let accepted = (target.count - found.cursor.live).min(states.max_pending);
+        let accepted = if found.conv == Mark::AHEAD { 0 } else { accepted };
         let moves = |column: usize| {
             (column as u32) < states.width - 1 && (accepted > 0 || target.slot != found.source)
         };

@@ -20,7 +20,7 @@ mod window;
 use window::{Filter, Raw, Window};
 
 use super::schedule::{Packing, Row, Sequence};
-use crate::abi::{Array, DType, Pages, Pool};
+use crate::abi::{Array, DType, Mark, Marked, Pages, Pool};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{sync, warp};
 use crate::tile::unrolled;
@@ -157,7 +157,7 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
         let filter = Filter::<LANE, TAPS>::new(params, channel, dtype);
         if item < params.rows() {
             match Row::read(&params.packing, &params.pool, item) {
-                Row::Scan(sequence) => run_row(params, filter, sequence, item, is_prefill),
+                Row::Scan(sequence) => run_row(params, filter, sequence, is_prefill),
                 // In prefill the tiles do this.
                 Row::Zero(tokens) if !is_prefill => {
                     tokens.for_each(|token| filter.write(params, token, Raw::default()))
@@ -171,20 +171,16 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
 }
 
 /// # Safety
-/// As for the kernel, with `sequence` read from `row`.
+/// As for the kernel, with `sequence` from the schedule.
 #[inline(always)]
 unsafe fn run_row<const LANE: usize, const TAPS: usize>(
     params: &Params,
     mut filter: Filter<LANE, TAPS>,
     mut sequence: Sequence,
-    row: u32,
     is_prefill: bool,
 ) {
     let (history, tokens) = (params.states.width - 1, sequence.tokens());
     let own_end = if is_prefill { tokens.start + history } else { tokens.end };
-    if tokens.is_empty() && !is_prefill {
-        return;
-    }
     // SAFETY: the caller's promise. The schedule checked the tokens and slots, and a speculative
     // call has room for its tokens.
     unsafe {
@@ -192,7 +188,7 @@ unsafe fn run_row<const LANE: usize, const TAPS: usize>(
         let mut window = Window::<TAPS>::ZEROS;
         if let Some(slot) = sequence.source {
             let accepted =
-                params.accepted.integer([row]).clamp(0, params.states.max_pending.into());
+                params.accepted.integer([sequence.row]).clamp(0, params.states.max_pending.into());
             window = filter.load_history(params, slot, accepted as u32);
         }
         filter.load_weights(params);
@@ -222,8 +218,19 @@ unsafe fn run_row<const LANE: usize, const TAPS: usize>(
                 }
                 token += 1;
             }
-            if let (Some(slot), false) = (chunk.store, params.speculative) {
-                filter.store_history(params, slot, &window);
+            let (pages, marks) = (&params.pool.pages, filter.is_first());
+            match chunk.store {
+                Some(slot) if params.speculative && marks => {
+                    pages.set_conv_pending(slot, chunk.len)
+                }
+                Some(slot) if !params.speculative => {
+                    filter.store_history(params, slot, &window);
+                    if marks {
+                        let mark = if is_prefill { Mark::STORED } else { Mark::AHEAD };
+                        pages.set_mark(slot, Marked::Conv, mark);
+                    }
+                }
+                _ => {}
             }
         }
     }

@@ -3,7 +3,7 @@
 
 use super::window::{Filter, Raw};
 use super::{Params, States, TUNED_LANE, WARPS};
-use crate::abi::{DType, Fault, Lookup};
+use crate::abi::{DType, Fault, Lookup, Mark, Marked};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, sync, warp};
 
@@ -48,16 +48,27 @@ unsafe fn advance(params: &Params, row: u32, mut filter: Filter<{ TUNED_LANE as 
         let input = filter.read(params, row, true);
         let slot = params.packing.sources.integer([row]);
         filter.load_packed_weights(params);
-        let found = params.pool.lookup(slot);
-        let Lookup::Slot(slot) = found else {
-            if found == Lookup::OutOfRange && thread::lane() == 0 {
-                params.packing.status.report(Fault::SlotOutOfRange, row);
+        let skip = |fault| {
+            if let (Some(fault), 0) = (fault, thread::lane()) {
+                params.packing.status.report(fault, row);
             }
-            return filter.write(params, row, Raw::default());
+            filter.write(params, row, Raw::default())
+        };
+        let (pages, slot) = match params.pool.lookup(slot) {
+            Lookup::Slot(slot) => (&params.pool.pages, slot),
+            Lookup::Padding => return skip(None),
+            Lookup::OutOfRange => return skip(Some(Fault::SlotOutOfRange)),
         };
         let mut window = filter.load_history(params, slot, 0);
+        if pages.ring_rows > 0 && pages.cursor(slot).pending > 0 {
+            return skip(Some(Fault::NotAccepted));
+        }
+        pages.claim(row, None, Some(slot));
         window.push(input);
         filter.store_history(params, slot, &window);
+        if filter.is_first() {
+            pages.set_mark(slot, Marked::Conv, Mark::AHEAD);
+        }
         filter.write(params, row, filter.apply(params, &window));
     }
 }

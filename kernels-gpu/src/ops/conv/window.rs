@@ -185,6 +185,12 @@ impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
         }
     }
 
+    /// Whether it has the first channel, and so keeps the slot's header.
+    #[inline(always)]
+    pub fn is_first(&self) -> bool {
+        self.channel == 0
+    }
+
     #[inline(always)]
     pub unsafe fn store_column(&self, params: &Params, slot: u32, column: u32, values: Raw) {
         let address = params.states.at(&params.pool.pages, slot, column, self.channel);

@@ -9,6 +9,7 @@ use crate::isa::thread::{self, WARP};
 use crate::isa::{math, sync};
 use crate::ops::schedule::{Chunk, Row};
 use crate::ops::state::dither::Dither;
+use crate::ops::state::overflow::Peak;
 use crate::ops::state::row::StoredRow;
 use crate::tile::{Smem, scalar, shared_layout};
 
@@ -108,7 +109,7 @@ pub unsafe fn run(params: &Params) {
             {
                 block.scan(chunk);
                 if let Some(slot) = chunk.store {
-                    block.store_state(slot);
+                    block.store_state(sequence.row, slot);
                 }
             }
         }
@@ -167,16 +168,22 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn store_state(&self, slot: u32) {
+    fn store_state(&self, batch_row: u32, slot: u32) {
+        let mut peak = Peak::NONE;
         let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
         // SAFETY: the schedule checked the slot.
         unsafe {
             for row in (warp()..self.rows).step_by(WARPS as usize) {
                 let value = |column| self.element(row, column).load();
-                StoredRow::new(pool, slot, self.slot_row(row), dstate).set(Dither::NONE, value);
+                StoredRow::new(pool, slot, self.slot_row(row), dstate).set(
+                    Dither::NONE,
+                    &mut peak,
+                    value,
+                );
             }
+            peak.report(self.problem.packing.status, batch_row);
             if self.slot_row(0) == 0 && thread::index() == 0 {
-                pool.pages.clear_cursor(slot);
+                pool.pages.note_replaced(slot);
             }
         }
     }

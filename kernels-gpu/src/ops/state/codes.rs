@@ -102,7 +102,7 @@ pub fn decode_four(dtype: DType, codes: u32) -> [f32; 4] {
 }
 
 /// Four codes as two pairs of bf16, exactly: the first and third, and then the second and fourth.
-/// An e4m3 NaN does not stay one, but its row's scale does.
+/// An e4m3 NaN does not stay one: see [`has_e4m3_nan`].
 #[inline(always)]
 pub fn widen_alternately(dtype: DType, codes: u32) -> [u32; 2] {
     const BOTH: u32 = 0x0001_0001;
@@ -117,18 +117,38 @@ pub fn widen_alternately(dtype: DType, codes: u32) -> [u32; 2] {
             )
         })
     } else {
-        // The sign goes to the top of a half, and the rest four places lower. The factor of 2^120
+        // The sign fills the top of a half, and the rest goes four places lower. The factor of 2^120
         // makes up the difference in bias, also for subnormals.
-        [[codes << 8, codes << 4], [codes, codes >> 4]].map(|[signs, magnitudes]| {
-            let moved = math::mask_into(magnitudes, 0x07f0 * BOTH, signs & (0x8000 * BOTH));
+        [0xa280, 0xb391].map(|with_signs| {
+            let moved = math::pick_bytes(codes, 0, with_signs) << 4 & (0x87f0 * BOTH);
             math::fma_bf16x2(moved, 0x7b80 * BOTH, 0x8000 * BOTH)
         })
     }
 }
 
+/// Whether any of these e4m3 codes is NaN.
+#[inline(always)]
+pub fn has_e4m3_nan(words: usize, word: impl Fn(usize) -> u32) -> bool {
+    const SIGNS: u32 = 0x8080_8080;
+    // Only a magnitude of all ones carries into the sign's place.
+    let mut carries = 0;
+    for i in 0..words {
+        carries |= (word(i) & !SIGNS) + 0x0101_0101;
+    }
+    carries & SIGNS != 0
+}
+
 #[cfg(all(test, feature = "emulator"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_two_nan_codes_are_found_in_any_place() {
+        for (code, shift) in (0..=255).flat_map(|code| [0, 8, 16, 24].map(|shift| (code, shift))) {
+            let word = 0xfe7e_fe7e & !(0xff << shift) | u32::from(code) << shift;
+            assert_eq!(has_e4m3_nan(2, |i| [0, word][i]), decode(DType::F8E4M3, code).is_nan());
+        }
+    }
 
     #[test]
     fn every_code_widens_exactly_by_each_route() {

@@ -5,6 +5,7 @@
 
 use super::codes::{self, RowScale};
 use super::dither::Dither;
+use super::overflow::Peak;
 use super::row::StoredRow;
 use crate::abi::{Array, DType, Fault, Lookup, Pool, Status};
 use crate::isa::thread::{self, WARP};
@@ -84,13 +85,18 @@ pub unsafe fn quantize(params: &Params) {
             }
             Lookup::Slot(slot) => slot,
         };
+        pool.pages.claim(entry, None, Some(slot));
         if first_row == 0 && thread::lane() == 0 {
-            pool.pages.clear_cursor(slot);
+            pool.pages.note_replaced(slot);
         }
         if !params.is_fast {
             for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
                 let value = |column| dense.float([source as u32, row * dstate + column]);
-                StoredRow::new(pool, slot, row, *dstate).set(Dither::NONE, value);
+                StoredRow::new(pool, slot, row, *dstate).set(
+                    Dither::NONE,
+                    &mut { Peak::NONE },
+                    value,
+                );
             }
         } else if first_row < params.rows {
             match pool.states.dtype {
@@ -140,15 +146,9 @@ pub unsafe fn dequantize(params: &Params) {
     // SAFETY: the caller's promise; the slot and the rows are checked before use.
     unsafe {
         let (index, flagged) = (params.indices.integer([entry]), params.selector.flag([entry]));
-        let slot =
-            match pool.lookup(if flagged || !params.selector.is_present() { index } else { -1 }) {
-                Lookup::Slot(slot) => Some(slot),
-                Lookup::Padding => None,
-                Lookup::OutOfRange => {
-                    params.skip(Fault::SlotOutOfRange, entry);
-                    None
-                }
-            };
+        let index = if flagged || !params.selector.is_present() { index } else { -1 };
+        let slot = pool.whole_state(index).inspect_err(|&fault| params.skip(fault, entry));
+        let (slot, mut peak) = (slot.unwrap_or(None), Peak::NONE);
         if let Some(slot) = slot.filter(|_| params.is_fast && first_row < params.rows) {
             let mut stored = [(0u32, 0f32); WARP_ROWS];
             for row in 0..WARP_ROWS {
@@ -158,21 +158,23 @@ pub unsafe fn dequantize(params: &Params) {
                     memory::load(scale),
                 );
             }
-            return unrolled::<WARP_ROWS>(|row| {
+            unrolled::<WARP_ROWS>(|row| {
                 let (four, scale) = stored[row];
                 let values =
                     four.to_le_bytes().map(|code| codes::decode(pool.states.dtype, code) * scale);
+                peak.note(dense.dtype, values);
                 store_run(dense, [entry, element(first_row, row)], values);
             });
+            return peak.report(params.status, entry);
         }
         for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
             let stored = slot.map(|slot| StoredRow::new(pool, slot, row, *dstate));
             for column in (thread::lane()..*dstate).step_by(WARP as usize) {
-                dense.set_float(
-                    [entry, row * dstate + column],
-                    stored.map_or(0.0, |stored| stored.get(column)),
-                );
+                let value = stored.map_or(0.0, |stored| stored.get(column));
+                peak.note(dense.dtype, [value]);
+                dense.set_float([entry, row * dstate + column], value);
             }
         }
+        peak.report(params.status, entry);
     }
 }

@@ -2,7 +2,7 @@
 //! its index in the state, so every kernel rounds it the same way.
 
 use crate::abi::DType;
-use crate::isa::{math, memory, thread};
+use crate::isa::{math, memory};
 
 /// The address of a cache's `[seed, counter]`, two `u64`s, or 0 if it rounds to nearest.
 #[repr(transparent)]
@@ -12,17 +12,10 @@ pub struct Key(pub u64);
 impl Key {
     /// Rounding to nearest.
     pub const NONE: Self = Self(0);
-}
 
-/// Moves the counter on, so that the next store draws other numbers.
-///
-/// # Safety
-/// The key must be writable.
-#[inline(always)]
-pub unsafe fn advance(key: &Key) {
-    if thread::index() == 0 {
-        // SAFETY: the caller's promise.
-        unsafe { memory::store(key.0 + 8, memory::load::<u64>(key.0 + 8).wrapping_add(1)) };
+    /// The address of the counter. Moving that on makes the next store draw other numbers.
+    pub fn counter(self) -> u64 {
+        self.0 + 8
     }
 }
 

@@ -3,4 +3,5 @@
 pub mod codes;
 pub mod convert;
 pub mod dither;
+pub mod overflow;
 pub mod row;

@@ -2,6 +2,7 @@
 
 use super::codes::{self, RowScale};
 use super::dither::Dither;
+use super::overflow::Peak;
 use crate::abi::Pool;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory};
@@ -57,7 +58,7 @@ impl<'a> StoredRow<'a> {
     /// Replaces the row. A whole warp calls this, and each lane asks for every 32nd `value`, twice
     /// if the row has a scale.
     #[inline(always)]
-    pub fn set(self, dither: Dither, value: impl Fn(u32) -> f32) {
+    pub fn set(self, dither: Dither, peak: &mut Peak, value: impl Fn(u32) -> f32) {
         let (states, dtype) = (&self.pool.states, self.pool.states.dtype);
         let own = (thread::lane()..self.dstate).step_by(WARP as usize);
         // SAFETY: see `new`.
@@ -65,7 +66,9 @@ impl<'a> StoredRow<'a> {
             if !codes::is_scaled(dtype) {
                 for column in own {
                     let index = self.index(column);
-                    states.set_float(index, dither.apply(dtype, index[1], value(column)));
+                    let value = dither.apply(dtype, index[1], value(column));
+                    peak.note(dtype, [value]);
+                    states.set_float(index, value);
                 }
                 return;
             }

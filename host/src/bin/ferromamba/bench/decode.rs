@@ -104,9 +104,9 @@ impl Shape {
         let (row, mut cache) =
             (Case::random(model, &[WINDOW + tokens], 0, 0), StateCache::new(stream, &config)?);
         let stored = Stored::round(&row.pool, state);
-        stored.write_to(stream, cache.layer_mut(0)?)?;
         let first = cache.allocate()?;
-        while let Ok(slot) = cache.allocate() {
+        stored.write_to(stream, cache.layer_mut(0)?)?;
+        while let Ok(slot) = cache.allocate_on(stream) {
             cache.copy(stream, first, slot)?;
         }
 
@@ -241,39 +241,41 @@ fn convert(stream: &Stream, shape: Shape, times_quantize: bool) -> Result<Timed>
     })
 }
 
+/// Records are committed once, so this times a verify and a commit, and takes away the verify.
 fn commit(stream: &Stream, shape: Shape) -> Result<Timed> {
     let (Shape { model, batch, .. }, mut sets) = (shape, shape.sets(stream, DRAFTED, None)?);
-    let mut steps = Vec::new();
-    for (operands, slots) in sets.operands.iter_mut().zip(&sets.slots) {
-        let mut records =
+    let of_set = |slots: &Vec<i32>| {
+        let records =
             Records::new(stream, sets.cache.config(), batch, DRAFTED, model.groups, DType::BF16)?;
-        operands
-            .verify(sets.cache.layer(0)?, &mut records)?
+        Ok((records, Tensor::from_slice(stream, &[batch], slots)?))
+    };
+    let mut steps = sets.slots.iter().map(of_set).collect::<Result<Vec<_>>>()?;
+    let a = sets.reference.a.upload(stream)?;
+    let a = a.view().unflatten(0, &[1, model.heads])?;
+    let counts = Tensor::from_slice(stream, &[batch], &vec![DRAFTED as i32; batch])?;
+    let mut launch = |sets: &mut Sets, set: usize, commits: bool| {
+        let (records, slots) = &mut steps[set];
+        sets.operands[set]
+            .verify(sets.cache.layer(0)?, records)?
             .tokens(DRAFTED)
             .plan(stream)?
             .launch()?;
-        steps.push((records, Tensor::from_slice(stream, &[batch], slots)?));
-    }
-    let (a, counts) = (
-        sets.reference.a.upload(stream)?,
-        Tensor::from_slice(stream, &[batch], &vec![DRAFTED as i32; batch])?,
-    );
-    let a = a.view().unflatten(0, &[1, model.heads])?;
-    let launch = |sets: &mut Sets, set: usize| {
-        Commit::new(
+        let commit = Commit::new(
             &mut sets.cache,
-            &steps[set].0,
+            records,
             a,
-            VerifiedRows::new(steps[set].1.view()),
+            VerifiedRows::new(slots.view()),
             counts.view(),
-        )
-        .plan(stream)?
-        .launch()
+        );
+        if commits { commit.plan(stream)?.launch() } else { Ok(()) }
     };
-    launch(&mut sets, 0)?;
+    launch(&mut sets, 0, true)?;
     sets.verify_outputs(stream, 0, DRAFTED)?;
     sets.verify_state(stream, DRAFTED)?;
-    Timed::in_rotation(stream, steps.len(), 2 * batch * shape.state_bytes(), |set| {
-        launch(&mut sets, set)
-    })
+    let (count, bytes) = (sets.slots.len(), 2 * batch * shape.state_bytes());
+    let [both, verify] = [true, false].map(|commits| {
+        Timed::in_rotation(stream, count, bytes, |set| launch(&mut sets, set, commits))
+    });
+    let both = both?;
+    Ok(Timed { us: both.us - verify?.us, ..both })
 }

@@ -11,6 +11,8 @@ use ferromamba::harness::{probe, timing};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
+use crate::output::{note, say};
+
 /// One op at one shape.
 pub struct Benchmark {
     op: &'static str,
@@ -60,7 +62,7 @@ impl Ceilings {
     pub fn measure(stream: &Stream) -> Result<Self> {
         let is_emulator = stream.device().info().is_emulator;
         if is_emulator {
-            eprintln!("This is the emulator, so the sizes are small and the times mean nothing.");
+            note!("This is the emulator, so the sizes are small and the times mean nothing.");
         }
         Ok(Self {
             bytes_per_us: timing::copy_bytes_per_us(stream)?,
@@ -104,7 +106,7 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
         let Timed { us, bytes, fp8_flops } = match (benchmark.run)(stream) {
             Ok(timed) => timed,
             Err(error) => {
-                progress.suspend(|| eprintln!("{}: {error:#}", name(&benchmark)));
+                progress.suspend(|| note!("{}: {error:#}", name(&benchmark)));
                 failures += 1;
                 continue;
             }
@@ -112,14 +114,14 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
         let floor_us = ceilings.floor_us(bytes, fp8_flops);
         if !json {
             let (name, ratio) = (name(&benchmark), us / floor_us);
-            progress.suspend(|| println!("{name:<48} {us:>9.2} us {ratio:>6.2} x floor"));
+            progress.suspend(|| say!("{name:<48} {us:>9.2} us {ratio:>6.2} x floor"))?;
         }
         let [us, floor_us] = [us, floor_us].map(|us| (us * 100.0).round() / 100.0);
         records.push(Record { op: benchmark.op, shape: benchmark.shape, us, floor_us });
     }
     progress.finish_and_clear();
     if json {
-        println!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }));
+        say!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }))?;
     }
     ensure!(failures == 0, "{failures} cases failed, and have no time");
     Ok(())

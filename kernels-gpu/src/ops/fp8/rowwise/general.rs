@@ -46,7 +46,8 @@ pub unsafe fn run(problem: &Problem) {
         return;
     }
 
-    let recipe = Recipe { producer, dtype: problem.x.dtype, is_static: problem.rounds_as_static() };
+    let dtype = if producer.is_norm() { problem.weight.dtype } else { problem.x.dtype };
+    let recipe = Recipe { producer, dtype, is_static: problem.rounds_as_static() };
     let mut row = Row { problem, recipe, index, inverse_rms: 0.0 };
     if producer == Producer::RmsNorm {
         row.inverse_rms =

@@ -61,7 +61,7 @@ pub enum Mode {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
-    /// `[rows, columns]`.
+    /// `[rows, columns]`. The general kernel's gated norm also takes f32 beside 16-bit others.
     pub x: Array<2>,
     /// `[rows, columns]`, of the type of `x`: SiLU-mul's `up`, the gate, or RMSNorm's optional
     /// residual, which is also written and may be f32.

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::lanes::{self, SLABS, Share, StoredSlab, transpose_halves};
+use super::lanes::{SLABS, Share, StoredSlab, transpose_halves};
 use super::outputs::Outputs;
 use crate::abi::DType;
 use crate::isa::warp;
@@ -93,8 +93,11 @@ fn read_out<const RUNS: usize>(
 ) -> [f32; 4] {
     let mut sums = [0.0; 4];
     unrolled::<RUNS>(|run| {
-        let (upper, lower) =
-            (lanes::to_bf16(dtype, slab.rows[0][run]), lanes::to_bf16(dtype, slab.rows[1][run]));
+        let [mut upper, mut lower] = slab.to_bf16(dtype, run);
+        if run == 0 {
+            upper[0] = if slab.has_nan(dtype, 0) { u32::MAX } else { upper[0] };
+            lower[0] = if slab.has_nan(dtype, 1) { u32::MAX } else { lower[0] };
+        }
         for half in 0..2 {
             let i = 2 * half;
             let rows = [upper[i], lower[i], upper[i + 1], lower[i + 1]];

@@ -11,6 +11,7 @@ use crate::ops::fp8::scale::amax_of_eight;
 use crate::ops::ssd::Sizes;
 use crate::ops::state::codes::{self, RowScale};
 use crate::ops::state::dither::{Dither, Key, to_neighbour};
+use crate::ops::state::overflow::Peak;
 use crate::tile::{scalar, unrolled};
 
 /// A lane's two rows of a slab.
@@ -30,7 +31,7 @@ pub unsafe fn fold<const RUNS: usize>(
     history: &History,
     key: Key,
     mut inspect: impl FnMut(u32, &StoredSlab<RUNS>),
-) {
+) -> Peak {
     // Registers are short, so what can be is made afresh for each slab. Shuffles hide the repeats.
     let share = |slot| {
         Share::<RUNS>::new(
@@ -41,7 +42,7 @@ pub unsafe fn fold<const RUNS: usize>(
             dtype,
         )
     };
-    let mut index = slabs.start;
+    let (mut index, mut peak) = (slabs.start, Peak::NONE);
     // The bound comes through a shuffle so that the loop stays rolled: its body is large.
     while index < warp::uniform(slabs.end) {
         // SAFETY: the caller's promise.
@@ -67,19 +68,29 @@ pub unsafe fn fold<const RUNS: usize>(
             // Read late, or the generator's twenty round keys would hold registers throughout.
             let dither = Dither::new(key, pool.layer, destination);
             unrolled::<2>(|row| {
-                store_row(to, dtype, first_row + row as u32, (slab[row], factors[row]), dither)
+                store_row(
+                    to,
+                    dtype,
+                    first_row + row as u32,
+                    (slab[row], factors[row]),
+                    dither,
+                    &mut peak,
+                )
             });
         }
         index += 1;
     }
+    peak
 }
 
 /// A slab's values, times `decay`.
 #[inline(always)]
 fn decayed<const RUNS: usize>(dtype: DType, stored: &StoredSlab<RUNS>, decay: f32) -> Slab<RUNS> {
-    let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], stored.scales.map(|scale| decay * scale));
+    let factor =
+        |row| if stored.has_nan(dtype, row) { f32::NAN } else { decay * stored.scales[row] };
+    let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], [factor(0), factor(1)]);
     unrolled::<RUNS>(|run| {
-        let values = lanes::to_f32(dtype, [stored.rows[0][run], stored.rows[1][run]]);
+        let values = stored.to_f32(dtype, run);
         unrolled::<2>(|row| slab[row][run] = values[row].map(|value| value * factors[row]));
     });
     slab
@@ -174,6 +185,7 @@ unsafe fn store_row<const RUNS: usize>(
     row: u32,
     (mut values, factor): ([[f32; 8]; RUNS], f32),
     dither: Dither,
+    peak: &mut Peak,
 ) {
     let dithers = dither.is_on && !matches!(dtype, DType::F32 | DType::BF16);
     unrolled::<RUNS>(|run| {
@@ -184,6 +196,7 @@ unsafe fn store_row<const RUNS: usize>(
                 values[run][i] = to_neighbour(dtype, scaled, bits[i / 2] >> (16 * (i % 2)));
             }
         }
+        peak.note(dtype, values[run]);
         // SAFETY: the caller's promise.
         unsafe { to.store(row, run, &values, if dithers { 1.0 } else { factor }) };
     });

@@ -3,11 +3,12 @@
 
 use super::ring::{History, Ring};
 use super::{Form, MAX_TOKENS, Step, WARPS, Work, warp_index};
-use crate::abi::Pool;
+use crate::abi::{Mark, Marked, Pool};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::ops::ssd::Sizes;
 use crate::ops::state::dither::Dither;
+use crate::ops::state::overflow::Peak;
 use crate::ops::state::row::StoredRow;
 use crate::tile::global::unpack;
 use crate::tile::{Smem, reduce, scalar, shared_layout};
@@ -89,16 +90,18 @@ pub(super) unsafe fn fold(
     [source, destination]: [u32; 2],
     history: &History,
     dither: Dither,
-) {
+) -> Peak {
+    let mut peak = Peak::NONE;
     for column in 0..sizes.headdim {
         // SAFETY: the caller's promise.
         unsafe {
             let row =
                 |slot| StoredRow::new(pool, slot, head * sizes.headdim + column, sizes.dstate);
             let folded = FoldedRow::new(row(source), history, column);
-            row(destination).set(dither, |n| folded.get(n));
+            row(destination).set(dither, &mut peak, |n| folded.get(n));
         }
     }
+    peak
 }
 
 /// The kernel. The grid has a warp for each head of each of the packing's `rows()`.
@@ -112,9 +115,19 @@ pub unsafe fn run(step: &Step) {
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
         let Some(work) = step.work(item / sizes.heads, head, 0..sizes.headdim) else { return };
-        let ((page, cursor), (a, own_step)) =
-            (step.page(work), step.fetch_rates(work, head).get(step, work));
-        let ring = Ring::new(&step.appended, page, cursor.start, sizes, head, problem.x.dtype);
+        let (page, (a, own_step)) = (step.page(work), step.fetch_rates(work, head).get(step, work));
+        if step.refuses(work, page, head, 0..sizes.headdim) {
+            return;
+        }
+        let cursor = page.cursor;
+        let ring = Ring::new(
+            &step.appended,
+            step.page_index(work),
+            cursor.start,
+            sizes,
+            head,
+            problem.x.dtype,
+        );
         let history = History::new(ring, cursor.live, a);
         if thread::lane() < MAX_TOKENS {
             notes().token_decays().at(thread::lane()).store(scalar::exp(a * own_step));
@@ -130,11 +143,12 @@ pub unsafe fn run(step: &Step) {
                 [work.source; 2],
                 &history,
                 step.dither_for(work.source),
-            );
+            )
+            .report(problem.packing.status, work.row);
         }
         if step.form != Form::Plain {
             append(step, work, head, &history, own_step);
-            step.move_cursor(work, page, cursor, step.count_reader(page, sizes.heads));
+            step.move_cursor(work, page, work.len, step.count_reader(work, sizes.heads));
         }
     }
 }
@@ -167,7 +181,7 @@ unsafe fn advance_row(
         }
         warp::sync();
 
-        let mut shares = [0.0; MAX_TOKENS as usize];
+        let (mut shares, mut peak) = ([0.0; MAX_TOKENS as usize], Peak::NONE);
         for n in (lane..dstate).step_by(WARP as usize) {
             let mut state = row.get(n);
             for t in 0..work.len {
@@ -183,13 +197,16 @@ unsafe fn advance_row(
                 {
                     let (states, element) =
                         (&problem.pool.states, (head * headdim + p) * dstate + n);
-                    states.set_float(
-                        [slot, element],
-                        step.dither_for(slot).apply(states.dtype, element, state),
-                    );
+                    let value = step.dither_for(slot).apply(states.dtype, element, state);
+                    peak.note(states.dtype, [value]);
+                    states.set_float([slot, element], value);
+                    if element == 0 {
+                        problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
+                    }
                 }
             }
         }
+        peak.report(problem.packing.status, work.row);
         let mut y = 0.0;
         for t in 0..MAX_TOKENS {
             if t < work.len {

@@ -31,6 +31,37 @@ pub struct StoredSlab<const RUNS: usize> {
 
 impl<const RUNS: usize> StoredSlab<RUNS> {
     pub const EMPTY: Self = Self { rows: [[[0; 8]; RUNS]; 2], scales: [1.0; 2] };
+
+    /// Whether the lane's part of a row has a NaN code, which [`Self::to_bf16`] would lose.
+    #[inline(always)]
+    pub fn has_nan(&self, dtype: DType, row: usize) -> bool {
+        dtype == DType::F8E4M3 && codes::has_e4m3_nan(2 * RUNS, |i| self.rows[row][i / 2][i % 2])
+    }
+
+    /// A run of each row, before any scale, as an operand of `mma`.
+    #[inline(always)]
+    pub fn to_bf16(&self, dtype: DType, run: usize) -> [[u32; 4]; 2] {
+        [0, 1].map(|row| widen(dtype, self.rows[row][run]))
+    }
+
+    /// The values of a run of each row, before any scale. A whole warp calls this.
+    #[inline(always)]
+    pub fn to_f32(&self, dtype: DType, run: usize) -> [[f32; 8]; 2] {
+        if !codes::is_scaled(dtype) {
+            return [0, 1].map(|row| floats(dtype, self.rows[row][run]));
+        }
+        // A flush has the codes as bf16 already, and a product with the identity widens four at once.
+        const ONE: u32 = 0x3f80;
+        let identity = if quad() / 2 == seat() { ONE << (16 * (quad() % 2)) } else { 0 };
+        let ([upper, lower], mut values) = (self.to_bf16(dtype, run), [[0.0; 8]; 2]);
+        unrolled::<4>(|pair| {
+            let (i, column) = (pair / 2 * 2, pair / 2 * 4 + pair % 2);
+            let picked = if pair % 2 == 0 { [identity, 0] } else { [0, identity] };
+            [values[0][column], values[0][column + 2], values[1][column], values[1][column + 2]] =
+                warp::multiply([0.0; 4], [upper[i], lower[i], upper[i + 1], lower[i + 1]], picked);
+        });
+        values
+    }
 }
 
 #[inline(always)]
@@ -229,36 +260,14 @@ impl<const RUNS: usize> Share<RUNS> {
     }
 }
 
-/// The values of a run of each of the lane's two rows, before any scale. A whole warp calls this.
+/// One run as bf16. Each four codes come in the order 0, 2, 1, 3.
 #[inline(always)]
-pub fn to_f32(dtype: DType, rows: [Stored; 2]) -> [[f32; 8]; 2] {
-    if !codes::is_scaled(dtype) {
-        return rows.map(|stored| floats(dtype, stored));
-    }
-    // A flush has the codes as bf16 already, and a product with the identity widens four at once.
-    const ONE: u32 = 0x3f80;
-    let identity = if quad() / 2 == seat() { ONE << (16 * (quad() % 2)) } else { 0 };
-    let ([upper, lower], mut values) = (rows.map(|row| to_bf16(dtype, row)), [[0.0; 8]; 2]);
-    unrolled::<4>(|pair| {
-        let (i, column) = (pair / 2 * 2, pair / 2 * 4 + pair % 2);
-        let picked = if pair % 2 == 0 { [identity, 0] } else { [0, identity] };
-        [values[0][column], values[0][column + 2], values[1][column], values[1][column + 2]] =
-            warp::multiply([0.0; 4], [upper[i], lower[i], upper[i + 1], lower[i + 1]], picked);
-    });
-    values
-}
-
-/// A run's values, before any scale, as an operand of `mma`. Each four codes come in the order 0, 2, 1, 3.
-#[inline(always)]
-pub fn to_bf16(dtype: DType, stored: Stored) -> [u32; 4] {
+fn widen(dtype: DType, stored: Stored) -> [u32; 4] {
     match dtype {
         DType::BF16 => [stored[0], stored[1], stored[2], stored[3]],
         DType::F32 | DType::F16 => pack_eight(DType::BF16, floats(dtype, stored)),
         _ => {
-            let ([a, b], [c, d]) = (
-                codes::widen_alternately(dtype, stored[0]),
-                codes::widen_alternately(dtype, stored[1]),
-            );
+            let [[a, b], [c, d]] = [0, 1].map(|i| codes::widen_alternately(dtype, stored[i]));
             [a, b, c, d]
         }
     }

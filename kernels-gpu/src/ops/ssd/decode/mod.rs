@@ -9,12 +9,13 @@
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
+pub mod align;
 mod checkpoint;
 pub mod commit;
-pub mod cursors;
 mod fold;
 pub mod general;
 mod lanes;
+pub mod moves;
 mod outputs;
 pub mod plain;
 pub mod replay;
@@ -25,9 +26,9 @@ use core::ops::Range;
 pub use lanes::SLABS;
 
 use super::Problem;
-use crate::abi::{Array, Cursor, Fault, Lookup, Pages};
+use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{memory, warp};
+use crate::isa::{math, memory, warp};
 use crate::ops::schedule::{first_unused_token, range_within};
 use crate::ops::state::dither::{Dither, Key};
 use crate::tile::global::Fetched;
@@ -37,7 +38,14 @@ pub const THREADS: u32 = WARPS * WARP;
 /// Warps in a block.
 pub const WARPS: u32 = 4;
 /// The most tokens that a row can have in one step.
-pub const MAX_TOKENS: u32 = 8;
+pub const MAX_TOKENS: u32 = 2 * PASS_TOKENS;
+/// Tokens that one launch of the tuned replay takes. A second *pass* takes a longer row's others,
+/// with the first's as history.
+pub const PASS_TOKENS: u32 = 8;
+/// A cursor's `pending` between the two passes.
+const BETWEEN_PASSES: u32 = 0xff;
+/// What records say that a row with no tokens was verified from. It is no page's address.
+const NO_TOKENS: u64 = 1;
 /// The most live entries that a ring can have.
 pub const MAX_WINDOW: u32 = WARP;
 /// Rows of the state that a warp of the tuned replay or commit takes.
@@ -79,6 +87,8 @@ pub struct Step {
     pub warp_rows: u32,
     /// In the other tuned kernels, a strip has a warp for each of its slabs instead of one.
     pub splits_strips: bool,
+    /// Tokens of each row that an earlier pass has run.
+    pub first_token: u32,
     /// Blocks of a tuned kernel that ask L2 for their states while they wait for the prior kernels.
     pub early_blocks: u32,
 }
@@ -91,6 +101,14 @@ struct Work {
     len: u32,
     source: u32,
     destination: u32,
+}
+
+/// The page that a row appends to, as the step finds it.
+#[derive(Clone, Copy)]
+struct Page {
+    cursor: Cursor,
+    /// The conv state's mark, if the step is accepted whole.
+    conv: Mark,
 }
 
 /// A warp's place among those that read a cursor, in its first lane.
@@ -131,7 +149,8 @@ impl Step {
     #[inline(always)]
     unsafe fn prefetch_inputs(&self, row: u32, head: u32, column: u32) {
         let Problem { packing, sizes, .. } = &self.problem;
-        let (t, line) = (thread::lane() % MAX_TOKENS, thread::lane() / MAX_TOKENS);
+        let (t, line) =
+            (self.first_token + thread::lane() % PASS_TOKENS, thread::lane() / PASS_TOKENS);
         let token = row * packing.max_tokens + t;
         // SAFETY: the caller's promise, and the bounds here.
         unsafe {
@@ -168,7 +187,8 @@ impl Step {
                             problem.packing.status.report(fault, row);
                         }
                         if self.form == Form::Verify && head == 0 && thread::lane() == 0 {
-                            self.appended.clear_cursor(row);
+                            let is_empty = fault.is_none() && tokens.is_empty();
+                            self.appended.set_verified(row, if is_empty { NO_TOKENS } else { 0 });
                         }
                         tokens
                     }
@@ -178,13 +198,23 @@ impl Step {
             } else {
                 0..0
             };
-            for token in tokens {
-                for column in (columns.start + thread::lane()..columns.end).step_by(WARP as usize) {
-                    problem.out.set_float([token, head, column], 0.0);
-                }
-            }
+            self.zero_outputs(tokens, head, columns);
         }
         None
+    }
+
+    /// A whole warp calls this.
+    ///
+    /// # Safety
+    /// The step must be as its fields say, with the rest in range.
+    #[inline(always)]
+    unsafe fn zero_outputs(&self, tokens: Range<u32>, head: u32, columns: Range<u32>) {
+        for token in tokens {
+            for column in (columns.start + thread::lane()..columns.end).step_by(WARP as usize) {
+                // SAFETY: the caller's promise.
+                unsafe { self.problem.out.set_float([token, head, column], 0.0) };
+            }
+        }
     }
 
     /// A row's work, or else what is wrong with it, if anything, and the tokens that it has.
@@ -215,8 +245,7 @@ impl Step {
                     row,
                     thread::lane().min(len.clamp(1, problem.packing.max_tokens) - 1),
                 ]);
-                let any_is_bad =
-                    warp::max((problem.pool.lookup(own) == Lookup::OutOfRange).into()) != 0;
+                let any_is_bad = warp::any(problem.pool.lookup(own) == Lookup::OutOfRange);
                 destination = if any_is_bad { i64::MAX } else { source };
             }
         }
@@ -227,6 +256,11 @@ impl Step {
             }
             (Lookup::Slot(_), Lookup::Slot(_)) if len == 0 => Err((None, tokens)),
             (Lookup::Slot(source), Lookup::Slot(destination)) => {
+                problem.pool.pages.claim(
+                    row,
+                    Some(source),
+                    (self.form == Form::Replay).then_some(source),
+                );
                 Ok(Work { row, start: tokens.start, len, source, destination })
             }
             _ => Err((Some(Fault::SlotOutOfRange), tokens)),
@@ -239,27 +273,65 @@ impl Step {
     /// `work` must be this step's, and `t` below its length.
     #[inline(always)]
     unsafe fn slot_after(&self, work: Work, t: u32) -> Option<u32> {
-        if !self.token_slots.is_present() {
-            return (t == work.len - 1).then_some(work.destination);
-        }
-        // SAFETY: the caller's promise.
-        match self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }) {
-            Lookup::Slot(slot) => Some(slot),
-            _ => None,
-        }
+        let slot = match self.token_slots.is_present() {
+            // SAFETY: the caller's promise.
+            true => {
+                self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }).slot()
+            }
+            false => (t == work.len - 1).then_some(work.destination),
+        };
+        self.problem.pool.pages.claim(work.row, None, slot);
+        slot
     }
 
-    /// The page that a row appends to, and its cursor as the step finds it.
+    /// The page that a row appends to.
+    #[inline(always)]
+    fn page_index(&self, work: Work) -> u32 {
+        if self.form == Form::Replay { work.source } else { work.row }
+    }
+
+    /// Starts reading that page.
     ///
     /// # Safety
     /// `work` must be this step's.
     #[inline(always)]
-    unsafe fn page(&self, work: Work) -> (u32, Cursor) {
-        match self.form {
-            // SAFETY: the caller's promise.
-            Form::Replay => (work.source, unsafe { self.appended.cursor(work.source) }),
-            _ => (work.row, Cursor::default()),
+    unsafe fn page(&self, work: Work) -> Page {
+        let index = self.page_index(work);
+        let has_history = self.form == Form::Replay || self.first_token > 0;
+        // SAFETY: the caller's promise.
+        unsafe {
+            Page {
+                cursor: if has_history { self.appended.cursor(index) } else { Cursor::default() },
+                conv: if self.accepts_all {
+                    self.appended.mark(index, Marked::Conv)
+                } else {
+                    Mark::EMPTY
+                },
+            }
         }
+    }
+
+    /// Whether the row comes out of order. If so, this reports it, and zeroes its outputs in `columns`
+    /// of `head`. A whole warp calls this.
+    ///
+    /// # Safety
+    /// `work` and `page` must be this step's, and the rest in range.
+    #[inline(always)]
+    unsafe fn refuses(&self, work: Work, page: Page, head: u32, columns: Range<u32>) -> bool {
+        let is_pending =
+            page.cursor.pending != if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
+        let is_refused = is_pending || page.conv == Mark::SPECULATED;
+        if is_refused {
+            // SAFETY: the caller's promise.
+            unsafe {
+                if thread::lane() == 0 && self.first_token == 0 {
+                    let fault = if is_pending { Fault::NotAccepted } else { Fault::ConvOutOfStep };
+                    self.problem.packing.status.report(fault, work.row);
+                }
+                self.zero_outputs(work.start..work.start + work.len, head, columns);
+            }
+        }
+        is_refused
     }
 
     #[inline(always)]
@@ -270,33 +342,44 @@ impl Step {
     /// Counts this warp among the `readers` of a row's cursor, once it has used that.
     ///
     /// # Safety
-    /// `page` must be from [`Self::page`].
+    /// `work` must be this step's.
     #[inline(always)]
-    unsafe fn count_reader(&self, page: u32, readers: u32) -> Ticket {
+    unsafe fn count_reader(&self, work: Work, readers: u32) -> Ticket {
         warp::sync();
         let earlier = if thread::lane() == 0 {
             // SAFETY: the caller's promise.
-            unsafe { self.appended.count_reader(page, readers) }
+            unsafe { self.appended.count_reader(self.page_index(work)) }
         } else {
             readers
         };
         Ticket { earlier, readers }
     }
 
-    /// Moves the cursor past the step, if this warp was the last to read it.
+    /// Moves the cursor past the `done` tokens that have run, if this warp was the last to read it.
     ///
     /// # Safety
-    /// `work` must be this step's, and the rest from [`Self::page`].
+    /// `work` and `page` must be this step's.
     #[inline(always)]
-    unsafe fn move_cursor(&self, work: Work, page: u32, cursor: Cursor, ticket: Ticket) {
-        if ticket.earlier == ticket.readers - 1 {
-            let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
-            let accepted = if self.accepts_all { work.len } else { 0 };
-            let live = cursor.live - folded + accepted;
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.appended.set_cursor(page, cursor.start + folded, live, work.len - accepted)
-            };
+    unsafe fn move_cursor(&self, work: Work, page: Page, done: u32, ticket: Ticket) {
+        if ticket.earlier != ticket.readers - 1 {
+            return;
+        }
+        let (pages, cursor) = (&self.problem.pool.pages, page.cursor);
+        let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
+        let (start, live) = (cursor.start + folded, cursor.live - folded);
+        let (live, pending) = match (done < work.len, self.accepts_all) {
+            (true, _) => (live + done, BETWEEN_PASSES),
+            (false, true) => (live + done, 0),
+            (false, false) => (live - self.first_token, self.first_token + done),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.appended.set_cursor(self.page_index(work), Cursor { start, live, pending });
+            if self.form == Form::Verify {
+                self.appended.set_verified(self.page_index(work), pages.page(work.source));
+            }
+            let mark = if self.accepts_all { Mark::STORED } else { Mark::SPECULATED };
+            pages.set_mark(work.source, Marked::State, mark);
         }
     }
 
@@ -337,6 +420,12 @@ impl Rates {
     #[inline(always)]
     fn get(self, step: &Step, work: Work) -> (f32, f32) {
         let size = step.problem.step_size(self.dt.get() + self.bias.get());
-        (self.a.get(), if thread::lane() < work.len { size } else { 0.0 })
+        (finite_rate(self.a.get()), if thread::lane() < work.len { size } else { 0.0 })
     }
+}
+
+/// A, such that it times no step at all is 0 even if it is -∞.
+#[inline(always)]
+fn finite_rate(a: f32) -> f32 {
+    math::max_nan(a, f32::MIN)
 }

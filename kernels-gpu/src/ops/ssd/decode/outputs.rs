@@ -12,10 +12,10 @@ use crate::tile::{Smem, scalar, unrolled};
 pub type Inputs = [[u32; 4]; 2];
 /// For each slab, the lane's two rows for tokens `2 * seat` and the next.
 pub type Outputs = [[f32; 4]; SLABS];
-/// Where a block's outputs wait during a flush.
+/// Where a block's outputs wait while their registers are needed.
 pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
 
-/// The lane's outputs, in shared memory while a fold has the registers.
+/// The lane's outputs, or a part of them, in shared memory.
 pub struct Parked(Smem<Parking>);
 
 impl Parked {
@@ -36,6 +36,15 @@ impl Parked {
     pub fn add(&self, slab: u32, values: [f32; 4], factors: [f32; 2]) {
         let y = self.slab(slab).load();
         self.slab(slab).store([0, 1, 2, 3].map(|i| math::fma(values[i], factors[i % 2], y[i])));
+    }
+
+    #[inline(always)]
+    pub fn plus(self, other: Outputs) -> Outputs {
+        let mut y = self.get();
+        for i in 0..4 * SLABS {
+            y[i / 4][i % 4] += other[i / 4][i % 4];
+        }
+        y
     }
 
     #[inline(always)]

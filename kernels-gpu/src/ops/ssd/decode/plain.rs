@@ -5,12 +5,13 @@
 //! of one.
 
 use super::{Rates, Step, Work, warp_index};
-use crate::abi::{Array, DType};
+use crate::abi::{Array, DType, Mark, Marked};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync, warp};
 use crate::ops::slots::{load_run, store_run, widen_run};
 use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::ops::state::dither::{Dither, to_neighbour};
+use crate::ops::state::overflow::Peak;
 use crate::tile::global::Fetched;
 use crate::tile::{scalar, unrolled};
 
@@ -147,10 +148,16 @@ unsafe fn advance_part<const DSTATE: u32>(
             if let Some(slot) = step.slot_after(work, t) {
                 let dither =
                     if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
+                let mut peak = Peak::NONE;
                 unrolled::<RUNS>(|run| {
                     let values = dithered(dither, first_element + run as u32 * RUN, state[run]);
+                    peak.note(states.dtype, values);
                     store_run(&run_of(run), [slot, first_element], values);
                 });
+                peak.report(problem.packing.status, work.row);
+                if first_element == 0 {
+                    problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
+                }
             }
             let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
             if lane.is_multiple_of(WARP * DSTATE / ELEMENTS) {

@@ -19,9 +19,9 @@ use super::fold::fold;
 use super::lanes::{SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves};
 use super::outputs::{self, Inputs, Outputs, Parked};
 use super::ring::{History, Ring};
-use super::{Form, MAX_TOKENS, Step, Work, warp_index};
+use super::{Form, PASS_TOKENS, Step, Work, warp_index};
 use crate::abi::{Array, Cursor, DType};
-use crate::isa::{memory, sync, thread, warp};
+use crate::isa::{math, memory, sync, thread, warp};
 use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::ops::state::codes;
 use crate::tile::{scalar, unrolled};
@@ -53,8 +53,13 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let Some(work) = step.work(row, head, strip.start..strip.end(sizes)) else {
             return;
         };
-        let (page, cursor) = step.page(work);
-        let rates = step.fetch_rates(work, head);
+        if work.len <= step.first_token {
+            return;
+        }
+        let work =
+            Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
+        let page = step.page(work);
+        let (rates, skip) = (step.fetch_rates(work, head), problem.d.fetch_if(true, [head, 0]));
         let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
         let c = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group));
         let b = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group));
@@ -62,7 +67,18 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let share = Share::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
         let checkpoint = Checkpoint::fetch(share, dtype, slabs.clone());
 
-        let ring = Ring::new(&step.appended, page, cursor.start, sizes, head, DType::BF16);
+        if step.refuses(work, page, head, strip.start..strip.end(sizes)) {
+            return;
+        }
+        let cursor = page.cursor;
+        let ring = Ring::new(
+            &step.appended,
+            step.page_index(work),
+            cursor.start,
+            sizes,
+            head,
+            DType::BF16,
+        );
         let history_steps = ring.fetch_steps(cursor.live);
         ring.prefetch::<RUNS>(cursor.live, strip.start);
         let (a, own_step) = rates.get(step, work);
@@ -77,17 +93,22 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
                 own_step,
             );
         }
-        let ticket = step.count_reader(page, Part::count(step));
+        let ticket = step.count_reader(work, Part::count(step));
         let decays = Decays::new(a, own_step);
         let mixed = weigh(
             scores(&c, &b),
             [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
         );
 
+        // The new tokens' part is worked out while the checkpoint is on its way.
+        let mut of_tokens = tokens_times(&x, work.len, mixed);
+        outputs::add_skip(&mut of_tokens, problem, [head, own_row], skip.get(), &x);
+        let of_tokens = Parked::new(of_tokens);
+
         let flushes = step.flushes(work, cursor);
         // A flush adds the checkpoint's part later.
         let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { checkpoint.times(c) };
-        let skip = problem.d.fetch_if(true, [head, 0]);
+        step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(
             &mut y,
@@ -97,11 +118,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             (dtype, &c),
             decays.through_quad,
         );
-        // A token's own term can cancel against D, so the idle half of the product adds the residue.
-        add_entries(&mut y, [x; 2], scalar::bf16_with_residue(mixed));
-        outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x);
-
-        step.move_cursor(work, page, cursor, ticket);
+        let y = of_tokens.plus(y);
         if !flushes {
             return outputs::store(step, work, [head, own_row, slabs.start], &y);
         }
@@ -140,8 +157,17 @@ unsafe fn flush<const RUNS: usize>(
             let product = slab_times(dtype, slab, load_vector(dtype, quad() < work.len, row));
             y.add(index, product, checkpoint_decays(&history, decay));
         };
-        fold::<RUNS>((pool, sizes), dtype, (strip, slabs), [slot; 2], &history, step.dither, add);
-        let Part { strip, slabs, .. } = part();
+        let peak = fold::<RUNS>(
+            (pool, sizes),
+            dtype,
+            (strip, slabs),
+            [slot; 2],
+            &history,
+            step.dither,
+            add,
+        );
+        let Part { row, strip, slabs } = part();
+        peak.report(step.problem.packing.status, row);
         outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get());
     }
 }
@@ -213,7 +239,7 @@ impl Decays {
     #[inline(always)]
     fn new(a: f32, own_step: f32) -> Self {
         let (mut through, mut since) = (0.0, [0.0; 2]);
-        for i in 0..MAX_TOKENS {
+        for i in 0..PASS_TOKENS {
             let step = warp::shuffle_f32(own_step, i);
             let step = if i <= quad() { step } else { 0.0 };
             through += step;
@@ -296,6 +322,35 @@ fn add_entries(y: &mut Outputs, x: [Inputs; 2], weights: [u32; 2]) {
         );
         y[slab] = warp::multiply(y[slab], [a, b, c, d], weights);
     }
+}
+
+/// The new tokens' x, of which there are `len`, summed by the weights that token `quad` gives them.
+#[inline(always)]
+fn tokens_times(x: &Inputs, len: u32, weights: [f32; 2]) -> Outputs {
+    // A token's own term can cancel against D, so the idle half of the product adds the residue.
+    let weights = scalar::bf16_with_residue(weights);
+    let (mut y, mut probe) = ([[0.0; 4]; SLABS], 0);
+    for i in 0..4 {
+        probe = math::fma_bf16x2(x[0][i], x[1][i], probe);
+    }
+    if !warp::any(len > 1 && scalar::not_finite_bf16(probe) != 0) {
+        add_entries(&mut y, [*x; 2], weights);
+        return y;
+    }
+    // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
+    let mut token = 0;
+    while token < warp::uniform(PASS_TOKENS) {
+        let own = |next: usize| 2 * seat() + next as u32;
+        let (so_far, mut sums) =
+            ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), [[0.0; 4]; SLABS]);
+        add_entries(&mut sums, [so_far; 2], weights);
+        for i in 0..4 * SLABS {
+            y[i / 4][i % 4] =
+                if own(i % 2) == token { sums[i / 4][i % 4] } else { y[i / 4][i % 4] };
+        }
+        token += 1;
+    }
+    y
 }
 
 /// Decays `y`, which is the checkpoint's part, and adds the history's. `decay` is `e`.

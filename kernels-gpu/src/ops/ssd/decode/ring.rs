@@ -4,6 +4,7 @@
 //! S = decay S₀ + Σ_j weight[j] x[j] B[j]ᵀ       weight[j] = δ[j] exp(A Σ_{i > j} δ[i])
 //! ```
 
+use super::finite_rate;
 use crate::abi::{DType, Pages};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, warp};
@@ -123,10 +124,10 @@ impl History {
     #[inline(always)]
     pub unsafe fn new(ring: Ring, count: u32, a: f32) -> Self {
         // SAFETY: the caller's promise.
-        Self::of_steps(ring, count, a, unsafe { ring.fetch_steps(count) })
+        Self::of_steps(ring, count, finite_rate(a), unsafe { ring.fetch_steps(count) })
     }
 
-    /// As [`Self::new`], given [`Ring::fetch_steps`].
+    /// As [`Self::new`], given [`Ring::fetch_steps`] and a [`finite_rate`].
     #[inline(always)]
     pub fn of_steps(ring: Ring, count: u32, a: f32, step: f32) -> Self {
         let lane = thread::lane();

@@ -43,6 +43,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             self.loaded().wait(turn);
             let notes = self.notes().at(turn.stage());
             let (mut order, place) = (notes.carrier_order().load(), notes.writer_order().load());
+            let batch_row = notes.batch_row().load();
             let (task, rows) =
                 (warp::uniform(order.task), || Rows::new(&params.problem, place, seat));
             if task == task::LOAD {
@@ -76,7 +77,11 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                     self.started().wait(Turn::FIRST);
                 }
                 // SAFETY: as for the load.
-                unsafe { rows().store(&state, order.slot) };
+                unsafe {
+                    rows()
+                        .store(&state, order.slot)
+                        .report(params.problem.packing.status, batch_row)
+                };
             }
             if then & then::RESET != 0 {
                 (state, is_new_item) = ([0.0; STATE], true);

@@ -86,6 +86,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 let order = CarrierOrder { task: task::STOP, ..Zeroable::zeroed() };
                 self.give_orders(
                     turn,
+                    0,
                     order,
                     WriterOrder { outputs: WriterOrder::STOP, ..Zeroable::zeroed() },
                 );
@@ -169,7 +170,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         self,
         params: &Params,
         turn: Turn<STAGES>,
-        Item { head, strip, .. }: Item,
+        Item { row, head, strip }: Item,
         slot: u32,
     ) {
         let (Problem { pool, sizes, .. }, loaded) = (&params.problem, self.loaded().of(turn));
@@ -187,7 +188,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             }
         }
         let order = CarrierOrder { task: task::LOAD, slot, ..Zeroable::zeroed() };
-        self.give_orders(turn, order, WriterOrder { start: 0, outputs: 0, head, strip });
+        self.give_orders(turn, row, order, WriterOrder { start: 0, outputs: 0, head, strip });
     }
 
     /// The decays are worked out while the stage is still in use, unless it `is_urgent`: likely free
@@ -204,7 +205,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         (chunk, order): (Chunk, CarrierOrder),
         is_urgent: bool,
     ) {
-        let (problem, Item { head, strip, .. }) = (&params.problem, subject.item);
+        let (problem, Item { row, head, strip }) = (&params.problem, subject.item);
         let (first, has_outputs) = (chunk.start + 2 * thread::lane(), order.task == task::FULL);
         // SAFETY: the caller's promise; only tokens that exist are read.
         let dt = [0, 1]
@@ -228,6 +229,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let outputs = if has_outputs { chunk.len } else { 0 };
         self.give_orders(
             turn,
+            row,
             CarrierOrder { decay: decays.chunk_decay, ..order },
             WriterOrder { start: chunk.start, outputs, head, strip },
         );
@@ -283,11 +285,12 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
 
     /// Completes a stage's notes.
     #[inline(always)]
-    fn give_orders(self, turn: Turn<STAGES>, carrier: CarrierOrder, writer: WriterOrder) {
+    fn give_orders(self, turn: Turn<STAGES>, row: u32, carrier: CarrierOrder, writer: WriterOrder) {
         if warp::elect() {
             let notes = self.notes().at(turn.stage());
             notes.carrier_order().store(carrier);
             notes.writer_order().store(writer);
+            notes.batch_row().store(row);
         }
         self.loaded().of(turn).arrive_as_warp();
     }

@@ -24,6 +24,7 @@
 //! is 216 KiB at dstate 128.
 
 mod carrier;
+mod causal;
 mod hints;
 mod items;
 mod loader;

@@ -89,6 +89,8 @@ shared_layout! {
         run_ends_and_skip: [f32; STEPS],
         carrier_order: CarrierOrder,
         writer_order: WriterOrder,
+        /// The row to blame if the state overflows.
+        batch_row: u32,
     }
 }
 
@@ -154,7 +156,9 @@ impl Decays {
                 through_second.plus(through_second.of_lane(lane.wrapping_sub(1 << level)));
             through_second = if lane >= 1 << level { with_earlier } else { through_second };
         }
-        let sums = [through_second.minus(second), through_second];
+        // Not by taking the second away again: it may be NaN, and the first must not depend on it.
+        let before = through_second.of_lane(lane.wrapping_sub(1));
+        let sums = [if lane > 0 { before.plus(first) } else { first }, through_second];
         let (run_end, chunk_end) =
             (through_second.of_lane(lane | (WARP_ROWS / 2 - 1)), through_second.of_lane(WARP - 1));
 

@@ -7,6 +7,7 @@ use crate::abi::{DType, Pool, Swizzle, TensorMapSpec};
 use crate::isa::{math, memory};
 use crate::ops::ssd::Problem;
 use crate::ops::state::codes::{self, RowScale};
+use crate::ops::state::overflow::Peak;
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::{pack, unpack};
 use crate::tile::{ROW_BYTES, Smem, Tile, reduce, unrolled};
@@ -94,21 +95,26 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    pub unsafe fn store<const STATE: usize>(self, state: &[f32; STATE], slot: u32) {
+    pub unsafe fn store<const STATE: usize>(self, state: &[f32; STATE], slot: u32) -> Peak {
+        let mut peak = Peak::NONE;
         // SAFETY: the caller's promise.
         unsafe {
             match self.pool.states.dtype {
                 _ if !self.exist => {}
                 DType::F32 => self.store_as(state, slot, DType::F32),
                 DType::BF16 => self.store_as(state, slot, DType::BF16),
-                DType::F16 => self.store_as(state, slot, DType::F16),
+                DType::F16 => {
+                    each_pair::<STATE>(|pair| peak.note(DType::F16, fragment::pair(state, pair)));
+                    self.store_as(state, slot, DType::F16)
+                }
                 DType::I8 => self.store_as(state, slot, DType::I8),
                 _ => self.store_as(state, slot, DType::F8E4M3),
             }
             if self.row == 0 && self.seat.lane == 0 {
-                self.pool.pages.clear_cursor(slot);
+                self.pool.pages.note_replaced(slot);
             }
         }
+        peak
     }
 
     /// The address of a pair. Its distance from the first is the same for every seat.

@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::mix::{MixNotes, Mixed};
 use super::notes::WriterOrder;
-use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS};
+use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS, causal};
 use crate::isa::wgmma::{self, Bf16Accumulator};
 use crate::isa::{math, memory, sync, tma, warp};
 use crate::ops::ssd::Problem;
@@ -94,8 +94,11 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let Mixed { rounded, residue } = weights.mix(scores.wait::<1>(), seat);
         let sums = readout.wait::<0>();
         self.consumed().of(own).arrive_as_warp();
+        let m: [Fragment; 2 * STEPS] =
+            core::array::from_fn(|i| [rounded, residue][i / STEPS][i % STEPS]);
+        let within = causal::product(m, tiles.x(), seat);
         for i in 0..sums.len() {
-            sums[i] *= weights.decay[i / 2 % 2];
+            sums[i] = math::fma(sums[i], weights.decay[i / 2 % 2], within[i]);
         }
         if problem.d.stride_bytes[1] != 0 {
             unrolled::<STEPS>(|step| {
@@ -112,12 +115,6 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 });
             });
         }
-        let m: [Fragment; 2 * STEPS] =
-            core::array::from_fn(|i| [rounded, residue][i / STEPS][i % STEPS]);
-        product::start_from_registers(sums, m, |y, m, i| {
-            y.registers_by_shared::<1>(m, tiles.x().n_major(i % STEPS as u32), true)
-        })
-        .wait::<0>();
         y
     }
 

@@ -1,53 +1,8 @@
-//! The bookkeeping after sampling, with a thread for each row.
+//! RecoverSSM's post-process, with a thread for each row.
 
 use super::THREADS;
-use crate::abi::{Array, Fault, Lookup, Pool, Status};
+use crate::abi::{Array, Fault, Status};
 use crate::isa::{memory, thread};
-
-/// The parameter of [`accept`].
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-pub struct AcceptParams {
-    /// The cache's first layer.
-    pub pool: Pool,
-    /// `[batch]`.
-    pub slots: Array<1>,
-    /// `[batch]`: how many of its pending entries each slot keeps.
-    pub counts: Array<1>,
-    /// Where skipped rows are reported.
-    pub status: Status,
-    /// Rows.
-    pub batch: u32,
-    /// Layers of the cache.
-    pub layers: u32,
-}
-
-/// Makes a prefix of each slot's pending entries live in every layer, and drops the rest.
-///
-/// # Safety
-/// The parameter must be as its fields say, and the pool have rings.
-#[inline(always)]
-pub unsafe fn accept(params: &AcceptParams) {
-    let item = thread::block() * THREADS + thread::index();
-    let (row, layer) = (item % params.batch, item / params.batch);
-    if layer >= params.layers {
-        return;
-    }
-    let pages = params.pool.pages.skip_layers(layer);
-    // SAFETY: the caller's promise; the slot is checked before use.
-    unsafe {
-        let (index, count) = (params.slots.integer([row]), params.counts.integer([row]));
-        match params.pool.lookup(index) {
-            Lookup::Slot(slot) => {
-                let cursor = pages.cursor(slot);
-                let kept = count.clamp(0, cursor.pending.into()) as u32;
-                pages.set_cursor(slot, cursor.start, cursor.live + kept, 0);
-            }
-            Lookup::OutOfRange => params.status.report(Fault::SlotOutOfRange, row),
-            Lookup::Padding => {}
-        }
-    }
-}
 
 /// The parameter of [`align`].
 #[repr(C)]
