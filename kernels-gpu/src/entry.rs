@@ -184,7 +184,7 @@ kernels! {
         in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
     FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) => commit::before_prefill,
         in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
-    SETTLE = settle(moves::SettleParams) => moves::settle,
+    SETTLE = settle(moves::SettleParams) => moves::settle::<false>,
         in DecodeGeneral, 4 x decode::THREADS, shared ();
     ALIGN = align_requests(align::AlignParams) => align::align,
         in DecodeGeneral, 4 x decode::THREADS, shared ();
@@ -266,6 +266,8 @@ kernels! {
         in ConvHopper, 3 x conv::THREADS, shared ();
     CONV_UPDATE = conv_update(conv::Params) => conv::tuned::<false>,
         in ConvHopper, 4 x conv::THREADS, shared ();
+    SETTLE_EARLY = settle_early(moves::SettleParams) => moves::settle::<true>,
+        in ConvHopper, 4 x decode::THREADS, shared ();
     CONV_STEP = conv_step(conv::Params) => conv::step::run,
         in ConvHopper, 6 x conv::THREADS, shared ();
 

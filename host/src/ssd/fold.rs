@@ -1,7 +1,7 @@
 //! What materialize and commit share: folding entries into the states of all layers.
 
 use ferromamba_kernels::abi::{Array, Pages};
-use ferromamba_kernels::entry::{self, COMMIT_GENERAL, CONV_COMMIT, Kernel, SETTLE};
+use ferromamba_kernels::entry::{self, COMMIT_GENERAL, CONV_COMMIT, Kernel, SETTLE, SETTLE_EARLY};
 use ferromamba_kernels::ops::conv;
 use ferromamba_kernels::ops::ssd::Sizes;
 use ferromamba_kernels::ops::ssd::decode::commit::Params;
@@ -137,7 +137,7 @@ impl<'a> Fold<'a> {
         let launches = self
             .move_conv_states(rows)?
             .into_iter()
-            .chain([fold, settle(rows, true)?])
+            .chain([fold, settle(rows, true, tier)?])
             .chain(next_dither);
         // SAFETY: the arrays were checked, the tuned kernel has accepted, and the caller's promise.
         Ok(unsafe { planner.finish(launches.collect()) })
@@ -145,9 +145,13 @@ impl<'a> Fold<'a> {
 }
 
 /// The launch that moves the cursors, after all those that read them.
-pub fn settle(rows: Rows, are_folded: bool) -> Result<Launch> {
+pub fn settle(rows: Rows, are_folded: bool, tier: Tier) -> Result<Launch> {
     let blocks = grid("state_indices", &[rows.batch, rows.layer_count])?.div_ceil(THREADS);
-    Ok(Launch::new(&SETTLE, blocks, SettleParams { rows, are_folded }))
+    let params = SettleParams { rows, are_folded };
+    Ok(match tier {
+        Tier::Tuned => Launch::new(&SETTLE_EARLY, blocks, params).early(),
+        Tier::General => Launch::new(&SETTLE, blocks, params),
+    })
 }
 
 fn hopper_kernel(params: &Params) -> &'static Kernel<Params> {

@@ -37,7 +37,8 @@ impl<'a> Accept<'a> {
             ..Fold::new(self.cache, ring_of(self.cache)?, self.state_indices)
         };
         let rows = fold.bind(&mut planner)?;
-        let launches = fold.move_conv_states(rows)?.into_iter().chain([settle(rows, false)?]);
+        let launches =
+            fold.move_conv_states(rows)?.into_iter().chain([settle(rows, false, Tier::General)?]);
         // SAFETY: the arrays were checked, and the cache, which has rings, is borrowed mutably.
         Ok(unsafe { planner.finish(launches.collect()) })
     }

@@ -108,9 +108,8 @@ fn a_graph_runs_once_in_each_step_of_its_shape() {
 #[test]
 #[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU")]
 fn the_runs_of_a_graph_that_the_caller_captured_are_counted_too() {
-    let mut stack = Stack::small();
-    let owner = stack.stream.clone();
-    // SAFETY: the stream is the device's. It, the borrower and the tensors outlive the graph's replays.
+    let (owner, mut stack) = (crate::support::stream(), Stack::small());
+    // SAFETY: the stream is the device's. It outlives the borrower, which outlives the graph.
     stack.stream = unsafe { Stream::from_raw(owner.device(), owner.as_raw()) }.unwrap();
     let (mut batcher, mut layers) = (stack.batcher(1, DType::F32), Layers::new(&stack, &[1]));
     let request = batcher.admit(&[]).unwrap();

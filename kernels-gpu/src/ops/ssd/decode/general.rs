@@ -3,7 +3,7 @@
 
 use super::ring::{History, Ring};
 use super::{Form, MAX_TOKENS, Step, WARPS, Work, warp_index};
-use crate::abi::{Mark, Marked, Pool};
+use crate::abi::Pool;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::ops::ssd::Sizes;
@@ -149,6 +149,8 @@ pub unsafe fn run(step: &Step) {
         if step.form != Form::Plain {
             append(step, work, head, &history, own_step);
             step.move_cursor(work, page, work.len, step.count_reader(work, sizes.heads));
+        } else if head == 0 {
+            step.mark_stored(work);
         }
     }
 }
@@ -200,9 +202,6 @@ unsafe fn advance_row(
                     let value = step.dither_for(slot).apply(states.dtype, element, state);
                     peak.note(states.dtype, [value]);
                     states.set_float([slot, element], value);
-                    if element == 0 {
-                        problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
-                    }
                 }
             }
         }

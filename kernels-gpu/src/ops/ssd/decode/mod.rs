@@ -273,15 +273,28 @@ impl Step {
     /// `work` must be this step's, and `t` below its length.
     #[inline(always)]
     unsafe fn slot_after(&self, work: Work, t: u32) -> Option<u32> {
-        let slot = match self.token_slots.is_present() {
+        match self.token_slots.is_present() {
             // SAFETY: the caller's promise.
             true => {
                 self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }).slot()
             }
             false => (t == work.len - 1).then_some(work.destination),
-        };
-        self.problem.pool.pages.claim(work.row, None, slot);
-        slot
+        }
+    }
+
+    /// In the plain form, marks the slots that get a state. One whole warp of each row calls this.
+    ///
+    /// # Safety
+    /// `work` must be this step's.
+    #[inline(always)]
+    unsafe fn mark_stored(&self, work: Work) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(slot) = self.slot_after(work, thread::lane().min(work.len - 1)) {
+                self.problem.pool.pages.claim(work.row, None, Some(slot));
+                self.problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
+            }
+        }
     }
 
     /// The page that a row appends to.
@@ -322,6 +335,7 @@ impl Step {
             page.cursor.pending != if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
         let is_refused = is_pending || page.conv == Mark::SPECULATED;
         if is_refused {
+            core::hint::cold_path();
             // SAFETY: the caller's promise.
             unsafe {
                 if thread::lane() == 0 && self.first_token == 0 {

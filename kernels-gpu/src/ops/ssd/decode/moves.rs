@@ -2,7 +2,7 @@
 
 use super::{NO_TOKENS, THREADS};
 use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages, Pool, Status};
-use crate::isa::thread;
+use crate::isa::{sync, thread};
 
 /// Which entries each row folds, and into which slots. A *request* is a row of the engine's whole
 /// batch.
@@ -193,9 +193,12 @@ pub struct SettleParams {
 /// # Safety
 /// The parameter must be as its fields say.
 #[inline(always)]
-pub unsafe fn settle(params: &SettleParams) {
+pub unsafe fn settle<const EARLY: bool>(params: &SettleParams) {
     let (rows, item) = (&params.rows, thread::block() * THREADS + thread::index());
     let (row, layer) = (item % rows.batch, item / rows.batch);
+    if EARLY {
+        sync::take_over();
+    }
     if layer >= rows.layer_count {
         return;
     }

@@ -39,15 +39,6 @@ impl Parked {
     }
 
     #[inline(always)]
-    pub fn plus(self, other: Outputs) -> Outputs {
-        let mut y = self.get();
-        for i in 0..4 * SLABS {
-            y[i / 4][i % 4] += other[i / 4][i % 4];
-        }
-        y
-    }
-
-    #[inline(always)]
     pub fn get(self) -> Outputs {
         core::array::from_fn(|slab| self.slab(slab as u32).load())
     }

@@ -5,7 +5,7 @@
 //! of one.
 
 use super::{Rates, Step, Work, warp_index};
-use crate::abi::{Array, DType, Mark, Marked};
+use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync, warp};
 use crate::ops::slots::{load_run, store_run, widen_run};
@@ -51,6 +51,9 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
         let Some(work) = step.work(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };
+        if head == 0 && first_row == 0 {
+            step.mark_stored(work);
+        }
         let typed = |dtype| Array { dtype, ..states };
         match states.dtype {
             DType::F32 => advance::<DSTATE>(step, work, share, typed(DType::F32)),
@@ -155,9 +158,6 @@ unsafe fn advance_part<const DSTATE: u32>(
                     store_run(&run_of(run), [slot, first_element], values);
                 });
                 peak.report(problem.packing.status, work.row);
-                if first_element == 0 {
-                    problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
-                }
             }
             let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
             if lane.is_multiple_of(WARP * DSTATE / ELEMENTS) {

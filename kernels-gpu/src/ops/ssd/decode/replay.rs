@@ -108,17 +108,16 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let flushes = step.flushes(work, cursor);
         // A flush adds the checkpoint's part later.
         let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { checkpoint.times(c) };
-        step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(
-            &mut y,
+            (&mut y, of_tokens),
             (ring, cursor.live),
             history,
             own_row,
             (dtype, &c),
             decays.through_quad,
         );
-        let y = of_tokens.plus(y);
+        step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
         if !flushes {
             return outputs::store(step, work, [head, own_row, slabs.start], &y);
         }
@@ -338,6 +337,7 @@ fn tokens_times(x: &Inputs, len: u32, weights: [f32; 2]) -> Outputs {
         return y;
     }
     // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
+    core::hint::cold_path();
     let mut token = 0;
     while token < warp::uniform(PASS_TOKENS) {
         let own = |next: usize| 2 * seat() + next as u32;
@@ -353,13 +353,13 @@ fn tokens_times(x: &Inputs, len: u32, weights: [f32; 2]) -> Outputs {
     y
 }
 
-/// Decays `y`, which is the checkpoint's part, and adds the history's. `decay` is `e`.
+/// Decays `y`, which is the checkpoint's part, and adds the new tokens' and the history's. `decay` is `e`.
 ///
 /// # Safety
 /// The ring must be live, with `count` live entries.
 #[inline(always)]
 unsafe fn add_history<const RUNS: usize>(
-    y: &mut Outputs,
+    (y, of_tokens): (&mut Outputs, Parked),
     (ring, count): (Ring, u32),
     history: impl FnOnce() -> History,
     own_row: u32,
@@ -375,8 +375,9 @@ unsafe fn add_history<const RUNS: usize>(
     // The weights are worked out while the first entries are on their way.
     let (oldest, history) = (load(0), history());
     let through = checkpoint_decays(&history, decay);
+    let of_tokens = of_tokens.get();
     for i in 0..4 * SLABS {
-        y[i / 4][i % 4] *= through[i % 2];
+        y[i / 4][i % 4] = math::fma(y[i / 4][i % 4], through[i % 2], of_tokens[i / 4][i % 4]);
     }
     let mut add = |first: u32, (b, x): ([Vector<RUNS>; 2], [Inputs; 2])| {
         let weights = |set: usize| {

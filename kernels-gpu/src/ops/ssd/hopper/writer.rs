@@ -92,28 +92,14 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
         let Mixed { rounded, residue } = weights.mix(scores.wait::<1>(), seat);
-        let sums = readout.wait::<0>();
-        self.consumed().of(own).arrive_as_warp();
         let m: [Fragment; 2 * STEPS] =
             core::array::from_fn(|i| [rounded, residue][i / STEPS][i % STEPS]);
-        let within = causal::product(m, tiles.x(), seat);
-        for i in 0..sums.len() {
-            sums[i] = math::fma(sums[i], weights.decay[i / 2 % 2], within[i]);
-        }
+        let earlier = readout.wait::<0>();
+        self.consumed().of(own).arrive_as_warp();
+        let mut y = causal::add_product((earlier, weights.decay), m, tiles.x(), seat);
         if problem.d.stride_bytes[1] != 0 {
-            unrolled::<STEPS>(|step| {
-                let x = tiles.x().at(0).load_fragment(seat, step as u32);
-                unrolled::<8>(|i| {
-                    let (pair, next) = (4 * step + i / 2, i % 2);
-                    let column = order.strip * STRIP + seat.column(pair) + next as u32;
-                    // SAFETY: the caller's promise, and only columns that exist are read.
-                    let d = unsafe {
-                        problem.d.fetch_if(column < problem.sizes.headdim, [order.head, column])
-                    };
-                    let x = math::unpack_bf16(x[i / 2])[next];
-                    sums[2 * pair + next] = math::fma(d.get(), x, sums[2 * pair + next]);
-                });
-            });
+            // SAFETY: the caller's promise.
+            unsafe { add_skip(&mut y, problem, order, tiles.x().at(0), seat) };
         }
         y
     }
@@ -150,6 +136,32 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             tma::commit_stores();
         }
     }
+}
+
+/// Adds `D x`, for a D that has a value for each column.
+///
+/// # Safety
+/// As for [`super::run`], with the order from the schedule.
+#[inline(always)]
+unsafe fn add_skip(
+    y: &mut Share,
+    problem: &Problem,
+    order: WriterOrder,
+    x: Smem<ChunkTile>,
+    seat: Seat,
+) {
+    unrolled::<STEPS>(|step| {
+        let x = x.load_fragment(seat, step as u32);
+        unrolled::<8>(|i| {
+            let (pair, next) = (4 * step + i / 2, i % 2);
+            let column = order.strip * STRIP + seat.column(pair) + next as u32;
+            // SAFETY: the caller's promise, and only columns that exist are read.
+            let d =
+                unsafe { problem.d.fetch_if(column < problem.sizes.headdim, [order.head, column]) };
+            let x = math::unpack_bf16(x[i / 2])[next];
+            y[2 * pair + next] = math::fma(d.get(), x, y[2 * pair + next]);
+        });
+    });
 }
 
 /// Multiplies by `silu(z)`, if there is a z.
