@@ -93,6 +93,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             cache.layer_mut(0)?,
             out.reborrow().narrow(0, prompt)?,
         )
+        .dt_softplus(false)
         .plan(&stream)?
         .launch()?;
         Decode::new(
@@ -101,6 +102,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             cache.layer_mut(0)?,
             out.narrow(0, last)?,
         )
+        .dt_softplus(false)
         .plan(&stream)?
         .launch()?;
         stream.synchronize()?;

@@ -34,7 +34,7 @@ impl<'a> Row<'a> {
         Self { request, tokens, drafts: 0 }
     }
 
-    /// Marks the last tokens as drafts, which [`Batcher::finish`] may reject.
+    /// Marks the last tokens as drafts, which [`finish`](super::Batcher::finish) may reject.
     pub fn drafts(self, drafts: usize) -> Self {
         Self { drafts, ..self }
     }

@@ -40,13 +40,14 @@ impl<const RUNS: usize> Checkpoint<RUNS> {
     pub fn times(mut self, c: Vector<RUNS>) -> (Outputs, Vector<RUNS>) {
         let (dtype, at_once) = (self.dtype, Share::<RUNS>::slabs_at_once(self.dtype));
         let (c, mut y, mut first) = (reordered(dtype, c), [[0.0; 4]; SLABS], self.slabs.start);
+        let is_lone = self.slabs.end - self.slabs.start == 1;
         loop {
             first += at_once as u32;
             // Through a shuffle, so that the loop stays rolled: or `ptxas` would start more loads
             // than there are registers for.
             let has_more = at_once < SLABS && first < warp::uniform(self.slabs.end);
             unrolled::<SLABS>(|i| {
-                if i < at_once {
+                if i < at_once && (i == 0 || !is_lone) {
                     y = [y[1], y[2], y[3], read_out(dtype, &self.held[i], &c)];
                     if has_more {
                         // SAFETY: the promise that `fetch` took, and the slab is in the range.
@@ -55,7 +56,6 @@ impl<const RUNS: usize> Checkpoint<RUNS> {
                 }
             });
             if !has_more {
-                let is_lone = self.slabs.end - self.slabs.start == 1;
                 return (if is_lone { [y[SLABS - 1]; SLABS] } else { y }, reordered(dtype, c));
             }
         }
@@ -93,7 +93,7 @@ fn read_out<const RUNS: usize>(
 ) -> [f32; 4] {
     let mut sums = [0.0; 4];
     unrolled::<RUNS>(|run| {
-        let [mut upper, mut lower] = slab.to_bf16(dtype, run);
+        let [mut upper, mut lower] = slab.run_as_bf16(dtype, run);
         if run == 0 {
             upper[0] = if slab.has_nan(dtype, 0) { u32::MAX } else { upper[0] };
             lower[0] = if slab.has_nan(dtype, 1) { u32::MAX } else { lower[0] };

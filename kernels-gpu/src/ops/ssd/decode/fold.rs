@@ -90,7 +90,7 @@ fn decayed<const RUNS: usize>(dtype: DType, stored: &StoredSlab<RUNS>, decay: f3
         |row| if stored.has_nan(dtype, row) { f32::NAN } else { decay * stored.scales[row] };
     let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], [factor(0), factor(1)]);
     unrolled::<RUNS>(|run| {
-        let values = stored.to_f32(dtype, run);
+        let values = stored.run_as_f32(dtype, run);
         unrolled::<2>(|row| slab[row][run] = values[row].map(|value| value * factors[row]));
     });
     slab

@@ -114,7 +114,9 @@ pub unsafe fn run(step: &Step) {
     let head = item % sizes.heads;
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
-        let Some(work) = step.work(item / sizes.heads, head, 0..sizes.headdim) else { return };
+        let Some(work) = step.work::<true>(item / sizes.heads, head, 0..sizes.headdim) else {
+            return;
+        };
         let (page, (a, own_step)) = (step.page(work), step.fetch_rates(work, head).get(step, work));
         if step.refuses(work, page, head, 0..sizes.headdim) {
             return;

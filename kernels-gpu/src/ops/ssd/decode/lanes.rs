@@ -32,7 +32,7 @@ pub struct StoredSlab<const RUNS: usize> {
 impl<const RUNS: usize> StoredSlab<RUNS> {
     pub const EMPTY: Self = Self { rows: [[[0; 8]; RUNS]; 2], scales: [1.0; 2] };
 
-    /// Whether the lane's part of a row has a NaN code, which [`Self::to_bf16`] would lose.
+    /// Whether the lane's part of a row has a NaN code, which [`Self::run_as_bf16`] would lose.
     #[inline(always)]
     pub fn has_nan(&self, dtype: DType, row: usize) -> bool {
         dtype == DType::F8E4M3 && codes::has_e4m3_nan(2 * RUNS, |i| self.rows[row][i / 2][i % 2])
@@ -40,20 +40,20 @@ impl<const RUNS: usize> StoredSlab<RUNS> {
 
     /// A run of each row, before any scale, as an operand of `mma`.
     #[inline(always)]
-    pub fn to_bf16(&self, dtype: DType, run: usize) -> [[u32; 4]; 2] {
+    pub fn run_as_bf16(&self, dtype: DType, run: usize) -> [[u32; 4]; 2] {
         [0, 1].map(|row| widen(dtype, self.rows[row][run]))
     }
 
     /// The values of a run of each row, before any scale. A whole warp calls this.
     #[inline(always)]
-    pub fn to_f32(&self, dtype: DType, run: usize) -> [[f32; 8]; 2] {
+    pub fn run_as_f32(&self, dtype: DType, run: usize) -> [[f32; 8]; 2] {
         if !codes::is_scaled(dtype) {
             return [0, 1].map(|row| floats(dtype, self.rows[row][run]));
         }
         // A flush has the codes as bf16 already, and a product with the identity widens four at once.
         const ONE: u32 = 0x3f80;
         let identity = if quad() / 2 == seat() { ONE << (16 * (quad() % 2)) } else { 0 };
-        let ([upper, lower], mut values) = (self.to_bf16(dtype, run), [[0.0; 8]; 2]);
+        let ([upper, lower], mut values) = (self.run_as_bf16(dtype, run), [[0.0; 8]; 2]);
         unrolled::<4>(|pair| {
             let (i, column) = (pair / 2 * 2, pair / 2 * 4 + pair % 2);
             let picked = if pair % 2 == 0 { [identity, 0] } else { [0, identity] };

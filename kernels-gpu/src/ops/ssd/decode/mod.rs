@@ -170,17 +170,23 @@ impl Step {
     }
 
     /// Reads and checks one row. If it has nothing to run, this zeroes its outputs in `columns` of
-    /// `head`, and leaves it no records. A whole warp calls this.
+    /// `head`, and leaves it no records. A whole warp calls this. Only if the form may be `PLAIN` does
+    /// it look for other slots than the source.
     ///
     /// # Safety
     /// The step must be as its fields say, with `head` and `columns` in range.
     #[inline(always)]
-    unsafe fn work(&self, row: u32, head: u32, columns: Range<u32>) -> Option<Work> {
+    unsafe fn work<const PLAIN: bool>(
+        &self,
+        row: u32,
+        head: u32,
+        columns: Range<u32>,
+    ) -> Option<Work> {
         let problem = &self.problem;
         // SAFETY: the caller's promise, and each arm's bound on the row.
         unsafe {
             let tokens = if row < problem.packing.batch {
-                match self.read_row(row) {
+                match self.read_row::<PLAIN>(row) {
                     Ok(work) => return Some(work),
                     Err((fault, tokens)) => {
                         if let (Some(fault), 0) = (fault, thread::lane()) {
@@ -222,20 +228,24 @@ impl Step {
     /// # Safety
     /// The step must be as its fields say, and `row` below the batch.
     #[inline(always)]
-    unsafe fn read_row(&self, row: u32) -> Result<Work, (Option<Fault>, Range<u32>)> {
+    unsafe fn read_row<const PLAIN: bool>(
+        &self,
+        row: u32,
+    ) -> Result<Work, (Option<Fault>, Range<u32>)> {
         let problem = &self.problem;
         // SAFETY: the caller's promise.
-        let (bounds, mut source, mut destination) = unsafe {
+        let (bounds, mut source, destination) = unsafe {
             (
                 problem.packing.bounds(row),
                 problem.packing.sources.integer([row]),
-                problem.packing.destinations.integer([row]),
+                PLAIN.then(|| problem.packing.destinations.integer([row])),
             )
         };
+        let mut destination = destination.unwrap_or(source);
         let tokens = range_within(bounds, problem.packing.tokens)
             .ok_or((Some(Fault::BadSequenceBounds), 0..0))?;
         let len = tokens.end - tokens.start;
-        if self.token_slots.is_present() {
+        if PLAIN && self.token_slots.is_present() {
             // SAFETY: the caller's promise, and both columns are clamped.
             unsafe {
                 let column = (self.accepted.integer([row]).max(1) - 1)
@@ -273,13 +283,11 @@ impl Step {
     /// `work` must be this step's, and `t` below its length.
     #[inline(always)]
     unsafe fn slot_after(&self, work: Work, t: u32) -> Option<u32> {
-        match self.token_slots.is_present() {
-            // SAFETY: the caller's promise.
-            true => {
-                self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }).slot()
-            }
-            false => (t == work.len - 1).then_some(work.destination),
+        if !self.token_slots.is_present() {
+            return (t == work.len - 1).then_some(work.destination);
         }
+        // SAFETY: the caller's promise.
+        self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }).slot()
     }
 
     /// In the plain form, marks the slots that get a state. One whole warp of each row calls this.
@@ -335,7 +343,6 @@ impl Step {
             page.cursor.pending != if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
         let is_refused = is_pending || page.conv == Mark::SPECULATED;
         if is_refused {
-            core::hint::cold_path();
             // SAFETY: the caller's promise.
             unsafe {
                 if thread::lane() == 0 && self.first_token == 0 {

@@ -12,10 +12,28 @@ use crate::tile::{Smem, scalar, unrolled};
 pub type Inputs = [[u32; 4]; 2];
 /// For each slab, the lane's two rows for tokens `2 * seat` and the next.
 pub type Outputs = [[f32; 4]; SLABS];
-/// Where a block's outputs wait while their registers are needed.
+/// Where a block's inputs, and then its outputs, wait while their registers are needed.
 pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
 
-/// The lane's outputs, or a part of them, in shared memory.
+/// The lane's inputs, in shared memory while the checkpoint has the registers.
+pub struct ParkedInputs([Smem<[u32; 4]>; 2]);
+
+impl ParkedInputs {
+    #[inline(always)]
+    pub fn new(x: Inputs) -> Self {
+        let places =
+            [0, 1].map(|next| Smem::<Parking>::whole().at(next).at(thread::index()).offset(0));
+        unrolled::<2>(|next| places[next].store(x[next]));
+        Self(places)
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> Inputs {
+        self.0.map(Smem::load)
+    }
+}
+
+/// The lane's outputs, in shared memory while a fold has the registers.
 pub struct Parked(Smem<Parking>);
 
 impl Parked {

@@ -48,7 +48,7 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
             );
         }
         sync::take_over();
-        let Some(work) = step.work(row, head, first_row..first_row + step.warp_rows) else {
+        let Some(work) = step.work::<true>(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };
         if head == 0 && first_row == 0 {

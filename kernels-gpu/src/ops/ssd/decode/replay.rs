@@ -17,7 +17,7 @@ use core::ops::Range;
 use super::checkpoint::{Checkpoint, Vector, slab_times};
 use super::fold::fold;
 use super::lanes::{SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves};
-use super::outputs::{self, Inputs, Outputs, Parked};
+use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
 use super::ring::{History, Ring};
 use super::{Form, PASS_TOKENS, Step, Work, warp_index};
 use crate::abi::{Array, Cursor, DType};
@@ -50,7 +50,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             prefetch_slot::<RUNS>(step, slot, strip, dtype);
         }
         sync::take_over();
-        let Some(work) = step.work(row, head, strip.start..strip.end(sizes)) else {
+        let Some(work) = step.work::<false>(row, head, strip.start..strip.end(sizes)) else {
             return;
         };
         if work.len <= step.first_token {
@@ -59,7 +59,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let work =
             Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
         let page = step.page(work);
-        let (rates, skip) = (step.fetch_rates(work, head), problem.d.fetch_if(true, [head, 0]));
+        let rates = step.fetch_rates(work, head);
         let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
         let c = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group));
         let b = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group));
@@ -93,6 +93,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
                 own_step,
             );
         }
+        let x = ParkedInputs::new(x);
         let ticket = step.count_reader(work, Part::count(step));
         let decays = Decays::new(a, own_step);
         let mixed = weigh(
@@ -100,23 +101,23 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
         );
 
-        // The new tokens' part is worked out while the checkpoint is on its way.
-        let mut of_tokens = tokens_times(&x, work.len, mixed);
-        outputs::add_skip(&mut of_tokens, problem, [head, own_row], skip.get(), &x);
-        let of_tokens = Parked::new(of_tokens);
-
         let flushes = step.flushes(work, cursor);
         // A flush adds the checkpoint's part later.
         let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { checkpoint.times(c) };
+        let skip = problem.d.fetch_if(true, [head, 0]);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(
-            (&mut y, of_tokens),
+            &mut y,
             (ring, cursor.live),
             history,
             own_row,
             (dtype, &c),
             decays.through_quad,
         );
+        let x = x.get();
+        add_tokens(&mut y, &x, problem.packing.max_tokens == 1, mixed);
+        outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x);
+
         step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
         if !flushes {
             return outputs::store(step, work, [head, own_row, slabs.start], &y);
@@ -323,26 +324,20 @@ fn add_entries(y: &mut Outputs, x: [Inputs; 2], weights: [u32; 2]) {
     }
 }
 
-/// The new tokens' x, of which there are `len`, summed by the weights that token `quad` gives them.
+/// Adds the new tokens' x, by the weights that token `quad` gives them.
 #[inline(always)]
-fn tokens_times(x: &Inputs, len: u32, weights: [f32; 2]) -> Outputs {
+fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
     // A token's own term can cancel against D, so the idle half of the product adds the residue.
     let weights = scalar::bf16_with_residue(weights);
-    let (mut y, mut probe) = ([[0.0; 4]; SLABS], 0);
-    for i in 0..4 {
-        probe = math::fma_bf16x2(x[0][i], x[1][i], probe);
-    }
-    if !warp::any(len > 1 && scalar::not_finite_bf16(probe) != 0) {
-        add_entries(&mut y, [*x; 2], weights);
-        return y;
+    let probe = || (0..4).fold(0, |probe, i| math::fma_bf16x2(x[0][i], x[1][i], probe));
+    if is_lone || !warp::any(scalar::not_finite_bf16(probe()) != 0) {
+        return add_entries(y, [*x; 2], weights);
     }
     // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
-    core::hint::cold_path();
     let mut token = 0;
     while token < warp::uniform(PASS_TOKENS) {
         let own = |next: usize| 2 * seat() + next as u32;
-        let (so_far, mut sums) =
-            ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), [[0.0; 4]; SLABS]);
+        let (so_far, mut sums) = ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), *y);
         add_entries(&mut sums, [so_far; 2], weights);
         for i in 0..4 * SLABS {
             y[i / 4][i % 4] =
@@ -350,16 +345,15 @@ fn tokens_times(x: &Inputs, len: u32, weights: [f32; 2]) -> Outputs {
         }
         token += 1;
     }
-    y
 }
 
-/// Decays `y`, which is the checkpoint's part, and adds the new tokens' and the history's. `decay` is `e`.
+/// Decays `y`, which is the checkpoint's part, and adds the history's. `decay` is `e`.
 ///
 /// # Safety
 /// The ring must be live, with `count` live entries.
 #[inline(always)]
 unsafe fn add_history<const RUNS: usize>(
-    (y, of_tokens): (&mut Outputs, Parked),
+    y: &mut Outputs,
     (ring, count): (Ring, u32),
     history: impl FnOnce() -> History,
     own_row: u32,
@@ -375,9 +369,8 @@ unsafe fn add_history<const RUNS: usize>(
     // The weights are worked out while the first entries are on their way.
     let (oldest, history) = (load(0), history());
     let through = checkpoint_decays(&history, decay);
-    let of_tokens = of_tokens.get();
     for i in 0..4 * SLABS {
-        y[i / 4][i % 4] = math::fma(y[i / 4][i % 4], through[i % 2], of_tokens[i / 4][i % 4]);
+        y[i / 4][i % 4] *= through[i % 2];
     }
     let mut add = |first: u32, (b, x): ([Vector<RUNS>; 2], [Inputs; 2])| {
         let weights = |set: usize| {
