@@ -10,17 +10,16 @@
 use ferromamba_kernels::abi::Marked;
 use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDATE};
 use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS, step};
-use ferromamba_kernels::ops::ssd::decode::MAX_TOKENS;
+use ferromamba_kernels::recurrence::MAX_TOKENS;
 
-use crate::cache::pages::Part;
 use crate::cache::{Layer, LayerMut};
-use crate::driver::Launch;
-use crate::error::require;
-use crate::packing::{Rows, decode_options, note_marks, prefill_options};
-use crate::plan::{
+use crate::recurrence::Batch;
+use crate::recurrence::packing::{Rows, decode_options, note_marks, prefill_options};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{
     FLOATS, INDICES, Planner, Verdict, decline_unless, extents, grid, needs_aligned_rows,
 };
-use crate::ssd::Batch;
 use crate::{Error, Plan, Result, Stream, Tier, View, ViewMut};
 
 /// The convolution's parameters. Both are fastest when dense, and of the inputs' type.
@@ -120,17 +119,6 @@ impl<'a> ConvUpdate<'a> {
     }
 }
 
-/// Where a layer's conv states are, if it has any.
-pub(crate) fn states_of(layer: Layer<'_>) -> Option<States> {
-    let config = layer.config().conv.as_ref()?;
-    Some(States {
-        offset: layer.offset_of(Part::Conv)? as u32,
-        max_pending: config.max_tokens as u32,
-        channels: config.channels as u32,
-        width: config.width as u32,
-    })
-}
-
 impl<'a> Call<'a> {
     fn new(
         x: View<'a>,
@@ -152,7 +140,7 @@ impl<'a> Call<'a> {
     }
 
     fn bind(&self, planner: &mut Planner<'a>) -> Result<Params> {
-        let (Some(states), Some(config)) = (states_of(self.layer), &self.layer.config().conv)
+        let (Some(states), Some(config)) = (self.layer.bind_conv(), &self.layer.config().conv)
         else {
             return Err(Error::invalid("layer", "have a conv state", format_args!("none")));
         };

@@ -3,9 +3,9 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::gemm::Problem;
 
-use crate::error::require;
 use crate::gemm::{self, narrow, wide};
-use crate::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
 
 /// `out = x · weightᵀ + bias`, summed in f32. It is tuned for bf16, on the FP8 layer's kernels.

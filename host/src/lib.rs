@@ -19,9 +19,6 @@ pub mod cache;
 pub mod checkpoint;
 pub mod conv;
 pub mod dense;
-mod device;
-mod driver;
-mod error;
 pub mod fp8;
 mod gemm;
 #[cfg(feature = "cli")]
@@ -30,22 +27,19 @@ pub mod generate;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod harness;
-mod memory;
 pub mod mixer;
 pub mod norm;
-mod packing;
-mod plan;
+mod recurrence;
 mod rowwise;
+mod runtime;
 pub mod ssd;
-mod stream;
-mod tensor;
-mod timeline;
 pub mod tokens;
 
-pub use device::{Device, DeviceInfo};
-pub use error::{Error, Result};
 pub use ferromamba_kernels::abi::{DType, Fault};
 pub use half::{bf16, f16};
-pub use plan::{Plan, Tier};
-pub use stream::{Graph, Stream};
-pub use tensor::{Element, F8E4M3, Tensor, View, ViewMut};
+pub use runtime::device::Device;
+pub use runtime::driver::DeviceInfo;
+pub use runtime::error::{Error, Result};
+pub use runtime::plan::{Plan, Tier};
+pub use runtime::stream::{Graph, Stream};
+pub use runtime::tensor::{Element, F8E4M3, Tensor, View, ViewMut};

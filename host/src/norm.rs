@@ -2,8 +2,8 @@
 
 use ferromamba_kernels::ops::fp8::rowwise::{Problem, Producer};
 
-use crate::error::require;
-use crate::plan::{ACTIVATIONS, Planner};
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, Planner};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 
 /// The general kernel keeps a value for each group in shared memory.

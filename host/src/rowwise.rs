@@ -7,8 +7,8 @@ use ferromamba_kernels::entry::{
 use ferromamba_kernels::ops::fp8::rowwise::hopper::{self, MAX_THREADS, MAX_UNITS, UNIT};
 use ferromamba_kernels::ops::fp8::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
 
-use crate::driver::Launch;
-use crate::plan::{
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::{
     ACTIVATIONS, FLOATS, MAX_COUNT, Planner, Verdict, decline_unless, extents, grid,
     has_aligned_rows,
 };

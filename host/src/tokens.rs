@@ -3,9 +3,9 @@
 use ferromamba_kernels::entry::{ARGMAX, PICK_ROWS};
 use ferromamba_kernels::ops::tokens::{ArgmaxParams, PickParams};
 
-use crate::driver::Launch;
-use crate::error::require;
-use crate::plan::{FLOATS, INDICES, Planner, extents};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{FLOATS, INDICES, Planner, extents};
 use crate::{DType, Plan, Result, Stream, View, ViewMut};
 
 /// `out[row] = table[indices[row]]`, rounded to the type of `out`: an embedding, or each request's

@@ -10,8 +10,9 @@ use core::marker::PhantomData;
 use crate::abi::DType;
 use crate::ops::fp8::{rowwise, weights};
 use crate::ops::gemm::{self, narrow, wide};
-use crate::ops::ssd::decode::{self, Step, align, commit, moves, plain, replay};
-use crate::ops::{conv, probe, slots, ssd, state, tokens};
+use crate::ops::ssd::decode::{self, Step, plain, replay};
+use crate::ops::{align, commit, conv, convert, probe, slots, ssd, tokens};
+use crate::recurrence::{self, moves};
 
 /// Declares each module's name, and whether it uses Hopper's own instructions.
 macro_rules! modules {
@@ -169,94 +170,94 @@ kernels! {
     SSD_256 = ssd_hopper_256(ssd::hopper::Params) => ssd::hopper::run::<4, 128, 2, 1>,
         in Ssd256, 1 x ssd::hopper::threads(1), shared ssd::hopper::Shared<4, 2, 1>;
 
-    QUANTIZE_STATES = quantize_states(state::convert::Params) => state::convert::quantize,
-        in Slots, 4 x state::convert::THREADS, shared ();
-    DEQUANTIZE_STATES = dequantize_states(state::convert::Params) => state::convert::dequantize,
-        in Slots, 4 x state::convert::THREADS, shared ();
+    QUANTIZE_STATES = quantize_states(convert::Params) => convert::quantize,
+        in Slots, 4 x convert::THREADS, shared ();
+    DEQUANTIZE_STATES = dequantize_states(convert::Params) => convert::dequantize,
+        in Slots, 4 x convert::THREADS, shared ();
     NOTE_MARKS = note_marks(slots::MarksParams) => slots::note_marks,
         in Slots, 4 x slots::THREADS, shared ();
     COUNT = count(u64) => slots::count,
         in Slots, 1 x 32, shared ();
 
     DECODE_GENERAL = decode_general(Step) => decode::general::run,
-        in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
+        in DecodeGeneral, 4 x recurrence::THREADS, shared decode::general::Shared;
     COMMIT_GENERAL = commit_general(commit::Params) => commit::run::<0, 0>,
-        in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
-    FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) => commit::before_prefill,
-        in DecodeGeneral, 4 x decode::THREADS, shared decode::general::Shared;
+        in DecodeGeneral, 4 x recurrence::THREADS, shared decode::general::Shared;
+    FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) => ssd::fold::before_prefill,
+        in DecodeGeneral, 4 x recurrence::THREADS, shared decode::general::Shared;
     SETTLE = settle(moves::SettleParams) => moves::settle::<false>,
-        in DecodeGeneral, 4 x decode::THREADS, shared ();
+        in DecodeGeneral, 4 x recurrence::THREADS, shared ();
     ALIGN = align_requests(align::AlignParams) => align::align,
-        in DecodeGeneral, 4 x decode::THREADS, shared ();
+        in DecodeGeneral, 4 x recurrence::THREADS, shared ();
 
     DECODE_64 = decode_hopper_64(Step) => plain::run::<64>,
-        in Decode64, 4 x decode::THREADS, shared ();
+        in Decode64, 4 x recurrence::THREADS, shared ();
     COMMIT_64_F32 = commit_64_f32(commit::Params) => commit::run::<F32, 2>,
-        in Commit64, 3 x decode::THREADS, shared ();
+        in Commit64, 3 x recurrence::THREADS, shared ();
     COMMIT_64_BF16 = commit_64_bf16(commit::Params) => commit::run::<BF16, 2>,
-        in Commit64, 4 x decode::THREADS, shared ();
+        in Commit64, 4 x recurrence::THREADS, shared ();
     COMMIT_64_F16 = commit_64_f16(commit::Params) => commit::run::<F16, 2>,
-        in Commit64, 3 x decode::THREADS, shared ();
+        in Commit64, 3 x recurrence::THREADS, shared ();
     COMMIT_64_I8 = commit_64_i8(commit::Params) => commit::run::<I8, 2>,
-        in Commit64, 4 x decode::THREADS, shared ();
+        in Commit64, 4 x recurrence::THREADS, shared ();
     COMMIT_64_E4M3 = commit_64_e4m3(commit::Params) => commit::run::<E4M3, 2>,
-        in Commit64, 4 x decode::THREADS, shared ();
+        in Commit64, 4 x recurrence::THREADS, shared ();
     REPLAY_64_F32 = replay_64_f32(Step) => replay::run::<F32, 2>,
-        in Replay64, 3 x decode::THREADS, shared replay::Shared;
+        in Replay64, 3 x recurrence::THREADS, shared replay::Shared;
     REPLAY_64_BF16 = replay_64_bf16(Step) => replay::run::<BF16, 2>,
-        in Replay64, 4 x decode::THREADS, shared replay::Shared;
+        in Replay64, 4 x recurrence::THREADS, shared replay::Shared;
     REPLAY_64_F16 = replay_64_f16(Step) => replay::run::<F16, 2>,
-        in Replay64, 3 x decode::THREADS, shared replay::Shared;
+        in Replay64, 3 x recurrence::THREADS, shared replay::Shared;
     REPLAY_64_I8 = replay_64_i8(Step) => replay::run::<I8, 2>,
-        in Replay64, 3 x decode::THREADS, shared replay::Shared;
+        in Replay64, 3 x recurrence::THREADS, shared replay::Shared;
     REPLAY_64_E4M3 = replay_64_e4m3(Step) => replay::run::<E4M3, 2>,
-        in Replay64, 3 x decode::THREADS, shared replay::Shared;
+        in Replay64, 3 x recurrence::THREADS, shared replay::Shared;
 
     DECODE_128 = decode_hopper_128(Step) => plain::run::<128>,
-        in Decode128, 4 x decode::THREADS, shared ();
+        in Decode128, 4 x recurrence::THREADS, shared ();
     COMMIT_128_F32 = commit_128_f32(commit::Params) => commit::run::<F32, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 3 x recurrence::THREADS, shared ();
     COMMIT_128_BF16 = commit_128_bf16(commit::Params) => commit::run::<BF16, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 3 x recurrence::THREADS, shared ();
     COMMIT_128_F16 = commit_128_f16(commit::Params) => commit::run::<F16, 4>,
-        in Commit128, 3 x decode::THREADS, shared ();
+        in Commit128, 3 x recurrence::THREADS, shared ();
     COMMIT_128_I8 = commit_128_i8(commit::Params) => commit::run::<I8, 4>,
-        in Commit128, 4 x decode::THREADS, shared ();
+        in Commit128, 4 x recurrence::THREADS, shared ();
     COMMIT_128_E4M3 = commit_128_e4m3(commit::Params) => commit::run::<E4M3, 4>,
-        in Commit128, 4 x decode::THREADS, shared ();
+        in Commit128, 4 x recurrence::THREADS, shared ();
     REPLAY_128_F32 = replay_128_f32(Step) => replay::run::<F32, 4>,
-        in Replay128, 3 x decode::THREADS, shared replay::Shared;
+        in Replay128, 3 x recurrence::THREADS, shared replay::Shared;
     REPLAY_128_BF16 = replay_128_bf16(Step) => replay::run::<BF16, 4>,
-        in Replay128, 4 x decode::THREADS, shared replay::Shared;
+        in Replay128, 4 x recurrence::THREADS, shared replay::Shared;
     REPLAY_128_F16 = replay_128_f16(Step) => replay::run::<F16, 4>,
-        in Replay128, 3 x decode::THREADS, shared replay::Shared;
+        in Replay128, 3 x recurrence::THREADS, shared replay::Shared;
     REPLAY_128_I8 = replay_128_i8(Step) => replay::run::<I8, 4>,
-        in Replay128, 4 x decode::THREADS, shared replay::Shared;
+        in Replay128, 4 x recurrence::THREADS, shared replay::Shared;
     REPLAY_128_E4M3 = replay_128_e4m3(Step) => replay::run::<E4M3, 4>,
-        in Replay128, 4 x decode::THREADS, shared replay::Shared;
+        in Replay128, 4 x recurrence::THREADS, shared replay::Shared;
 
     DECODE_256 = decode_hopper_256(Step) => plain::run::<256>,
-        in Decode256, 4 x decode::THREADS, shared ();
+        in Decode256, 4 x recurrence::THREADS, shared ();
     COMMIT_256_F32 = commit_256_f32(commit::Params) => commit::run::<F32, 8>,
-        in Commit256, 2 x decode::THREADS, shared ();
+        in Commit256, 2 x recurrence::THREADS, shared ();
     COMMIT_256_BF16 = commit_256_bf16(commit::Params) => commit::run::<BF16, 8>,
-        in Commit256, 2 x decode::THREADS, shared ();
+        in Commit256, 2 x recurrence::THREADS, shared ();
     COMMIT_256_F16 = commit_256_f16(commit::Params) => commit::run::<F16, 8>,
-        in Commit256, 2 x decode::THREADS, shared ();
+        in Commit256, 2 x recurrence::THREADS, shared ();
     COMMIT_256_I8 = commit_256_i8(commit::Params) => commit::run::<I8, 8>,
-        in Commit256, 2 x decode::THREADS, shared ();
+        in Commit256, 2 x recurrence::THREADS, shared ();
     COMMIT_256_E4M3 = commit_256_e4m3(commit::Params) => commit::run::<E4M3, 8>,
-        in Commit256, 2 x decode::THREADS, shared ();
+        in Commit256, 2 x recurrence::THREADS, shared ();
     REPLAY_256_F32 = replay_256_f32(Step) => replay::run::<F32, 8>,
-        in Replay256, 2 x decode::THREADS, shared replay::Shared;
+        in Replay256, 2 x recurrence::THREADS, shared replay::Shared;
     REPLAY_256_BF16 = replay_256_bf16(Step) => replay::run::<BF16, 8>,
-        in Replay256, 2 x decode::THREADS, shared replay::Shared;
+        in Replay256, 2 x recurrence::THREADS, shared replay::Shared;
     REPLAY_256_F16 = replay_256_f16(Step) => replay::run::<F16, 8>,
-        in Replay256, 2 x decode::THREADS, shared replay::Shared;
+        in Replay256, 2 x recurrence::THREADS, shared replay::Shared;
     REPLAY_256_I8 = replay_256_i8(Step) => replay::run::<I8, 8>,
-        in Replay256, 2 x decode::THREADS, shared replay::Shared;
+        in Replay256, 2 x recurrence::THREADS, shared replay::Shared;
     REPLAY_256_E4M3 = replay_256_e4m3(Step) => replay::run::<E4M3, 8>,
-        in Replay256, 2 x decode::THREADS, shared replay::Shared;
+        in Replay256, 2 x recurrence::THREADS, shared replay::Shared;
 
     CONV_GENERAL = conv_general(conv::Params) => conv::general,
         in ConvGeneral, 4 x conv::THREADS, shared ();
@@ -267,7 +268,7 @@ kernels! {
     CONV_UPDATE = conv_update(conv::Params) => conv::tuned::<false>,
         in ConvHopper, 4 x conv::THREADS, shared ();
     SETTLE_EARLY = settle_early(moves::SettleParams) => moves::settle::<true>,
-        in ConvHopper, 4 x decode::THREADS, shared ();
+        in ConvHopper, 4 x recurrence::THREADS, shared ();
     CONV_STEP = conv_step(conv::Params) => conv::step::run,
         in ConvHopper, 6 x conv::THREADS, shared ();
 

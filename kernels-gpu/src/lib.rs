@@ -1,8 +1,8 @@
 //! The GPU side of `ferromamba`. Depend on that crate: this one has no stable interface.
 //!
-//! The layers, each using only those before it: [`isa`] wraps single instructions, [`tile`] builds
-//! tiles, fragments and pipelines from them, [`ops`] holds the kernels, and [`entry`] lists them.
-//! [`abi`] is what the host and the kernels both see.
+//! The layers, each using only those before it: [`isa`] wraps single instructions, [`abi`] is what the
+//! host and the kernels both see, [`tile`] builds tiles, fragments and pipelines, [`recurrence`] has what
+//! every recurrence shares, [`ops`] holds the kernels, and [`entry`] lists them.
 //!
 //! The same source is compiled to PTX by `cargo xtask build-ptx` and, with the `emulator` feature,
 //! for a model of the GPU on the CPU.
@@ -21,6 +21,7 @@ pub mod emulator;
 pub mod entry;
 pub mod isa;
 pub mod ops;
+pub mod recurrence;
 pub mod tile;
 
 #[cfg(target_arch = "nvptx64")]

@@ -4,12 +4,13 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::machine::{Backend, scratch};
-use crate::{ptx, tools};
+use crate::{layers, ptx, tools};
 
 const DENY: [&str; 3] = ["--", "--deny", "warnings"];
 
 pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
+    layers::check(sh)?;
     for backend in [Backend::Emulator, Backend::Gpu] {
         backend.cargo(sh, "clippy")?.args(["--workspace", "--all-targets"]).args(DENY).run()?;
     }

@@ -1,6 +1,7 @@
 //! The project's automation. Each command first fetches the tools that it needs and cannot find.
 
 mod bench;
+mod layers;
 mod lint;
 mod machine;
 mod outside;
@@ -33,7 +34,7 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Runs rustfmt, clippy, rustdoc, ruff and mypy.
+    /// Runs rustfmt, clippy, rustdoc, ruff and mypy, and checks the layers.
     Lint,
     /// Compiles the kernels to the PTX that the library ships.
     BuildPtx {

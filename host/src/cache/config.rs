@@ -1,9 +1,9 @@
 //! The shape of a cache.
 
 use super::{ConvConfig, ReplayConfig, not_dense};
-use crate::error::require;
-use crate::plan::{MAX_COUNT, STATES};
-use crate::tensor::Layout;
+use crate::runtime::error::require;
+use crate::runtime::plan::{MAX_COUNT, STATES};
+use crate::runtime::tensor::Layout;
 use crate::{DType, Result, ViewMut};
 
 /// Slots start on multiples of this, unless the stride is given.

@@ -2,13 +2,13 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{DEQUANTIZE_STATES, Kernel, QUANTIZE_STATES};
-use ferromamba_kernels::ops::state::convert::{BLOCK_ROWS, FAST_DSTATE, Params};
+use ferromamba_kernels::ops::convert::{BLOCK_ROWS, FAST_DSTATE, Params};
 
 use super::transfer::{bind_dense, holds_runs};
 use super::{Layer, LayerMut};
-use crate::driver::Launch;
-use crate::error::require;
-use crate::plan::{CODED, FLAGS, INDICES, Planner, extents, grid};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{CODED, FLAGS, INDICES, Planner, extents, grid};
 use crate::{Plan, Result, Stream, View, ViewMut};
 
 /// `layer[state_indices[entry]] = states[entry]`, for an INT8 or e4m3 cache.

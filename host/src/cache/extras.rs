@@ -1,9 +1,9 @@
 //! The optional parts of a slot: ReplaySSM's ring, and the convolution's state.
 
-use ferromamba_kernels::ops::ssd::decode::{MAX_TOKENS, MAX_WINDOW};
+use ferromamba_kernels::recurrence::{MAX_TOKENS, MAX_WINDOW};
 
-use crate::error::require;
-use crate::plan::{ACTIVATIONS, MAX_COUNT};
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT};
 use crate::{DType, Result};
 
 /// The ring of recent tokens that [`Decode::replay`](crate::ssd::Decode::replay) keeps beside each

@@ -2,12 +2,13 @@
 
 use ferromamba_kernels::abi::{Array, Pool};
 use ferromamba_kernels::entry::COUNT;
-use ferromamba_kernels::ops::state::dither::Key;
+use ferromamba_kernels::ops::conv;
+use ferromamba_kernels::recurrence::dither::Key;
 
 use super::pages::Part;
 use super::{CacheConfig, StateCache};
-use crate::driver::Launch;
-use crate::plan::Planner;
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::Planner;
 use crate::{Result, Tensor, View, ViewMut};
 
 /// One layer of a [`StateCache`], to read.
@@ -44,11 +45,22 @@ impl<'a> Layer<'a> {
     pub(crate) fn cursors(self) -> Result<View<'a>> {
         let (pages, dtype) = (self.cache.pages.bytes().select(0, self.index)?, crate::DType::I32);
         let stride = pages.strides()[0] / dtype.size_bytes();
-        Ok(pages.bytes_as(crate::tensor::Layout::strided(dtype, &pages.shape()[..1], &[stride])?))
+        Ok(pages.bytes_as(crate::runtime::tensor::Layout::strided(
+            dtype,
+            &pages.shape()[..1],
+            &[stride],
+        )?))
     }
 
-    pub(crate) fn offset_of(self, part: Part) -> Option<usize> {
-        self.cache.pages.find(part).map(|placed| placed.bytes.start)
+    /// Where its conv states are, if it has any.
+    pub(crate) fn bind_conv(self) -> Option<conv::States> {
+        let config = self.config().conv.as_ref()?;
+        Some(conv::States {
+            offset: self.cache.pages.find(Part::Conv)?.bytes.start as u32,
+            max_pending: config.max_tokens as u32,
+            channels: config.channels as u32,
+            width: config.width as u32,
+        })
     }
 
     pub(crate) fn config(self) -> &'a CacheConfig {

@@ -30,11 +30,11 @@ use slots::Slots;
 pub(crate) use slots::{Note, Origin};
 pub use transfer::{Gather, Scatter};
 
-use crate::driver::Launch;
-use crate::error::require;
-use crate::memory::Allocation;
-use crate::plan::{INDICES, Planner, grid};
-use crate::tensor::Layout;
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::memory::Allocation;
+use crate::runtime::plan::{INDICES, Planner, grid};
+use crate::runtime::tensor::Layout;
 use crate::{Error, Result, Stream, Tensor, View, ViewMut};
 
 /// A pool of slots for many layers. `'m` is the life of the caller's memory, if it lies in that.

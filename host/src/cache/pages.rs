@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferromamba_kernels::abi::{Header, Pages};
 
 use super::{CacheConfig, ReplayConfig};
-use crate::error::require;
-use crate::memory::Allocation;
-use crate::plan::{CODED, MAX_COUNT, Planner};
-use crate::tensor::Layout;
+use crate::runtime::error::require;
+use crate::runtime::memory::Allocation;
+use crate::runtime::plan::{CODED, MAX_COUNT, Planner};
+use crate::runtime::tensor::Layout;
 use crate::{DType, Device, Result, Stream, View};
 
 /// Parts start on cache lines, so that counting a cursor's readers slows no other access.

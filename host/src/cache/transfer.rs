@@ -5,9 +5,9 @@ use ferromamba_kernels::entry::TRANSFER_STATES;
 use ferromamba_kernels::ops::slots::{TRANSFER_BLOCK_ELEMENTS, TransferParams};
 
 use super::{Layer, LayerMut, not_dense};
-use crate::driver::Launch;
-use crate::error::require;
-use crate::plan::{FLAGS, FLOATS, INDICES, Planner, extents, grid, has_aligned_rows};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{FLAGS, FLOATS, INDICES, Planner, extents, grid, has_aligned_rows};
 use crate::{Plan, Result, Stream, View, ViewMut};
 
 /// `states[row] = layer[state_indices[row]]`, rounded to the type of `states`.

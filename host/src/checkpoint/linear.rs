@@ -5,8 +5,8 @@ use safetensors::Dtype;
 use super::quantization::Scheme;
 use super::shard::Stored;
 use super::{Checkpoint, tensor_error};
-use crate::error::require;
 use crate::fp8::{BLOCK, LinearParams, QuantizedTensor, WeightScaling};
+use crate::runtime::error::require;
 use crate::{DType, Result, Stream, Tensor};
 
 // Each tensor's names, by quantiser. The first that is there counts.

@@ -4,9 +4,9 @@ use safetensors::Dtype;
 
 use super::families::{Architecture, Conventions, Keys};
 use super::{Checkpoint, file_error};
-use crate::error::require;
 use crate::fp8::LinearParams;
 use crate::mixer::{Mamba2Mixer, MixerConfig, MixerWeights, Projection};
+use crate::runtime::error::require;
 use crate::{DType, Result, Stream, Tensor};
 
 /// What the model's trunk may be called: by its family, by its version, or saved without its head.

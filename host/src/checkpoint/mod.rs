@@ -18,13 +18,10 @@ use quantization::Quantization;
 use safetensors::Dtype;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-#[cfg(feature = "cli")]
-pub(crate) use shard::dtype_of;
-pub(crate) use shard::stored_as;
 use shard::{Shard, Stored};
 
-use crate::error::require;
-use crate::plan::FLOATS;
+use crate::runtime::error::require;
+use crate::runtime::plan::FLOATS;
 use crate::{DType, Error, Result, Stream, Tensor};
 
 const INDEX: &str = "model.safetensors.index.json";

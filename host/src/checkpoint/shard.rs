@@ -9,6 +9,7 @@ use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::{file_error, tensor_error};
+use crate::runtime::tensor::stored::dtype_of;
 use crate::{DType, Error, Result};
 
 /// The header's length comes first, as a `u64`.
@@ -111,24 +112,4 @@ impl Stored<'_> {
         };
         Ok(self.bytes.chunks_exact(self.stored_as.bitsize() / 8).map(widen).collect())
     }
-}
-
-const DTYPES: [(Dtype, DType); 9] = [
-    (Dtype::F32, DType::F32),
-    (Dtype::BF16, DType::BF16),
-    (Dtype::F16, DType::F16),
-    (Dtype::F8_E4M3, DType::F8E4M3),
-    (Dtype::I8, DType::I8),
-    (Dtype::I32, DType::I32),
-    (Dtype::I64, DType::I64),
-    (Dtype::U8, DType::U8),
-    (Dtype::BOOL, DType::U8),
-];
-
-pub fn dtype_of(stored_as: Dtype) -> Option<DType> {
-    DTYPES.into_iter().find(|pair| pair.0 == stored_as).map(|pair| pair.1)
-}
-
-pub fn stored_as(dtype: DType) -> Dtype {
-    DTYPES.into_iter().find(|pair| pair.1 == dtype).expect("every type is listed").0
 }

@@ -3,12 +3,13 @@
 pub mod narrow;
 pub mod wide;
 
-use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::GEMM_GENERAL;
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{self, Problem, general};
 
-use crate::driver::Launch;
-use crate::plan::{Verdict, decline_unless, grid, suits_tma};
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
 /// The general kernel, which needs nothing of the problem's arrays.

@@ -1,12 +1,13 @@
 //! The kernel for few tokens, and its choice of tile and split.
 
-use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{Problem, narrow};
 
 use super::{encode, is_scaled};
-use crate::driver::Launch;
-use crate::plan::{clusters_at_once, grid};
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::{clusters_at_once, grid};
 use crate::{Device, Result};
 
 /// A block needs this many blocks of K for splitting to pay for the reduction.

@@ -4,8 +4,8 @@ use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::gemm::{Problem, wide};
 
 use super::{encode, is_scaled};
-use crate::driver::Launch;
-use crate::plan::grid;
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::grid;
 use crate::{Device, Result};
 
 /// Tokens in a band of tiles.

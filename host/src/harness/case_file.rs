@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::accuracy::Measured;
 use super::{HostTensor, conv, fp8, gated_norm, layers, ssd};
-use crate::checkpoint::dtype_of;
+use crate::runtime::tensor::stored::dtype_of;
 use crate::{DType, Stream};
 
 type Checker = fn(&Stream, &CaseFile) -> Result<Vec<Measured>>;

@@ -1,14 +1,15 @@
 //! Launches the kernels that try one instruction each.
 
-use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{PROBE_BARRIER, PROBE_LANES, PROBE_PEAK, PROBE_TILES};
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::probe::{PEAK_PRODUCTS, Params};
 pub use ferromamba_kernels::ops::probe::{Probe, THREADS};
 use ferromamba_kernels::tile::ragged;
 
 use super::{HostTensor, Random, timing};
-use crate::driver::Launch;
-use crate::plan::Planner;
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::Planner;
 use crate::{DType, Result, Stream};
 
 fn params(probe: Probe) -> Params {

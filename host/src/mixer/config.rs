@@ -1,8 +1,8 @@
 //! What a mixer is, apart from its weights, and how a batcher serves a stack of them.
 
 use crate::cache::{CacheConfig, ConvConfig, ReplayConfig};
-use crate::error::require;
-use crate::plan::MAX_COUNT;
+use crate::runtime::error::require;
+use crate::runtime::plan::MAX_COUNT;
 use crate::{Error, Result};
 
 /// A mixer's sizes and options.

@@ -30,9 +30,9 @@ pub use step::{Step, StepShape};
 
 use crate::cache::LayerMut;
 use crate::conv::{ConvPrefill, ConvUpdate, Filter};
-use crate::error::require;
 use crate::norm::GatedNorm;
-use crate::plan::FLOATS;
+use crate::runtime::error::require;
+use crate::runtime::plan::FLOATS;
 use crate::ssd::{Decode, Inputs, Prefill};
 use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
 

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use ferromamba_kernels::entry::COUNT;
 
 use super::StepShape;
-use crate::device::lock;
-use crate::driver::Launch;
-use crate::plan::Planner;
-use crate::timeline::Gate;
+use crate::runtime::driver::Launch;
+use crate::runtime::lock;
+use crate::runtime::plan::Planner;
+use crate::runtime::timeline::Gate;
 use crate::{DType, Error, Plan, Result, Stream, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,10 +1,10 @@
 //! A mixer's two linear layers, in bf16 or FP8.
 
 use crate::dense::DenseLinear;
-use crate::error::require;
 use crate::fp8::{Linear, LinearParams};
 use crate::norm::GatedNorm;
-use crate::tensor::Layout;
+use crate::runtime::error::require;
+use crate::runtime::tensor::Layout;
 use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
 
 /// The weights of a linear layer of `[n, k]`.

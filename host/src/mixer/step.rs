@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{Mamba2Mixer, MixerConfig};
+use crate::runtime::tensor::Layout;
 use crate::ssd::{Batch, Snapshots};
-use crate::tensor::Layout;
 use crate::{DType, Result, Stream, Tensor, View};
 
 /// All that a step's launches depend on. Decode rows' tokens come first, and then prefill rows'.

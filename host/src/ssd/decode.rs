@@ -2,20 +2,20 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
-use ferromamba_kernels::ops::schedule::Packing;
-use ferromamba_kernels::ops::ssd::decode::{
-    Form, LANE_ROWS, MAX_TOKENS, PASS_TOKENS, SLABS, STRIP, Step, WARPS, plain,
-};
-use ferromamba_kernels::ops::ssd::{Problem, Sizes};
-use ferromamba_kernels::ops::state::dither::Key;
+use ferromamba_kernels::ops::ssd::Problem;
+use ferromamba_kernels::ops::ssd::decode::{Form, PASS_TOKENS, Step, plain};
+use ferromamba_kernels::recurrence::Sizes;
+use ferromamba_kernels::recurrence::dither::Key;
+use ferromamba_kernels::recurrence::schedule::Packing;
+use ferromamba_kernels::recurrence::{LANE_ROWS, MAX_TOKENS, SLABS, STRIP, WARPS};
 
 use super::options::{Recurrence, recurrence_options};
 use super::{Inputs, Records, by_dstate, is_bf16, is_tuned_shape, warp_grid};
 use crate::cache::{Layer, LayerMut};
-use crate::driver::Launch;
-use crate::error::require;
-use crate::packing::{Rows, decode_options};
-use crate::plan::{FLOATS, INDICES, Planner, Verdict, needs_aligned_rows};
+use crate::recurrence::packing::{Rows, decode_options};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{FLOATS, INDICES, Planner, Verdict, needs_aligned_rows};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
 
 /// How many warps of the tuned kernels an SM holds.

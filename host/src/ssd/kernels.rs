@@ -1,15 +1,17 @@
 //! What each prefill kernel accepts, and how it is launched.
 
-use ferromamba_kernels::abi::{Array, TensorMap};
+use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{SSD_64, SSD_128, SSD_256, SSD_GENERAL};
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, MAX_SORTED_ROWS, Partition};
-use ferromamba_kernels::ops::ssd::{Problem, Sizes, general};
+use ferromamba_kernels::ops::ssd::{Problem, general};
+use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::tile::ragged;
 
 use super::{by_dstate, is_bf16, is_tuned_shape};
-use crate::driver::Launch;
-use crate::error::require;
-use crate::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
 use crate::{Device, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.

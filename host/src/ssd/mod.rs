@@ -15,7 +15,6 @@
 //! | decode or speculate by ReplaySSM | [`Decode::replay`], [`Accept`], [`Materialize`] |
 //! | speculate by RecoverSSM | [`Decode::verify`], [`Commit`], [`Align`], or a [`Coordinator`] |
 
-mod coordinator;
 mod decode;
 mod fold;
 mod kernels;
@@ -24,15 +23,19 @@ mod prefill;
 mod recover;
 mod replay;
 
-pub use coordinator::{Coordinator, Mamba2Group, Mamba2Step, Recoverable, RequestTables, Sampled};
 pub use decode::Decode;
-use ferromamba_kernels::ops::ssd::decode::WARPS;
-use ferromamba_kernels::ops::ssd::{Problem, Sizes};
-pub use prefill::{Prefill, Snapshots};
-pub use recover::{Align, Blocks, Commit, Records, VerifiedRows};
-pub use replay::{Accept, Materialize};
+use ferromamba_kernels::ops::ssd::Problem;
+use ferromamba_kernels::recurrence::Sizes;
+use ferromamba_kernels::recurrence::WARPS;
+pub use prefill::Prefill;
+pub use recover::{Commit, Mamba2Group, Mamba2Step};
+pub use replay::Materialize;
 
-use crate::plan::{Verdict, decline_unless, grid};
+pub use crate::recurrence::{
+    Accept, Align, Batch, Blocks, Coordinator, Records, Recoverable, RequestTables, Sampled,
+    Snapshots, VerifiedRows,
+};
+use crate::runtime::plan::{Verdict, decline_unless, grid};
 use crate::{DType, Result, View};
 
 const TUNED_DSTATES: [u32; 3] = [64, 128, 256];
@@ -51,17 +54,6 @@ pub struct Inputs<'a> {
     pub b: View<'a>,
     /// `[tokens, groups, dstate]`, of the type of `x`.
     pub c: View<'a>,
-}
-
-/// How tokens are packed into sequences, and where their states are. Both are i32 or i64, and are
-/// read on the device, so a replayed graph sees their new values.
-#[derive(Clone, Copy, Debug)]
-pub struct Batch<'a> {
-    /// `[batch + 1]`: row `i` has the tokens `cu_seqlens[i]..cu_seqlens[i + 1]`. It starts at 0, and
-    /// may end before the tokens do; the outputs beyond it are zero.
-    pub cu_seqlens: View<'a>,
-    /// `[batch]`: each row's slot. A padding row changes no state, and its outputs are zero.
-    pub state_indices: View<'a>,
 }
 
 /// The size of a grid with one warp for each combination of `factors`.

@@ -1,13 +1,14 @@
 //! What prefill and decode share: the recurrence's options, and the checks of its arguments.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::ops::ssd::{Problem, Sizes};
+use ferromamba_kernels::ops::ssd::Problem;
+use ferromamba_kernels::recurrence::Sizes;
 
 use super::Inputs;
 use crate::cache::{Layer, ReplayConfig};
-use crate::error::require;
-use crate::packing::Rows;
-use crate::plan::{ACTIVATIONS, FLOATS, Planner, extents};
+use crate::recurrence::packing::Rows;
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, extents};
 use crate::{DType, Error, Result, Tier, View};
 
 /// One layer's recurrence over some rows.

@@ -6,24 +6,10 @@ use ferromamba_kernels::entry::FOLD_FOR_PREFILL;
 use super::options::{Recurrence, recurrence_options};
 use super::{Batch, Inputs, kernels, warp_grid};
 use crate::cache::LayerMut;
-use crate::driver::Launch;
-use crate::packing::{Rows, note_marks, prefill_options};
-use crate::plan::Planner;
+use crate::recurrence::packing::{Rows, note_marks, prefill_options};
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::Planner;
 use crate::{Plan, Result, Stream, View, ViewMut};
-
-/// States to store on the way through the sequences, for prefix caching. All three are i32 or i64.
-///
-/// An entry whose offset is not positive, or whose slot is padding, is left out.
-#[derive(Clone, Copy, Debug)]
-pub struct Snapshots<'a> {
-    /// `[batch + 1]`: row `i` has the entries `cu_snapshots[i]..cu_snapshots[i + 1]`.
-    pub cu_snapshots: View<'a>,
-    /// `[entries]`: after how many of its row's tokens each state is taken. Within a row they must
-    /// not decrease, nor exceed its length.
-    pub offsets: View<'a>,
-    /// `[entries]`: the slot that each state goes to.
-    pub slots: View<'a>,
-}
 
 /// Runs the [recurrence](super) over packed sequences in one launch, with no workspace.
 ///

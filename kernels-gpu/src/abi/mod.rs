@@ -4,13 +4,11 @@ mod dtype;
 mod header;
 mod pool;
 mod status;
-mod tensor_map;
 
 pub use dtype::DType;
 pub use header::{Cursor, Header, Mark, Marked};
 pub use pool::{Lookup, Pages, Pool};
 pub use status::{Fault, Status};
-pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 
 /// An array in global memory whose element type is known only at run time.
 #[repr(C)]

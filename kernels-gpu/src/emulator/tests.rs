@@ -6,7 +6,8 @@ use std::vec;
 use std::vec::Vec;
 
 use super::*;
-use crate::abi::{Array, DType, TensorMap};
+use crate::abi::{Array, DType};
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{mbarrier, memory, sync, thread, tma, warp, wgmma};
 use crate::tile::pipeline::Barrier;

@@ -118,7 +118,7 @@ pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
                 mov.b32 {0}, {{low, high}}; }}",
             in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
         ),
-        model: u32::from_le_bytes([a, b, c, d].map(crate::tile::e4m3::encode)),
+        model: u32::from_le_bytes([a, b, c, d].map(crate::isa::e4m3::encode)),
     )
 }
 
@@ -149,7 +149,7 @@ pub fn pick_bytes(low: u32, high: u32, selector: u32) -> u32 {
 pub fn e4m3_to_f16(codes: u32) -> u32 {
     instruction!(
         ptx: pure!("cvt.rn.f16x2.e4m3x2 {}, {};", in(reg16) codes as u16),
-        model: pack_f16([codes as u8, (codes >> 8) as u8].map(crate::tile::e4m3::decode)),
+        model: pack_f16([codes as u8, (codes >> 8) as u8].map(crate::isa::e4m3::decode)),
     )
 }
 

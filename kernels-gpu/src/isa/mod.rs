@@ -65,10 +65,12 @@ macro_rules! pure {
     }};
 }
 
+pub mod e4m3;
 pub mod math;
 pub mod mbarrier;
 pub mod memory;
 pub mod sync;
+pub mod tensor_map;
 pub mod thread;
 pub mod tma;
 pub mod warp;

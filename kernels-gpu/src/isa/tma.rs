@@ -3,7 +3,7 @@
 //! One thread issues a copy. Coordinates go innermost first. A map must lie in the kernel's
 //! parameters.
 
-use crate::abi::TensorMap;
+use crate::isa::tensor_map::TensorMap;
 
 /// Runs the instruction `$opcode.<rank>d$before[map, {coordinates}]$after;`.
 #[cfg(target_arch = "nvptx64")]

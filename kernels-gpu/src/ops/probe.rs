@@ -3,7 +3,7 @@
 
 use core::array;
 
-use crate::abi::TensorMap;
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
 use crate::isa::{math, mbarrier, memory, sync, tma, warp};

@@ -1,8 +1,8 @@
 //! Work on whole slots: copies between them, and to and from a dense batch.
 
-use super::state::overflow::Peak;
 use crate::abi::{Array, DType, Fault, Lookup, Marked, Pool, Status};
 use crate::isa::{memory, thread};
+use crate::recurrence::overflow::Peak;
 use crate::tile::global::{pack, unpack};
 
 /// Threads in a block.

@@ -1,6 +1,5 @@
 //! What kernels are built from: typed memory, tiles, fragments, products and pipelines.
 
-pub mod e4m3;
 pub mod fragment;
 pub mod global;
 pub mod pipeline;

@@ -13,7 +13,8 @@
 //! coordinate is checked against its own extent. Triton's ragged descriptors rely on the same. The
 //! probes check it on the GPU, and if a driver refuses such a map, the general kernel takes the call.
 
-use crate::abi::{Array, Swizzle, TensorMapSpec};
+use crate::abi::Array;
+use crate::isa::tensor_map::{Swizzle, TensorMapSpec};
 
 /// The most tokens in a box.
 pub const ROWS: u32 = 64;

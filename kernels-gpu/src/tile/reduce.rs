@@ -2,7 +2,7 @@
 
 use super::Smem;
 use crate::isa::thread::{self, WARP};
-use crate::isa::{sync, warp};
+use crate::isa::{math, sync, warp};
 
 /// One value for each warp of a block.
 pub type Scratch = [f32; WARP as usize];
@@ -95,4 +95,14 @@ pub fn over_block(scratch: Smem<Scratch>, value: f32, over_warp: impl Fn(f32) ->
     sync::block();
     let has_warp = thread::lane() < thread::threads() / WARP;
     over_warp(if has_warp { scratch.at(thread::lane()).load() } else { 0.0 })
+}
+
+/// The largest magnitude among eight values, or NaN if any is.
+#[inline(always)]
+pub fn amax_of_eight(values: [f32; 8]) -> f32 {
+    let mut amax = values[0].abs();
+    for i in 1..8 {
+        amax = math::max_nan(amax, values[i].abs());
+    }
+    amax
 }

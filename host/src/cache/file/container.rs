@@ -6,7 +6,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 
 use super::refused;
-use crate::checkpoint::stored_as;
+use crate::runtime::tensor::stored::stored_as;
 use crate::{DType, Result};
 
 const FORMAT: &str = "ferromamba-slots";

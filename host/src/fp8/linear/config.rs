@@ -1,8 +1,8 @@
 //! What a linear layer is, apart from its weights.
 
-use crate::error::require;
 use crate::fp8::{BLOCK, QuantFp8, ScaleLayout, Scaling};
-use crate::plan::{ACTIVATIONS, FLOATS, MAX_COUNT};
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, FLOATS, MAX_COUNT};
 use crate::{DType, Result};
 
 /// Which weights share a scale.

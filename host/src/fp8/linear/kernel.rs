@@ -4,8 +4,8 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::gemm::Problem;
 
 use super::LinearConfig;
-use crate::driver::Launch;
-use crate::plan::{Planner, Verdict};
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::{Planner, Verdict};
 use crate::{Device, Plan, Result};
 
 /// A way to run a linear layer. Implement it to choose among the built-in kernels by your own rule.

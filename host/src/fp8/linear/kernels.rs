@@ -6,7 +6,7 @@ use super::LinearConfig;
 use super::kernel::{LinearCall, LinearKernel};
 use crate::fp8::{BLOCK, Scaling};
 use crate::gemm::{self, narrow, wide};
-use crate::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows, is_hopper};
+use crate::runtime::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows, is_hopper};
 use crate::{DType, Error, Plan, Result};
 
 const OPERANDS: [&str; 2] = ["x.codes", "weight.codes"];

@@ -16,11 +16,11 @@ pub use weights::{LinearParams, Weights};
 
 use super::quantize::op::bind_scales;
 use super::{Quantize, Quantized, QuantizedMut, Scaling};
-use crate::driver::Launch;
-use crate::error::require;
 use crate::norm::GatedNorm;
-use crate::plan::{CODES, FLOATS, Planner, SCALES, extents};
-use crate::tensor::Layout;
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{CODES, FLOATS, Planner, SCALES, extents};
+use crate::runtime::tensor::Layout;
 use crate::{DType, Device, Error, Plan, Result, Stream, View, ViewMut};
 
 /// The parts of a workspace start on multiples of this.

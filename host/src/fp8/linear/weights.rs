@@ -2,7 +2,7 @@
 
 use super::{LinearConfig, WeightScaling};
 use crate::fp8::{BLOCK, QuantizeWeights, Quantized, QuantizedTensor, Scaling};
-use crate::plan::extents;
+use crate::runtime::plan::extents;
 use crate::{DType, Result, Stream, Tensor, View};
 
 /// The parameters that one call uses.

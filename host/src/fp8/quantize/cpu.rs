@@ -2,8 +2,8 @@
 
 use super::{QuantFp8, Scaling};
 use crate::F8E4M3;
-use crate::error::require;
-use crate::plan::FLOATS;
+use crate::runtime::error::require;
+use crate::runtime::plan::FLOATS;
 use crate::{Element, Result};
 
 const MAX: f32 = 448.0;

@@ -7,9 +7,9 @@ pub mod weights;
 use ferromamba_kernels::ops::fp8::rowwise::MAX_PARTIAL_MAXIMA;
 
 use super::QuantizedTensor;
-use crate::error::require;
-use crate::plan::MAX_COUNT;
-use crate::tensor::Layout;
+use crate::runtime::error::require;
+use crate::runtime::plan::MAX_COUNT;
+use crate::runtime::tensor::Layout;
 use crate::{DType, Result, Stream, Tensor};
 
 /// What shares a scale. With `amax` the largest magnitude among those values, a dynamic scale is

@@ -4,12 +4,12 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::fp8::rowwise::{Mode, Problem, Producer};
 
 use super::{QuantFp8, Scaling};
-use crate::driver::Launch;
-use crate::error::require;
 use crate::fp8::QuantizedMut;
 use crate::norm::{GatedNorm, RmsNorm};
-use crate::plan::{CODES, Planner, SCALES};
-use crate::stream::SCRATCH_BYTES;
+use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
+use crate::runtime::plan::{CODES, Planner, SCALES};
+use crate::runtime::stream::SCRATCH_BYTES;
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 
 #[derive(Debug)]

@@ -3,9 +3,9 @@
 use ferromamba_kernels::entry::QUANTIZE_WEIGHTS;
 use ferromamba_kernels::ops::fp8::{BLOCK, weights};
 
-use crate::driver::Launch;
 use crate::fp8::QuantizedMut;
-use crate::plan::{CODES, FLOATS, Planner, SCALES, extents, grid};
+use crate::runtime::driver::Launch;
+use crate::runtime::plan::{CODES, FLOATS, Planner, SCALES, extents, grid};
 use crate::{Plan, Result, Stream, View};
 
 /// Quantises weights in blocks of 128 x 128, each with the scale `max(amax, 1e-4) / 448`.

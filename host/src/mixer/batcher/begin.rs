@@ -5,9 +5,9 @@ use ferromamba_kernels::ops::ssd::hopper::CHUNK;
 use super::{Batcher, Running};
 use crate::Result;
 use crate::cache::{Note, Origin, Slot};
-use crate::error::require;
 use crate::mixer::step::{Table, Tables};
 use crate::mixer::{BatcherConfig, Row, Step, StepShape};
+use crate::runtime::error::require;
 
 impl Batcher<'_> {
     /// Begins a step, and uploads its tables. With `padded_to`, it has that shape, so that a graph

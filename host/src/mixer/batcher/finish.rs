@@ -2,9 +2,9 @@
 
 use super::{Batcher, Running, no_step};
 use crate::cache::{Note, Origin, Slot};
-use crate::error::require;
 use crate::mixer::Request;
 use crate::mixer::progress::Run;
+use crate::runtime::error::require;
 use crate::ssd::{Accept, Materialize};
 use crate::{Error, Result, Tensor, View};
 

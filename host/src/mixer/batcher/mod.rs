@@ -12,7 +12,7 @@ use super::request::Text;
 use super::step::{Activations, Buffers, Views};
 use super::{BatcherConfig, Mamba2Mixer, MixerConfig, Request, StepShape};
 use crate::cache::{Note, Origin, Slot, StateCache};
-use crate::error::require;
+use crate::runtime::error::require;
 use crate::{DType, Error, Plan, Result, Stream, Tensor};
 
 /// What is known of an admitted request.

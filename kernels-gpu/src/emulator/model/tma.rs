@@ -6,8 +6,8 @@ use std::string::String;
 use std::vec::Vec;
 
 use super::{global, shared};
-use crate::abi::{Swizzle, TensorMap, TensorMapSpec};
 use crate::emulator::machine::{self, Block, Machine, require};
+use crate::isa::tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 
 type Piece = [u8; 16];
 

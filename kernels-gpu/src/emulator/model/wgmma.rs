@@ -10,7 +10,7 @@ use std::vec::Vec;
 
 use super::{shared, warp};
 use crate::emulator::machine::{self, Machine, require};
-use crate::tile::e4m3;
+use crate::isa::e4m3;
 
 const TICKET_MARK: u32 = 0x7f90_0000;
 const TICKET_NUMBER: u32 = 0x000f_ffff;

@@ -4,7 +4,7 @@ use super::window::{Raw, load_if, store_if};
 use super::{MAX_WIDTH, States, THREADS, TUNED_LANE};
 use crate::abi::{Mark, Pages};
 use crate::isa::thread;
-use crate::ops::ssd::decode::moves::{Move, Rows};
+use crate::recurrence::moves::{Move, Rows};
 
 /// The kernel's parameter.
 #[repr(C)]

@@ -19,10 +19,10 @@ mod window;
 
 use window::{Filter, Raw, Window};
 
-use super::schedule::{Packing, Row, Sequence};
 use crate::abi::{Array, DType, Mark, Marked, Pages, Pool};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{sync, warp};
+use crate::recurrence::schedule::{Packing, Row, Sequence};
 use crate::tile::unrolled;
 
 /// Threads in a block.

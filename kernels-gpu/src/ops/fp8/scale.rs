@@ -1,7 +1,7 @@
 //! From the largest magnitude to a scale, and from values to codes, exact to the last bit.
 
+use crate::isa::e4m3;
 use crate::isa::{math, warp};
-use crate::tile::e4m3;
 
 /// The smallest dynamic scale.
 pub const FLOOR: f32 = 1.0 / (e4m3::MAX * 512.0);
@@ -77,16 +77,6 @@ impl Scale {
         let excess = math::fma(estimate, finite, -x);
         math::fma(-excess, self.reciprocal, estimate)
     }
-}
-
-/// The largest magnitude among eight values, or NaN if any is.
-#[inline(always)]
-pub fn amax_of_eight(values: [f32; 8]) -> f32 {
-    let mut amax = values[0].abs();
-    for i in 1..8 {
-        amax = math::max_nan(amax, values[i].abs());
-    }
-    amax
 }
 
 /// The codes of eight scaled values. Hopper only.

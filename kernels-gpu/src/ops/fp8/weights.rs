@@ -4,8 +4,9 @@ use super::BLOCK;
 use super::rowwise::Shared;
 use super::scale::Scale;
 use crate::abi::Array;
+use crate::isa::e4m3;
 use crate::isa::{math, memory, thread};
-use crate::tile::{Smem, e4m3, reduce};
+use crate::tile::{Smem, reduce};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;

@@ -3,9 +3,10 @@
 
 use super::Problem;
 use crate::abi::{Array, DType};
+use crate::isa::e4m3;
 use crate::isa::{math, memory, sync, thread};
 use crate::ops::fp8::BLOCK;
-use crate::tile::{Smem, e4m3, shared_layout};
+use crate::tile::{Smem, shared_layout};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;

@@ -18,7 +18,8 @@ pub mod narrow;
 pub mod wide;
 
 use super::fp8::BLOCK;
-use crate::abi::{Array, DType, Swizzle, TensorMapSpec};
+use crate::abi::{Array, DType};
+use crate::isa::tensor_map::{Swizzle, TensorMapSpec};
 use crate::isa::thread::{self, WARP};
 use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
 use crate::isa::{math, memory};

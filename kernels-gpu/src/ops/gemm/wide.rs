@@ -16,7 +16,8 @@ use super::{
     Accumulator, Corner, MAX_STRIPS, Operands, Problem, STRIP, ScaleSource, Scales, add_scaled,
     depth, start_block,
 };
-use crate::abi::{DType, TensorMap};
+use crate::abi::DType;
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::{self, Seat};

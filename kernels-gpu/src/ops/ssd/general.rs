@@ -7,10 +7,10 @@
 use super::Problem;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, sync};
-use crate::ops::schedule::{Chunk, Row};
-use crate::ops::state::dither::Dither;
-use crate::ops::state::overflow::Peak;
-use crate::ops::state::row::StoredRow;
+use crate::recurrence::dither::Dither;
+use crate::recurrence::overflow::Peak;
+use crate::recurrence::row::StoredRow;
+use crate::recurrence::schedule::{Chunk, Row};
 use crate::tile::{Smem, scalar, shared_layout};
 
 /// Threads in a block.

@@ -7,18 +7,20 @@
 //! ```
 //!
 //! [`hopper`] is tuned for the common shape and [`general`] takes any. Both get their work from
-//! [`schedule`](super::schedule), which reads and checks the batch's layout on the device. [`decode`] is the same
+//! [`schedule`](crate::recurrence::schedule), which reads and checks the batch's layout on the device. [`decode`] is the same
 //! recurrence for a few tokens.
 
 pub mod decode;
+pub mod fold;
 pub mod general;
 pub mod hopper;
 
 use core::ops::Range;
 
-use super::schedule::Packing;
 use crate::abi::{Array, Pool};
 use crate::isa::{math, tma, warp};
+use crate::recurrence::Sizes;
+use crate::recurrence::schedule::Packing;
 use crate::tile::scalar;
 
 /// One call's arguments. A kernel may assume that every array has the shape given here.
@@ -53,17 +55,6 @@ pub struct Problem {
     pub dt_limit: [f32; 2],
     /// Whether the step size goes through softplus.
     pub softplus: bool,
-}
-
-/// The extents of a layer.
-#[repr(C)]
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "these are the field's own words")]
-pub struct Sizes {
-    pub heads: u32,
-    pub heads_per_group: u32,
-    pub headdim: u32,
-    pub dstate: u32,
 }
 
 impl Problem {

@@ -5,10 +5,11 @@ use core::iter::StepBy;
 use core::ops::Range;
 
 use super::{Mode, Problem, Producer, Recipe, Shared, block_amax, block_sum};
+use crate::isa::e4m3;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync};
 use crate::ops::fp8::scale::Scale;
-use crate::tile::{Smem, e4m3, reduce};
+use crate::tile::{Smem, reduce};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;

@@ -9,8 +9,9 @@ use core::array;
 use super::{Mode, NEGATIVE_ZEROS, Problem, Producer, Recipe, block_amax, block_sum};
 use crate::abi::{Array, DType};
 use crate::isa::{math, memory, sync, thread};
-use crate::ops::fp8::scale::{amax_of_eight, encode_eight};
+use crate::ops::fp8::scale::encode_eight;
 use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::reduce::amax_of_eight;
 use crate::tile::{fragment, reduce, unrolled};
 
 /// The most threads in a block.

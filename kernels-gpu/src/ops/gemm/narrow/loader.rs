@@ -6,10 +6,11 @@ use super::{Layout, MAX_FUSED_TOKENS, Params, QUANTIZER_WARPS};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, sync, tma, warp};
 use crate::ops::fp8::BLOCK;
-use crate::ops::fp8::scale::{Rule, amax_of_eight, encode_eight};
+use crate::ops::fp8::scale::{Rule, encode_eight};
 use crate::ops::gemm::{Corner, Problem, ScaleSource};
 use crate::tile::global::unpack_eight;
 use crate::tile::pipeline::Turn;
+use crate::tile::reduce::amax_of_eight;
 use crate::tile::{Smem, Tile, reduce};
 
 impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>

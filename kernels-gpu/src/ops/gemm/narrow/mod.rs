@@ -22,7 +22,8 @@ use outputs::{Share, TokenSums};
 use super::{
     Accumulator, Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, start_block,
 };
-use crate::abi::{Array, TensorMap};
+use crate::abi::Array;
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;

@@ -2,11 +2,11 @@
 
 use core::ops::Range;
 
-use super::lanes::{SLABS, Share, StoredSlab, transpose_halves};
 use super::outputs::Outputs;
 use crate::abi::DType;
 use crate::isa::warp;
-use crate::ops::state::codes;
+use crate::recurrence::codes;
+use crate::recurrence::lanes::{SLABS, Share, StoredSlab, transpose_halves};
 use crate::tile::unrolled;
 
 /// The lane's runs of the B or C of token or entry `quad`.

@@ -1,107 +1,42 @@
 //! Every form of step in f32, for any shape, type and alignment. A warp takes one head of one row,
 //! a row of the state at a time, with a lane on every 32nd column.
 
-use super::ring::{History, Ring};
-use super::{Form, MAX_TOKENS, Step, WARPS, Work, warp_index};
-use crate::abi::Pool;
+use super::{Form, Step, Work};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
-use crate::ops::ssd::Sizes;
-use crate::ops::state::dither::Dither;
-use crate::ops::state::overflow::Peak;
-use crate::ops::state::row::StoredRow;
-use crate::tile::global::unpack;
+use crate::recurrence::fold::{
+    self,
+    general::{FoldedRow, fold},
+};
+use crate::recurrence::overflow::Peak;
+use crate::recurrence::ring::{History, Ring};
+use crate::recurrence::row::StoredRow;
+use crate::recurrence::{MAX_TOKENS, Sizes, WARPS, warp_index};
 use crate::tile::{Smem, reduce, scalar, shared_layout};
 
 shared_layout! {
     /// What a warp's lanes tell each other.
     pub struct Notes {
-        /// Each entry's weight times its x, for the row in hand.
-        inputs: [f32; WARP as usize],
-        /// Each new token's δ times its x, likewise.
+        /// Each new token's δ times its x, for the row in hand.
         token_inputs: [f32; MAX_TOKENS as usize],
         /// Each new token's `exp(A δ)`.
         token_decays: [f32; MAX_TOKENS as usize],
     }
 }
 
-/// The block's shared memory.
-pub type Shared = [Notes; WARPS as usize];
+shared_layout! {
+    /// The block's shared memory.
+    pub struct Shared {
+        /// The fold's.
+        fold: fold::general::Shared,
+        /// Each warp's.
+        notes: [Notes; WARPS as usize],
+    }
+}
 
 #[inline(always)]
 fn notes() -> Smem<Notes> {
-    Smem::<Shared>::whole().at(thread::index() / WARP)
-}
-
-/// One row of a checkpoint with a history folded in.
-#[derive(Clone, Copy)]
-struct FoldedRow<'a> {
-    stored: StoredRow<'a>,
-    history: &'a History,
-}
-
-impl<'a> FoldedRow<'a> {
-    /// A whole warp calls this, and is then done with the last one that it made.
-    ///
-    /// # Safety
-    /// `column` must be one of the ring's x.
-    #[inline(always)]
-    unsafe fn new(stored: StoredRow<'a>, history: &'a History, column: u32) -> Self {
-        let bytes = if thread::lane() < history.count { 2 } else { 0 };
-        // SAFETY: the caller's promise, and the entry is live.
-        let x = unsafe { memory::load_narrow(history.ring.x(thread::lane(), column), bytes) };
-        warp::sync();
-        notes()
-            .inputs()
-            .at(thread::lane())
-            .store(history.weight * unpack(history.ring.dtype, x)[0]);
-        warp::sync();
-        Self { stored, history }
-    }
-
-    /// # Safety
-    /// `column` must be below `dstate`.
-    #[inline(always)]
-    unsafe fn get(self, column: u32) -> f32 {
-        let History { ring, count, decay, .. } = self.history;
-        let mut value = decay * self.stored.get(column);
-        for entry in 0..*count {
-            // SAFETY: the caller's promise, and the entry is live.
-            let b: u16 = unsafe { memory::load(ring.b(entry, column)) };
-            value = math::fma(
-                notes().inputs().at(entry).load(),
-                unpack(ring.dtype, b.into())[0],
-                value,
-            );
-        }
-        value
-    }
-}
-
-/// Stores one head of `source`, with a history folded in, in `destination`.
-///
-/// # Safety
-/// The pool and the history must be of these sizes, with the head and the slots in range.
-#[inline(always)]
-pub(super) unsafe fn fold(
-    pool: &Pool,
-    sizes: &Sizes,
-    head: u32,
-    [source, destination]: [u32; 2],
-    history: &History,
-    dither: Dither,
-) -> Peak {
-    let mut peak = Peak::NONE;
-    for column in 0..sizes.headdim {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let row =
-                |slot| StoredRow::new(pool, slot, head * sizes.headdim + column, sizes.dstate);
-            let folded = FoldedRow::new(row(source), history, column);
-            row(destination).set(dither, &mut peak, |n| folded.get(n));
-        }
-    }
-    peak
+    Smem::<Shared>::whole().notes().at(thread::index() / WARP)
 }
 
 /// The kernel. The grid has a warp for each head of each of the packing's `rows()`.

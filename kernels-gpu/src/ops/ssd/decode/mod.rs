@@ -4,54 +4,36 @@
 //! - **replay** keeps a checkpoint and a ring of the tokens since. A step reads both and appends to
 //!   the ring. Only if the new tokens might overfill the window does it *flush*: fold the ring's
 //!   live entries, which exclude the new tokens, into the checkpoint;
-//! - **verify** changes no state, and leaves records in the same form as a ring for [`commit`].
+//! - **verify** changes no state, and leaves records in the same form as a ring for [`commit`](crate::ops::commit).
 //!
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
-pub mod align;
 mod checkpoint;
-pub mod commit;
-mod fold;
 pub mod general;
-mod lanes;
-pub mod moves;
 mod outputs;
 pub mod plain;
 pub mod replay;
-mod ring;
 
 use core::ops::Range;
-
-pub use lanes::SLABS;
 
 use super::Problem;
 use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{math, memory, warp};
-use crate::ops::schedule::{first_unused_token, range_within};
-use crate::ops::state::dither::{Dither, Key};
+use crate::isa::{memory, warp};
+use crate::recurrence::MAX_TOKENS;
+use crate::recurrence::dither::{Dither, Key};
+use crate::recurrence::moves::NO_TOKENS;
+use crate::recurrence::ring::finite_rate;
+use crate::recurrence::schedule::{first_unused_token, range_within};
 use crate::tile::global::Fetched;
 
-/// Threads in a block, in every kernel here.
-pub const THREADS: u32 = WARPS * WARP;
-/// Warps in a block.
-pub const WARPS: u32 = 4;
-/// The most tokens that a row can have in one step.
-pub const MAX_TOKENS: u32 = 2 * PASS_TOKENS;
 /// Tokens that one launch of the tuned replay takes. A second *pass* takes a longer row's others,
 /// with the first's as history.
 pub const PASS_TOKENS: u32 = 8;
+const _: () = assert!(MAX_TOKENS <= 2 * PASS_TOKENS);
 /// A cursor's `pending` between the two passes.
 const BETWEEN_PASSES: u32 = 0xff;
-/// What records say that a row with no tokens was verified from. It is no page's address.
-const NO_TOKENS: u64 = 1;
-/// The most live entries that a ring can have.
-pub const MAX_WINDOW: u32 = WARP;
-/// Rows of the state that a warp of the tuned replay or commit takes.
-pub const STRIP: u32 = 64;
-/// Rows that a lane of those takes, of which the headdim must be a multiple.
-pub const LANE_ROWS: u32 = 8;
 
 /// The form of a step.
 #[repr(u32)]
@@ -116,12 +98,6 @@ struct Page {
 struct Ticket {
     earlier: u32,
     readers: u32,
-}
-
-/// The running warp's index in the grid.
-#[inline(always)]
-fn warp_index() -> u32 {
-    thread::block() * WARPS + warp::uniform(thread::index() / WARP)
 }
 
 impl Step {
@@ -443,10 +419,4 @@ impl Rates {
         let size = step.problem.step_size(self.dt.get() + self.bias.get());
         (finite_rate(self.a.get()), if thread::lane() < work.len { size } else { 0.0 })
     }
-}
-
-/// A, such that it times no step at all is 0 even if it is -∞.
-#[inline(always)]
-fn finite_rate(a: f32) -> f32 {
-    math::max_nan(a, f32::MIN)
 }

@@ -1,10 +1,11 @@
 //! A strip's outputs in the tuned replay step, from the products' sums to global memory.
 
-use super::lanes::{SLABS, seat};
-use super::{Step, THREADS, Work};
+use super::{Step, Work};
 use crate::abi::DType;
 use crate::isa::{math, memory, thread};
 use crate::ops::ssd::Problem;
+use crate::recurrence::THREADS;
+use crate::recurrence::lanes::{SLABS, seat};
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::{Smem, scalar, unrolled};
 

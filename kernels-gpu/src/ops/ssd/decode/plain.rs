@@ -4,14 +4,15 @@
 //! A lane has four of each run, so that every access is whole lines. A run is two rows, one, or half
 //! of one.
 
-use super::{Rates, Step, Work, warp_index};
+use super::{Rates, Step, Work};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync, warp};
 use crate::ops::slots::{load_run, store_run, widen_run};
 use crate::ops::ssd::{Problem, prefetch_rows};
-use crate::ops::state::dither::{Dither, to_neighbour};
-use crate::ops::state::overflow::Peak;
+use crate::recurrence::dither::{Dither, to_neighbour};
+use crate::recurrence::overflow::Peak;
+use crate::recurrence::warp_index;
 use crate::tile::global::Fetched;
 use crate::tile::{scalar, unrolled};
 

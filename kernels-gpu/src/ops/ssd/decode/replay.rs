@@ -15,15 +15,18 @@
 use core::ops::Range;
 
 use super::checkpoint::{Checkpoint, Vector, slab_times};
-use super::fold::fold;
-use super::lanes::{SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves};
 use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
-use super::ring::{History, Ring};
-use super::{Form, PASS_TOKENS, Step, Work, warp_index};
+use super::{Form, PASS_TOKENS, Step, Work};
 use crate::abi::{Array, Cursor, DType};
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::ops::ssd::{Problem, prefetch_rows};
-use crate::ops::state::codes;
+use crate::recurrence::codes;
+use crate::recurrence::fold::tuned::fold;
+use crate::recurrence::lanes::{
+    SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves,
+};
+use crate::recurrence::ring::{History, Ring};
+use crate::recurrence::warp_index;
 use crate::tile::{scalar, unrolled};
 
 /// The block's shared memory.

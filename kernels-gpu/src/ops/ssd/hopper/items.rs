@@ -15,7 +15,7 @@ use core::ops::Range;
 use super::CHUNK;
 use crate::isa::thread::{self, WARP};
 use crate::isa::warp;
-use crate::ops::schedule::Packing;
+use crate::recurrence::schedule::Packing;
 
 /// The most blocks that split an item.
 pub const MAX_PARTS: usize = 4;

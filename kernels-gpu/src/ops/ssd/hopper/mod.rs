@@ -38,7 +38,7 @@ use notes::Notes;
 pub use state::map_spec as states_map_spec;
 
 use super::Problem;
-use crate::abi::TensorMap;
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{mbarrier, sync, tma, warp};

@@ -3,11 +3,12 @@
 
 use super::notes::WriterOrder;
 use super::{STRIP, WARP_ROWS};
-use crate::abi::{DType, Pool, Swizzle, TensorMapSpec};
+use crate::abi::{DType, Pool};
+use crate::isa::tensor_map::{Swizzle, TensorMapSpec};
 use crate::isa::{math, memory};
 use crate::ops::ssd::Problem;
-use crate::ops::state::codes::{self, RowScale};
-use crate::ops::state::overflow::Peak;
+use crate::recurrence::codes::{self, RowScale};
+use crate::recurrence::overflow::Peak;
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::{pack, unpack};
 use crate::tile::{ROW_BYTES, Smem, Tile, reduce, unrolled};

@@ -1,0 +1,183 @@
+//! Runs launches on the kernel crate's emulator, at once, with mapped host memory as the device's.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ferromamba_kernels::emulator;
+use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
+use memmap2::{MmapMut, MmapOptions};
+
+use super::{Driver, Launch, Queue, Recording};
+use crate::runtime::lock;
+use crate::{DeviceInfo, Error, Result};
+
+/// Left unallocated after each allocation, so that an overrun cannot land in the next.
+const GUARD_BYTES: usize = 64 << 10;
+
+pub struct Emulator(Mutex<State>);
+
+/// Whoever touches the memory holds the lock on this.
+struct State {
+    allocations: BTreeMap<u64, (MmapMut, Range<u64>)>,
+    seed: u64,
+}
+
+impl Emulator {
+    pub fn open(seed: u64) -> (Self, DeviceInfo) {
+        let info = DeviceInfo {
+            name: "emulator".into(),
+            compute_capability: (9, 0),
+            // Few, so that small tests still give each persistent block several items.
+            multiprocessors: 4,
+            shared_bytes_per_block: 227 << 10,
+            is_emulator: true,
+        };
+        (Self(Mutex::new(State { allocations: BTreeMap::new(), seed })), info)
+    }
+}
+
+impl State {
+    fn pointer(&self, address: u64, bytes: usize) -> Result<*mut u8> {
+        match self.allocations.range(..=address).next_back() {
+            Some((_, (_, range))) if address + bytes as u64 <= range.end => {
+                Ok(ptr::with_exposed_provenance_mut(address as usize))
+            }
+            _ => Err(Error::Emulator {
+                kernel: "a copy",
+                message: format!("{bytes} bytes at {address:#x} are outside every allocation"),
+            }),
+        }
+    }
+}
+
+impl Driver for Emulator {
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        // Untouched pages cost nothing, so tests of huge strides run here too.
+        let mut map = MmapOptions::new()
+            .len(bytes.saturating_add(GUARD_BYTES))
+            .no_reserve_swap()
+            .map_anon()
+            .map_err(|_| Error::OutOfMemory { bytes })?;
+        let address = map.as_mut_ptr().expose_provenance() as u64;
+        lock(&self.0).allocations.insert(address, (map, address..address + bytes as u64));
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        lock(&self.0).allocations.remove(&address);
+    }
+
+    fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        emulator::encode_tensor_map(spec)
+            .map_err(|message| Error::Emulator { kernel: "a tensor map", message })
+    }
+
+    unsafe fn queue(self: Arc<Self>, borrowed: Option<*mut c_void>) -> Result<Box<dyn Queue>> {
+        if borrowed.is_some() {
+            return Err(Error::unsupported("a CUDA stream", "the device is the emulator"));
+        }
+        Ok(Box::new(EmulatedQueue { device: self, captured: Mutex::new(None) }))
+    }
+}
+
+struct EmulatedQueue {
+    device: Arc<Emulator>,
+    captured: Mutex<Option<Vec<Launch>>>,
+}
+
+impl Queue for EmulatedQueue {
+    fn raw(&self) -> *mut c_void {
+        ptr::null_mut()
+    }
+
+    unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()> {
+        let state = lock(&self.device.0);
+        for (&address, run) in addresses.iter().zip(data.chunks(data.len() / addresses.len())) {
+            // SAFETY: the run is inside an allocation, and the lock is held.
+            unsafe { state.pointer(address, run.len())?.copy_from(run.as_ptr(), run.len()) };
+        }
+        Ok(())
+    }
+
+    unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()> {
+        let state = lock(&self.device.0);
+        for (&address, run) in addresses.iter().zip(data.chunks_mut(data.len() / addresses.len())) {
+            // SAFETY: as for `write`.
+            unsafe { state.pointer(address, run.len())?.copy_to(run.as_mut_ptr(), run.len()) };
+        }
+        Ok(())
+    }
+
+    unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
+        let state = lock(&self.device.0);
+        for &address in addresses {
+            // SAFETY: as for `write`.
+            unsafe { state.pointer(address, bytes)?.write_bytes(0, bytes) };
+        }
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn zero_fresh(&self, _: u64, _: usize) -> Result<()> {
+        // An anonymous mapping starts as zeros.
+        Ok(())
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        if let Some(captured) = lock(&self.captured).as_mut() {
+            captured.push(launch.clone());
+            return Ok(());
+        }
+        let mut state = lock(&self.device.0);
+        state.seed = state.seed.wrapping_add(1);
+        let allocations: Vec<_> =
+            state.allocations.values().map(|(_, range)| range.clone()).collect();
+        let config = emulator::Launch {
+            blocks: launch.blocks,
+            cluster_blocks: launch.cluster_blocks,
+            threads: launch.threads,
+            shared_bytes: launch.shared_bytes,
+            early: launch.early,
+            allocations: &allocations,
+            seed: state.seed,
+        };
+        // SAFETY: the parameter has this kernel's type, and the lock is held.
+        unsafe { emulator::run(&config, launch.entry.body, launch.params()) }
+            .map_err(|message| Error::Emulator { kernel: launch.entry.name, message })
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        Ok(lock(&self.captured).is_some())
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        *lock(&self.captured) = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Recording>> {
+        Ok(Box::new(lock(&self.captured).take().unwrap_or_default()))
+    }
+
+    fn time(&self, count: usize, enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<Duration>> {
+        let once = |_| {
+            let start = Instant::now();
+            enqueue().map(|()| start.elapsed())
+        };
+        (0..count).map(once).collect()
+    }
+}
+
+impl Recording for Vec<Launch> {
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.iter().try_for_each(|launch| unsafe { queue.launch(launch) })
+    }
+}

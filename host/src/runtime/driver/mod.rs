@@ -1,0 +1,142 @@
+//! What the library needs from a GPU, and the two things that can provide it.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+#[cfg(feature = "emulator")]
+pub mod emulator;
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferromamba_kernels::entry::{Entry, Kernel};
+use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
+
+use crate::Result;
+
+/// What a [`Device`](crate::Device) is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// Major and minor: `(9, 0)` is Hopper.
+    pub compute_capability: (u32, u32),
+    /// How many SMs it has.
+    pub multiprocessors: usize,
+    /// The most shared memory that a block can have.
+    pub shared_bytes_per_block: usize,
+    /// Whether this is the emulator, whose times mean nothing.
+    pub is_emulator: bool,
+}
+
+/// A device.
+pub trait Driver: Send + Sync {
+    /// Memory that is aligned to at least 256 bytes.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+
+    /// Frees an allocation.
+    ///
+    /// # Safety
+    /// The address must come from [`Self::allocate`] and no work may still use it.
+    unsafe fn free(&self, address: u64);
+
+    fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
+
+    /// A new stream, or the one given.
+    ///
+    /// # Safety
+    /// A given stream must be this device's, and outlive the queue.
+    unsafe fn queue(self: Arc<Self>, borrowed: Option<*mut c_void>) -> Result<Box<dyn Queue>>;
+}
+
+/// A stream. Its `unsafe` methods need the device memory that they name to be live.
+pub trait Queue: Send + Sync {
+    fn raw(&self) -> *mut c_void;
+
+    /// Copies each run of `data` to its address, and waits.
+    unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()>;
+
+    /// Fills each run of `data` from its address, and waits.
+    unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()>;
+
+    /// Zeroes `bytes` at each address, and waits.
+    unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()>;
+
+    /// Zeroes fresh memory, and waits.
+    unsafe fn zero_fresh(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.zero(&[address], bytes) }
+    }
+
+    /// Waits for everything enqueued.
+    fn wait(&self) -> Result<()>;
+
+    /// Enqueues a kernel. The parameter must also meet that kernel's own contract.
+    unsafe fn launch(&self, launch: &Launch) -> Result<()>;
+
+    fn is_capturing(&self) -> Result<bool>;
+
+    fn begin_capture(&self) -> Result<()>;
+
+    fn end_capture(&self) -> Result<Box<dyn Recording>>;
+
+    /// The device's time for each of `count` calls of `enqueue`, run back to back.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    fn time(&self, count: usize, enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<Duration>>;
+}
+
+/// Captured launches.
+pub trait Recording: Send + Sync {
+    /// # Safety
+    /// What the launches use must be live, and `queue` the one that they were captured from.
+    unsafe fn replay(&self, queue: &dyn Queue) -> Result<()>;
+}
+
+/// One kernel with its grid and parameter.
+#[derive(Clone)]
+pub struct Launch {
+    pub entry: &'static Entry,
+    pub blocks: u32,
+    pub threads: u32,
+    pub cluster_blocks: u32,
+    pub shared_bytes: usize,
+    /// The kernel may start before its predecessor ends, and waits for that itself.
+    pub early: bool,
+    params: Arc<dyn Any + Send + Sync>,
+}
+
+impl Launch {
+    pub fn new<P: Send + Sync>(kernel: &'static Kernel<P>, blocks: u32, params: P) -> Self {
+        Self {
+            entry: &kernel.entry,
+            blocks,
+            threads: kernel.entry.threads,
+            cluster_blocks: 1,
+            shared_bytes: kernel.entry.shared_bytes,
+            early: false,
+            params: Arc::new(params),
+        }
+    }
+
+    pub fn with_threads(self, threads: u32) -> Self {
+        Self { threads, ..self }
+    }
+
+    pub fn in_clusters_of(self, cluster_blocks: u32) -> Self {
+        Self { cluster_blocks, ..self }
+    }
+
+    pub fn with_extra_shared(self, bytes: usize) -> Self {
+        Self { shared_bytes: self.shared_bytes + bytes, ..self }
+    }
+
+    pub fn early(self) -> Self {
+        Self { early: true, ..self }
+    }
+
+    fn params(&self) -> *const () {
+        Arc::as_ptr(&self.params).cast()
+    }
+}

@@ -1,0 +1,4 @@
+//! Folding a ring's entries into a checkpoint.
+
+pub mod general;
+pub(crate) mod tuned;

@@ -1,0 +1,203 @@
+//! Folds a history into one strip of a checkpoint on the tensor cores, a slab at a time: entries are the
+//! product's K. A row of the state lies in four lanes, so its maximum costs two shuffles.
+
+use core::ops::Range;
+
+use crate::abi::{DType, Pool};
+use crate::isa::{math, memory, thread, warp};
+use crate::recurrence::Sizes;
+use crate::recurrence::codes::{self, RowScale};
+use crate::recurrence::dither::{Dither, Key, to_neighbour};
+use crate::recurrence::lanes::{self, Share, StoredSlab, Strip, half_start, quad, run_start, seat};
+use crate::recurrence::overflow::Peak;
+use crate::recurrence::ring::History;
+use crate::tile::reduce::amax_of_eight;
+use crate::tile::{scalar, unrolled};
+
+/// A lane's two rows of a slab.
+type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
+
+/// Stores some slabs of a strip of `source`, with a history of at least one bf16 entry folded in, in
+/// `destination`. It shows each slab to `inspect` first, with its index.
+///
+/// # Safety
+/// The pool must be of `dtype` and these sizes, and aligned, with the strip and the slots in range.
+#[inline(always)]
+pub unsafe fn fold<const RUNS: usize>(
+    (pool, sizes): (&Pool, &Sizes),
+    dtype: DType,
+    (strip, slabs): (Strip, Range<u32>),
+    [source, destination]: [u32; 2],
+    history: &History,
+    key: Key,
+    mut inspect: impl FnMut(u32, &StoredSlab<RUNS>),
+) -> Peak {
+    // Registers are short, so what can be is made afresh for each slab. Shuffles hide the repeats.
+    let share = |slot| {
+        Share::<RUNS>::new(
+            pool,
+            sizes,
+            warp::uniform(slot),
+            Strip { head: warp::uniform(strip.head), ..strip },
+            dtype,
+        )
+    };
+    let (mut index, mut peak) = (slabs.start, Peak::NONE);
+    // The bound comes through a shuffle so that the loop stays rolled: its body is large.
+    while index < warp::uniform(slabs.end) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (from, first_row) = (share(source), 2 * index);
+            let stored = from.load_slab(index);
+            let later = index + Share::<RUNS>::slabs_at_once(dtype) as u32;
+            if later < slabs.end {
+                from.prefetch_slab(later);
+            }
+            inspect(index, &stored);
+            let mut slab = decayed(dtype, &stored, history.decay);
+            let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
+            while warp::uniform(first_entry) < history.count {
+                add_entries(&mut slab, dtype, history, warp::uniform(first_entry), own_row);
+                first_entry += 16;
+            }
+            let to = share(destination);
+            let factors = match codes::is_scaled(dtype) {
+                true => store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)),
+                false => [1.0; 2],
+            };
+            // Read late, or the generator's twenty round keys would hold registers throughout.
+            let dither = Dither::new(key, pool.layer, destination);
+            unrolled::<2>(|row| {
+                store_row(
+                    to,
+                    dtype,
+                    first_row + row as u32,
+                    (slab[row], factors[row]),
+                    dither,
+                    &mut peak,
+                )
+            });
+        }
+        index += 1;
+    }
+    peak
+}
+
+/// A slab's values, times `decay`.
+#[inline(always)]
+fn decayed<const RUNS: usize>(dtype: DType, stored: &StoredSlab<RUNS>, decay: f32) -> Slab<RUNS> {
+    let factor =
+        |row| if stored.has_nan(dtype, row) { f32::NAN } else { decay * stored.scales[row] };
+    let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], [factor(0), factor(1)]);
+    unrolled::<RUNS>(|run| {
+        let values = stored.run_as_f32(dtype, run);
+        unrolled::<2>(|row| slab[row][run] = values[row].map(|value| value * factors[row]));
+    });
+    slab
+}
+
+/// Adds 16 entries. Their weighted x goes in as a bf16 and its residue, which is as good as f32.
+/// An 8-bit state is too coarse to need the residue.
+///
+/// # Safety
+/// As for [`fold`].
+#[inline(always)]
+unsafe fn add_entries<const RUNS: usize>(
+    slab: &mut Slab<RUNS>,
+    dtype: DType,
+    history: &History,
+    first_entry: u32,
+    row: u32,
+) {
+    let entry = |i: usize| first_entry + 2 * seat() + [0, 1, 8, 9][i];
+    // Past the last entry the weights are 0, so that one is read again. It is cheaper than not reading.
+    let live = |i: usize| entry(i).min(history.count - 1);
+    let (mut rounded, mut residue) = ([0; 4], [0; 4]);
+    unrolled::<2>(|half| {
+        let weighted = |i: usize| {
+            // SAFETY: the caller's promise, and the entry is live.
+            let x = unsafe { memory::load(history.ring.x(live(i), row)) };
+            let (weight, [upper, lower]) =
+                (warp::shuffle_f32(history.weight, entry(i)), math::unpack_bf16(x));
+            [upper * weight, lower * weight]
+        };
+        let (first, second) = (weighted(2 * half), weighted(2 * half + 1));
+        for row in 0..2 {
+            [rounded[2 * half + row], residue[2 * half + row]] =
+                scalar::bf16_with_residue([first[row], second[row]]);
+        }
+    });
+
+    // A product has columns `left` and `left + 4` of each seat's run, so its column `quad` is in one
+    // half of the run of seat `quad / 2`.
+    let own_column = half_start(dtype, 0, quad() % 2, quad() / 2);
+    let rows = [0, 1, 2, 3].map(|i| history.ring.b(live(i), own_column));
+    unrolled::<RUNS>(|run| {
+        let offset = u64::from(2 * run_start(dtype, run, 0));
+        // SAFETY: the caller's promise, and the entries are live.
+        let b: [[u32; 2]; 4] = rows.map(|row| unsafe { memory::load(row + offset) });
+        for left in 0..4 {
+            let b = [0, 2]
+                .map(|i| lanes::transpose_halves(b[i][left / 2], b[i + 1][left / 2])[left % 2]);
+            let right = left + 4;
+            let sums =
+                [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]];
+            let sums =
+                if codes::is_scaled(dtype) { sums } else { warp::multiply(sums, residue, b) };
+            [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]] =
+                warp::multiply(sums, rounded, b);
+        }
+    });
+}
+
+/// Stores both rows' scales, and gives the factors that turn the rows into codes.
+///
+/// # Safety
+/// `scales` must be the address of the rows' scales.
+#[inline(always)]
+unsafe fn store_scales<const RUNS: usize>(
+    slab: &Slab<RUNS>,
+    dtype: DType,
+    scales: u64,
+) -> [f32; 2] {
+    let mut amax = [0.0; 2];
+    unrolled::<2>(|row| {
+        unrolled::<RUNS>(|run| amax[row] = math::max_nan(amax[row], amax_of_eight(slab[row][run])));
+    });
+    // A scale takes two long divisions, so even and odd lanes each work out one row's.
+    let (lane, is_even) = (thread::lane(), seat().is_multiple_of(2));
+    let (kept, given) = if is_even { (amax[0], amax[1]) } else { (amax[1], amax[0]) };
+    let of_pair = math::max_nan(kept, warp::shuffle_f32(given, lane ^ 1));
+    let scale = RowScale::new(dtype, math::max_nan(of_pair, warp::shuffle_f32(of_pair, lane ^ 2)));
+    if seat() < 2 {
+        // SAFETY: the caller's promise.
+        unsafe { memory::store(scales + u64::from(4 * seat()), scale.stored) };
+    }
+    [0, 1].map(|row| warp::shuffle_f32(scale.factor, lane & !1 | row))
+}
+
+/// # Safety
+/// As for [`Share::store`].
+#[inline(always)]
+unsafe fn store_row<const RUNS: usize>(
+    to: Share<RUNS>,
+    dtype: DType,
+    row: u32,
+    (mut values, factor): ([[f32; 8]; RUNS], f32),
+    dither: Dither,
+    peak: &mut Peak,
+) {
+    let dithers = dither.is_on && !matches!(dtype, DType::F32 | DType::BF16);
+    unrolled::<RUNS>(|run| {
+        if dithers {
+            let bits = dither.bits(to.element(row, run) / 8);
+            for i in 0..8 {
+                let scaled = values[run][i] * factor;
+                values[run][i] = to_neighbour(dtype, scaled, bits[i / 2] >> (16 * (i % 2)));
+            }
+        }
+        peak.note(dtype, values[run]);
+        // SAFETY: the caller's promise.
+        unsafe { to.store(row, run, &values, if dithers { 1.0 } else { factor }) };
+    });
+}

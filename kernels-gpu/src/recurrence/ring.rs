@@ -1,0 +1,149 @@
+//! One head's view of a ring, and the weights that fold its entries into a state:
+//!
+//! ```text
+//! S = decay S₀ + Σ_j weight[j] x[j] B[j]ᵀ       weight[j] = δ[j] exp(A Σ_{i > j} δ[i])
+//! ```
+
+use super::Sizes;
+use crate::abi::{DType, Pages};
+use crate::isa::thread::{self, WARP};
+use crate::isa::{math, memory, warp};
+use crate::tile::scalar;
+
+/// Entry 0 is the oldest. An entry up to a lap on is inside the ring.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    steps: u64,
+    x: u64,
+    b: u64,
+    x_row_bytes: u32,
+    b_row_bytes: u32,
+    start: u32,
+    rows: u32,
+    /// The type of x and B.
+    pub dtype: DType,
+}
+
+impl Ring {
+    #[inline(always)]
+    pub fn new(
+        pages: &Pages,
+        page: u32,
+        start: u32,
+        sizes: &Sizes,
+        head: u32,
+        dtype: DType,
+    ) -> Self {
+        let (rows, group) = (pages.ring_rows, head / sizes.heads_per_group);
+        let (x_row_bytes, b_row_bytes) = (2 * sizes.headdim, 2 * sizes.dstate);
+        let at = |offset: u32| pages.page(page) + u64::from(offset);
+        Self {
+            steps: at(pages.steps + head * rows * 4),
+            x: at(pages.x + head * rows * x_row_bytes),
+            b: at(pages.b + group * rows * b_row_bytes),
+            x_row_bytes,
+            b_row_bytes,
+            start,
+            rows,
+            dtype,
+        }
+    }
+
+    #[inline(always)]
+    fn row(&self, entry: u32) -> u32 {
+        let row = self.start + entry;
+        if row >= self.rows { row - self.rows } else { row }
+    }
+
+    /// The address of an entry's δ.
+    #[inline(always)]
+    pub fn step(&self, entry: u32) -> u64 {
+        self.steps + u64::from(4 * self.row(entry))
+    }
+
+    /// The address of one value of an entry's x.
+    #[inline(always)]
+    pub fn x(&self, entry: u32, column: u32) -> u64 {
+        self.x + u64::from(self.row(entry) * self.x_row_bytes + 2 * column)
+    }
+
+    /// The address of one value of an entry's B.
+    #[inline(always)]
+    pub fn b(&self, entry: u32, column: u32) -> u64 {
+        self.b + u64::from(self.row(entry) * self.b_row_bytes + 2 * column)
+    }
+
+    /// Starts loading the δ of each lane's entry, or 0 from `count` on. Entries past that are never
+    /// read: they may hold anything.
+    ///
+    /// # Safety
+    /// The ring must be live if `count`, which is at most a warp's worth, is not 0.
+    #[inline(always)]
+    pub unsafe fn fetch_steps(&self, count: u32) -> f32 {
+        let lane = thread::lane();
+        // SAFETY: the caller's promise.
+        f32::from_bits(unsafe {
+            memory::load_narrow(self.step(lane), if lane < count { 4 } else { 0 })
+        })
+    }
+
+    /// Asks L2 for `count` entries' B, of `32 * RUNS`, and for the line of their x at `column`.
+    ///
+    /// # Safety
+    /// As for [`Self::fetch_steps`], with the column in range.
+    #[inline(always)]
+    pub unsafe fn prefetch<const RUNS: usize>(&self, count: u32, column: u32) {
+        if thread::lane() < count {
+            // SAFETY: the caller's promise.
+            unsafe {
+                memory::prefetch(self.x(thread::lane(), column));
+                for line in 0..RUNS as u32 / 2 {
+                    memory::prefetch(self.b(thread::lane(), 64 * line));
+                }
+            }
+        }
+    }
+}
+
+/// The first `count` entries of a ring, ready to be folded.
+#[derive(Clone, Copy)]
+pub struct History {
+    pub ring: Ring,
+    pub count: u32,
+    /// This lane's entry's weight, or 0 past the last.
+    pub weight: f32,
+    pub decay: f32,
+}
+
+impl History {
+    /// A whole warp calls this.
+    ///
+    /// # Safety
+    /// As for [`Ring::fetch_steps`].
+    #[inline(always)]
+    pub unsafe fn new(ring: Ring, count: u32, a: f32) -> Self {
+        // SAFETY: the caller's promise.
+        Self::of_steps(ring, count, finite_rate(a), unsafe { ring.fetch_steps(count) })
+    }
+
+    /// As [`Self::new`], given [`Ring::fetch_steps`] and a [`finite_rate`].
+    #[inline(always)]
+    pub fn of_steps(ring: Ring, count: u32, a: f32, step: f32) -> Self {
+        let lane = thread::lane();
+        // Summed from the newest back, so that no sum is a difference of larger ones.
+        let mut from_here = step;
+        for level in 0..WARP.ilog2() {
+            let later = warp::shuffle_f32(from_here, lane + (1 << level));
+            from_here += if lane + (1 << level) < WARP { later } else { 0.0 };
+        }
+        let after = warp::shuffle_f32(from_here, lane + 1);
+        let weight = step * scalar::exp(a * if lane + 1 < WARP { after } else { 0.0 });
+        Self { ring, count, weight, decay: scalar::exp(a * warp::shuffle_f32(from_here, 0)) }
+    }
+}
+
+/// A, such that it times no step at all is 0 even if it is -∞.
+#[inline(always)]
+pub fn finite_rate(a: f32) -> f32 {
+    math::max_nan(a, f32::MIN)
+}
