@@ -179,11 +179,11 @@ impl<'a> Call<'a> {
         let mut planner = Planner::new(stream);
         let params = self.bind(&mut planner)?;
         let blocks = |lane: u32| {
-            let runs = params.states.channels.div_ceil(32 * lane);
-            Ok(grid("x", &[params.rows() + params.tiles(), runs])?.div_ceil(WARPS))
+            let bands = params.states.channels.div_ceil(32 * lane);
+            Ok(grid("x", &[params.rows() + params.tiles(), bands])?.div_ceil(WARPS))
         };
         let launch =
-            match (planner.choose(self.tier, || hopper_accepts(&params))?, self.rows.max_tokens) {
+            match (planner.choose(self.tier, || tuned_accepts(&params))?, self.rows.max_tokens) {
                 (Tier::General, _) => Launch::new(&CONV_GENERAL, blocks(1)?, params),
                 (Tier::Tuned, None) => {
                     Launch::new(&CONV_PREFILL, blocks(TUNED_LANE)?, params).early()
@@ -200,7 +200,7 @@ impl<'a> Call<'a> {
     }
 }
 
-fn hopper_accepts(params: &Params) -> Verdict {
+fn tuned_accepts(params: &Params) -> Verdict {
     let States { channels, width, .. } = params.states;
     decline_unless!(width <= TUNED_WIDTH, "it takes at most {TUNED_WIDTH} taps, not {width}");
     decline_unless!(

@@ -1,6 +1,6 @@
 //! Normalisation.
 
-use ferromamba_kernels::ops::fp8::rowwise::{Problem, Producer};
+use ferromamba_kernels::ops::rowwise::{Problem, Producer};
 
 use crate::runtime::error::require;
 use crate::runtime::plan::{ACTIVATIONS, Planner};
@@ -77,7 +77,7 @@ impl<'a> GatedNorm<'a> {
         Self { x, z, weight, epsilon, group_size: None, tier: None }
     }
 
-    /// Takes a mean over each run of this many columns, instead of over the row.
+    /// Takes a mean over each group of this many columns, instead of over the row.
     pub fn group_size(self, columns: usize) -> Self {
         Self { group_size: Some(columns), ..self }
     }

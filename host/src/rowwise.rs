@@ -4,8 +4,8 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{
     GATED_NORM, MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL, SILU_MUL,
 };
-use ferromamba_kernels::ops::fp8::rowwise::hopper::{self, MAX_THREADS, MAX_UNITS, UNIT};
-use ferromamba_kernels::ops::fp8::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
+use ferromamba_kernels::ops::rowwise::tuned::{self, MAX_THREADS, MAX_UNITS, UNIT};
+use ferromamba_kernels::ops::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
 
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{
@@ -59,7 +59,7 @@ pub fn launches(
     let most_partials = multiprocessors.min(MAX_PARTIAL_MAXIMA);
 
     let mut launches = Vec::new();
-    if planner.choose(tier, || hopper_accepts(&problem))? == Tier::General {
+    if planner.choose(tier, || tuned_accepts(&problem))? == Tier::General {
         if is_two_pass {
             problem.given_len = problem.rows.min(most_partials);
             launches.push(Launch::new(&MAXIMA_GENERAL, problem.given_len, problem));
@@ -95,7 +95,7 @@ pub fn launches(
     let (segments, segment_columns) = (row_units.div_ceil(segment_units), segment_units * UNIT);
     if is_two_pass {
         problem.given_len = (problem.rows * row_units).div_ceil(MAX_THREADS).min(most_partials);
-        let params = hopper::Params { problem, units, segments, segment_columns };
+        let params = tuned::Params { problem, units, segments, segment_columns };
         launches.push(Launch::new(&MAXIMA, problem.given_len, params).early());
     }
     let kernel = match problem.producer {
@@ -105,7 +105,7 @@ pub fn launches(
         Producer::GatedNorm => &GATED_NORM,
     };
     let blocks = grid("x", &[problem.padded_rows, segments])?;
-    let params = hopper::Params { problem, units, segments, segment_columns };
+    let params = tuned::Params { problem, units, segments, segment_columns };
     launches.push(Launch::new(kernel, blocks, params).with_threads(threads).early());
     Ok(launches)
 }
@@ -119,7 +119,7 @@ fn fixed_segment(problem: &Problem) -> Option<u32> {
     }
 }
 
-fn hopper_accepts(problem: &Problem) -> Verdict {
+fn tuned_accepts(problem: &Problem) -> Verdict {
     let Problem { x, second, weight, out, rows, columns, group, mode, .. } = *problem;
     decline_unless!(ACTIVATIONS.contains(&x.dtype), "it takes bf16 or f16, not {}", x.dtype);
     decline_unless!(rows > 0 && columns > 0, "the input is empty");

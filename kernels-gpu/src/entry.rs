@@ -8,10 +8,10 @@
 use core::marker::PhantomData;
 
 use crate::abi::DType;
-use crate::ops::fp8::{rowwise, weights};
+use crate::ops::fp8::weights;
 use crate::ops::gemm::{self, narrow, wide};
 use crate::ops::ssd::decode::{self, Step, plain, replay};
-use crate::ops::{align, commit, conv, convert, probe, slots, ssd, tokens};
+use crate::ops::{align, commit, conv, convert, probe, rowwise, slots, ssd, tokens};
 use crate::recurrence::{self, moves};
 
 /// Declares each module's name, and whether it uses Hopper's own instructions.
@@ -281,16 +281,16 @@ kernels! {
     GEMM_GENERAL = gemm_general(gemm::Problem) => gemm::general::run,
         in Fp8General, 2 x gemm::general::THREADS, shared gemm::general::Shared;
 
-    QUANTIZE = quantize(rowwise::hopper::Params) => rowwise::hopper::plain,
-        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
-    RMS_NORM = rms_norm(rowwise::hopper::Params) => rowwise::hopper::rms_norm,
-        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
-    SILU_MUL = silu_mul(rowwise::hopper::Params) => rowwise::hopper::silu_mul,
-        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
-    GATED_NORM = gated_norm(rowwise::hopper::Params) => rowwise::hopper::gated_norm,
-        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
-    MAXIMA = maxima(rowwise::hopper::Params) => rowwise::hopper::maxima,
-        in Rowwise, 1 x rowwise::hopper::MAX_THREADS, shared rowwise::Shared;
+    QUANTIZE = quantize(rowwise::tuned::Params) => rowwise::tuned::plain,
+        in Rowwise, 1 x rowwise::tuned::MAX_THREADS, shared rowwise::Shared;
+    RMS_NORM = rms_norm(rowwise::tuned::Params) => rowwise::tuned::rms_norm,
+        in Rowwise, 1 x rowwise::tuned::MAX_THREADS, shared rowwise::Shared;
+    SILU_MUL = silu_mul(rowwise::tuned::Params) => rowwise::tuned::silu_mul,
+        in Rowwise, 1 x rowwise::tuned::MAX_THREADS, shared rowwise::Shared;
+    GATED_NORM = gated_norm(rowwise::tuned::Params) => rowwise::tuned::gated_norm,
+        in Rowwise, 1 x rowwise::tuned::MAX_THREADS, shared rowwise::Shared;
+    MAXIMA = maxima(rowwise::tuned::Params) => rowwise::tuned::maxima,
+        in Rowwise, 1 x rowwise::tuned::MAX_THREADS, shared rowwise::Shared;
 
     NARROW_8 = gemm_narrow_8(narrow::Params) => narrow::run::<8, 64, 4, 7, 1, true, false>,
         in GemmNarrow, 3 x narrow::threads(1, false), shared narrow::Shared<8, 64, 7>;

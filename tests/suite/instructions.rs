@@ -163,7 +163,7 @@ fn mma_multiplies_fragments() {
     let pair = |lane, j| bytemuck::cast([0, 1].map(|half| bf16::from_f32(value(lane, j, half))));
     let operands: Vec<[u32; 4]> =
         (0..4 * 128).map(|thread| std::array::from_fn(|j| pair(thread % 32, j))).collect();
-    for (thread, result) in words(Probe::WarpMultiply, &operands).into_iter().enumerate() {
+    for (thread, result) in words(Probe::WarpMma, &operands).into_iter().enumerate() {
         let (lane, register) = (thread % 32, thread / 128);
         let (row, column) = (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2);
         assert_eq!(
@@ -266,7 +266,7 @@ fn wgmma_takes_a_from_registers_and_accumulates() {
 }
 
 #[test]
-fn wgmma_transposes_b_across_two_slabs() {
+fn wgmma_transposes_b_across_two_panels() {
     assert_registers(Probe::RegistersByTransposed, 128, |m, n| {
         1.0 + dot(|k| loaded(k, m) * loaded(k, n))
     });

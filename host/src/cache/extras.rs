@@ -7,7 +7,7 @@ use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT};
 use crate::{DType, Result};
 
 /// The ring of recent tokens that [`Decode::replay`](crate::ssd::Decode::replay) keeps beside each
-/// state. The state is then a checkpoint: the true one is that, advanced by the ring's live entries.
+/// state. What is stored is then a *base state*: the true one is that, advanced by the ring's live entries.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use]

@@ -21,7 +21,7 @@ pub struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     /// Every slot's state, as `[slots, heads, headdim, dstate]`. Those of 8 bits are codes, and
-    /// those with a ring are checkpoints.
+    /// those with a ring are base states.
     pub fn states(self) -> View<'a> {
         self.states
     }

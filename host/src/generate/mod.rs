@@ -16,7 +16,7 @@ pub use text::{Decoder, Settings, load_tokenizer};
 use crate::mixer::{Request, Row};
 use crate::{DType, Stream};
 
-/// The longest and the shortest run of latest tokens that a draft looks for.
+/// The longest and the shortest n-gram of latest tokens that a draft looks for.
 const NGRAMS: [usize; 2] = [4, 2];
 
 #[derive(Clone, Copy, Debug)]
@@ -164,7 +164,7 @@ fn draft(tokens: &[u32], most: usize) -> &[u32] {
     let after = |len: usize| {
         let (earlier, latest) =
             (&tokens[..tokens.len() - 1], &tokens[tokens.len().checked_sub(len)?..]);
-        Some(&tokens[earlier.windows(len).rposition(|run| run == latest)? + len..])
+        Some(&tokens[earlier.windows(len).rposition(|ngram| ngram == latest)? + len..])
     };
     let following =
         (NGRAMS[1]..=NGRAMS[0]).rev().filter(|_| most > 0).find_map(after).unwrap_or_default();

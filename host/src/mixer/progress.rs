@@ -13,7 +13,7 @@ use crate::runtime::timeline::Gate;
 use crate::{DType, Error, Plan, Result, Stream, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Run {
+pub enum Ran {
     NotYet,
     Once,
     /// Only in part, or twice.
@@ -30,7 +30,7 @@ pub struct Progress {
 #[derive(Debug, Default)]
 struct State {
     shape: Option<StepShape>,
-    layers: Vec<Run>,
+    layers: Vec<Ran>,
     /// The shapes that the caller has captured.
     captured: HashSet<StepShape>,
     /// `counts`, as of the last look at it.
@@ -40,7 +40,7 @@ struct State {
 impl Progress {
     pub fn new(stream: &Stream, layers: usize) -> Result<Arc<Self>> {
         let state = State {
-            layers: vec![Run::NotYet; layers],
+            layers: vec![Ran::NotYet; layers],
             counts: vec![0; layers],
             ..State::default()
         };
@@ -52,24 +52,24 @@ impl Progress {
     pub fn set_step(&self, shape: Option<StepShape>) {
         let mut state = lock(&self.state);
         state.shape = shape;
-        state.layers.fill(Run::NotYet);
+        state.layers.fill(Ran::NotYet);
     }
 
     /// How each layer has run. If a graph of the caller's may have run it, this waits for the stream.
-    pub fn runs(&self, stream: &Stream) -> Result<Vec<Run>> {
+    pub fn layers(&self, stream: &Stream) -> Result<Vec<Ran>> {
         let is_unseen = {
             let state = lock(&self.state);
             state.shape.is_some_and(|shape| state.captured.contains(&shape))
         };
         let counts = is_unseen.then(|| self.counts.view().to_vec::<i64>(stream)).transpose()?;
         let State { layers, counts: before, .. } = &mut *lock(&self.state);
-        for ((run, before), count) in
+        for ((ran, before), count) in
             layers.iter_mut().zip(before).zip(counts.into_iter().flatten())
         {
-            *run = match (*run, count - std::mem::replace(before, count)) {
-                (run, 0) => run,
-                (Run::NotYet, 1) => Run::Once,
-                _ => Run::Spoiled,
+            *ran = match (*ran, count - std::mem::replace(before, count)) {
+                (ran, 0) => ran,
+                (Ran::NotYet, 1) => Ran::Once,
+                _ => Ran::Spoiled,
             };
         }
         Ok(layers.clone())
@@ -104,8 +104,8 @@ impl Gate for Turn {
             (Some(shape), _) if shape != self.shape => {
                 format!("it is for {:?}, but the step is {shape:?}", self.shape)
             }
-            (_, Run::NotYet) => {
-                state.layers[layer] = Run::Spoiled;
+            (_, Ran::NotYet) => {
+                state.layers[layer] = Ran::Spoiled;
                 return Ok(());
             }
             _ => format!("layer {layer} has already run this step"),
@@ -114,11 +114,11 @@ impl Gate for Turn {
     }
 
     fn undo(&self) {
-        lock(&self.progress.state).layers[self.layer] = Run::NotYet;
+        lock(&self.progress.state).layers[self.layer] = Ran::NotYet;
     }
 
     fn leave(&self) {
-        lock(&self.progress.state).layers[self.layer] = Run::Once;
+        lock(&self.progress.state).layers[self.layer] = Ran::Once;
     }
 
     fn counter(&self) -> Launch {

@@ -103,7 +103,7 @@ impl Tables {
     }
 
     /// Ends a row of a table of bounds, `len` after the last. Gives its start.
-    pub fn push_run(&mut self, table: Table, len: usize) -> usize {
+    pub fn push_bound(&mut self, table: Table, len: usize) -> usize {
         let start = self.0[table as usize].last().map_or(0, |&end| end as usize);
         self.push(table, (start + len) as i32);
         start

@@ -54,7 +54,7 @@ impl<'a> Decode<'a> {
     }
 
     /// ReplaySSM's step, for a cache with a [ring](crate::cache::ReplayConfig). It reads the
-    /// checkpoint, and stores it only if the tokens would overfill the window. They are left
+    /// base state, and stores it only if the tokens would overfill the window. They are left
     /// *pending* until [`Accept`](super::Accept). A row whose slot still has some is skipped.
     pub fn replay(
         inputs: Inputs<'a>,
@@ -118,7 +118,7 @@ impl<'a> Decode<'a> {
         let (Sizes { heads, headdim, .. }, rows) =
             (step.problem.sizes, step.problem.packing.rows());
         let multiprocessors = stream.device().info().multiprocessors;
-        let mut launches = match planner.choose(self.recurrence.tier, || hopper_accepts(&step))? {
+        let mut launches = match planner.choose(self.recurrence.tier, || tuned_accepts(&step))? {
             Tier::General => {
                 vec![Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step)]
             }
@@ -136,7 +136,7 @@ impl<'a> Decode<'a> {
                 let blocks = warp_grid(&[rows, heads, warps])?;
                 let pass_tokens = if self.form == Form::Plain { MAX_TOKENS } else { PASS_TOKENS };
                 let pass = |first_token| {
-                    Launch::new(hopper_kernel(&step), blocks, Step { first_token, ..step }).early()
+                    Launch::new(tuned_kernel(&step), blocks, Step { first_token, ..step }).early()
                 };
                 (0..step.problem.packing.max_tokens)
                     .step_by(pass_tokens as usize)
@@ -231,7 +231,7 @@ impl<'a> Decode<'a> {
     }
 }
 
-fn hopper_accepts(step: &Step) -> Verdict {
+fn tuned_accepts(step: &Step) -> Verdict {
     let Problem { x, b, c, z, out, pool, sizes: Sizes { dstate, .. }, .. } = &step.problem;
     needs_aligned_rows("layer", &pool.states, 16)?;
     if step.form == Form::Plain {
@@ -272,7 +272,7 @@ fn early_blocks(step: &Step, warps: u32) -> u32 {
     (early_bytes * warps as usize / (head_bytes * WARPS as usize)) as u32
 }
 
-fn hopper_kernel(step: &Step) -> &'static Kernel<Step> {
+fn tuned_kernel(step: &Step) -> &'static Kernel<Step> {
     let kernels = match (step.form, step.problem.pool.states.dtype) {
         (Form::Plain, _) => [&entry::DECODE_64, &entry::DECODE_128, &entry::DECODE_256],
         (_, DType::F32) => [&entry::REPLAY_64_F32, &entry::REPLAY_128_F32, &entry::REPLAY_256_F32],

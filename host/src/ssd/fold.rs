@@ -44,7 +44,7 @@ pub unsafe fn plan<'a>(
     let blocks = |warps| warp_grid(&[rows.layer_count, rows.batch, heads, warps]);
     let fold = match tier {
         Tier::Tuned => {
-            Launch::new(hopper_kernel(&params), blocks(headdim.div_ceil(STRIP))?, params).early()
+            Launch::new(tuned_kernel(&params), blocks(headdim.div_ceil(STRIP))?, params).early()
         }
         Tier::General => Launch::new(&COMMIT_GENERAL, blocks(1)?, params),
     };
@@ -57,7 +57,7 @@ pub unsafe fn plan<'a>(
     Ok(unsafe { planner.finish(launches.collect()) })
 }
 
-fn hopper_kernel(params: &Params) -> &'static Kernel<Params> {
+fn tuned_kernel(params: &Params) -> &'static Kernel<Params> {
     let kernels = match params.rows.pool.states.dtype {
         DType::F32 => [&entry::COMMIT_64_F32, &entry::COMMIT_128_F32, &entry::COMMIT_256_F32],
         DType::BF16 => [&entry::COMMIT_64_BF16, &entry::COMMIT_128_BF16, &entry::COMMIT_256_BF16],

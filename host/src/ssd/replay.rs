@@ -5,7 +5,7 @@ use crate::cache::StateCache;
 use crate::recurrence::moves::{Moves, ring_of};
 use crate::{Plan, Result, Stream, Tier, View};
 
-/// Folds each slot's live entries into its checkpoint, which is then the true state.
+/// Folds each slot's live entries into its base state, which is then the true state.
 #[derive(Debug)]
 #[must_use]
 pub struct Materialize<'a> {

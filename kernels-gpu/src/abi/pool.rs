@@ -51,7 +51,7 @@ impl Pool {
         }
     }
 
-    /// Why a slot's checkpoint is not its whole state, if it is not.
+    /// Why a slot's base state is not its whole state, if it is not.
     ///
     /// # Safety
     /// The slot must exist.

@@ -43,13 +43,13 @@ pub fn fence_async_proxy() {
 /// the next one start. A kernel that is launched early must do this before it touches global memory, but
 /// for hints to L2. Hopper only.
 #[inline(always)]
-pub fn take_over() {
+pub fn grid_dependency_wait() {
     wait_for_prior_kernels();
     // Any sooner, a queue of waiting kernels builds up, which costs a short one up to 2 µs on an H200.
     launch_dependents();
 }
 
-/// Makes `ptxas` work a value out here, which it would otherwise leave until after a [`take_over`].
+/// Makes `ptxas` work a value out here, which it would otherwise leave until after a [`grid_dependency_wait`].
 #[inline(always)]
 #[allow(unused_variables, reason = "the emulator reorders nothing")]
 pub fn prepare(value: u32) {
@@ -65,7 +65,7 @@ fn wait_for_prior_kernels() {
     instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())
 }
 
-/// Lets the next kernel start, up to its own [`take_over`]. Hopper only.
+/// Lets the next kernel start, up to its own [`grid_dependency_wait`]. Hopper only.
 #[inline(always)]
 pub fn launch_dependents() {
     instruction!(ptx: effect!("griddepcontrol.launch_dependents;"), model: ())

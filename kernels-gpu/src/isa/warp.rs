@@ -27,6 +27,13 @@ pub fn uniform(value: u32) -> u32 {
     shuffle(value, 0)
 }
 
+/// Returns a `value` that all lanes share, in a way that hides it from both compilers. They then
+/// neither unroll a loop that it bounds, nor keep in registers what is worked out from it.
+#[inline(always)]
+pub fn opaque(value: u32) -> u32 {
+    shuffle(value, 0)
+}
+
 /// The largest `value` in the warp.
 #[inline(always)]
 pub fn max(value: u32) -> u32 {
@@ -112,7 +119,7 @@ pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
 /// [fragment](crate::tile::fragment). Register `j` of `b` is column `lane / 4`, from row
 /// `8 * j + 2 * (lane % 4)`.
 #[inline(always)]
-pub fn multiply(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+pub fn mma_m16n8k16(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
     instruction!(
         ptx: {
             let mut d = sums;
@@ -125,6 +132,6 @@ pub fn multiply(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
             );
             d
         },
-        model: warp::multiply(sums, a, b),
+        model: warp::mma_m16n8k16(sums, a, b),
     )
 }

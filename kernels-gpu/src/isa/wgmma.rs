@@ -13,10 +13,10 @@ impl Descriptor {
     /// The upper word: eight rows take 1024 bytes, and the swizzle is 128 bytes wide.
     const LAYOUT: u64 = (1024 >> 4) << 32 | 1 << 62;
 
-    /// An operand at `address`. `slab_bytes` parts the 64-element slabs of a transposed one.
+    /// An operand at `address`. `panel_bytes` parts the 64-element panels of a transposed one.
     #[inline(always)]
-    pub fn new(address: u32, slab_bytes: u32) -> Self {
-        Self((address & 0x3ffff) >> 4 | (slab_bytes >> 4) << 16)
+    pub fn new(address: u32, panel_bytes: u32) -> Self {
+        Self((address & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16)
     }
 
     /// The operand that starts `bytes` later.

@@ -5,7 +5,7 @@ use crate::abi::{Array, DType, Pool};
 use crate::isa::{sync, thread, warp};
 use crate::recurrence::dither::{Dither, Key};
 use crate::recurrence::fold::{general, tuned};
-use crate::recurrence::lanes::{SLABS, Share, Strip};
+use crate::recurrence::lanes::{LaneRows, SLABS, Strip};
 use crate::recurrence::moves::{Move, Rows};
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::{History, Ring};
@@ -47,7 +47,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
     };
     let (row, layer) = (item / warps % rows.batch, item / warps / rows.batch);
     if RUNS > 0 {
-        sync::take_over();
+        sync::grid_dependency_wait();
     }
     if layer >= rows.layer_count {
         return;
@@ -62,9 +62,9 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         };
         if RUNS > 0 && last.count > 0 {
             let dtype = const { DType::of_state(STATE) };
-            let share = Share::<RUNS>::new(&pool, sizes, source, strip, dtype);
-            for slab in 0..Share::<RUNS>::slabs_at_once(dtype) {
-                share.prefetch_slab(slab as u32);
+            let lane_rows = LaneRows::<RUNS>::new(&pool, sizes, source, strip, dtype);
+            for slab in 0..LaneRows::<RUNS>::slabs_at_once(dtype) {
+                lane_rows.prefetch_slab(slab as u32);
             }
         }
         let ring =

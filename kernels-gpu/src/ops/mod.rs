@@ -7,6 +7,7 @@ pub mod convert;
 pub mod fp8;
 pub mod gemm;
 pub mod probe;
+pub mod rowwise;
 pub mod slots;
 pub mod ssd;
 pub mod tokens;

@@ -35,7 +35,7 @@ pub enum Probe {
     PickBytes,
     MaskInto,
     E4m3ToF16,
-    WarpMultiply,
+    WarpMma,
     AtomicAdd,
     Softplus,
     Shuffle,
@@ -79,10 +79,10 @@ pub struct Params {
 shared_layout! {
     /// The block's shared memory.
     pub struct Shared {
-        /// The input's two slabs.
-        slabs: [Tile<64>; 2],
-        /// The slabs are there.
-        loaded: [Barrier; 1],
+        /// The input's two panels.
+        panels: [Tile<64>; 2],
+        /// The panels are there.
+        full: [Barrier; 1],
         /// Every block of the cluster is ready for them.
         ready: [Barrier; 1],
         /// A word passed between threads.
@@ -144,8 +144,8 @@ pub unsafe fn lanes(params: &Params) {
         Probe::MaskInto => math::mask_into(words[0], words[1], words[2]),
         Probe::E4m3ToF16 => math::e4m3_to_f16(words[0]),
         // The words are A's fragment, and the first two B's. Block `i` gives register `i`.
-        Probe::WarpMultiply => {
-            let [a, b, c, d] = warp::multiply([1.0; 4], words, [words[0], words[1]]);
+        Probe::WarpMma => {
+            let [a, b, c, d] = warp::mma_m16n8k16([1.0; 4], words, [words[0], words[1]]);
             match thread::block() {
                 0 => a,
                 1 => b,
@@ -177,8 +177,8 @@ pub unsafe fn tiles(params: &Params) {
     let shared = Smem::<Shared>::whole();
     let seat = Seat::in_warp(warp::uniform(thread::index() / WARP));
     // SAFETY: the caller's promise.
-    unsafe { load_slabs(params, shared) };
-    let (slabs, left, right) = (shared.slabs(), shared.slabs().at(0), shared.slabs().at(1));
+    unsafe { load_panels(params, shared) };
+    let (panels, left, right) = (shared.panels(), shared.panels().at(0), shared.panels().at(1));
     let transposed: [Fragment; 4] = array::from_fn(|step| left.load_transposed(seat, step as u32));
 
     let output = params.output + u64::from(thread::block()) * 64 * 128 * 4;
@@ -226,8 +226,8 @@ pub unsafe fn tiles(params: &Params) {
                 unsafe {
                     memory::copy_word_async(word.address(), params.input + 4 * u64::from(rank))
                 };
-                shared.loaded().at(0).arrive_after_copies();
-                mbarrier::wait(shared.loaded().at(0).address(), 1);
+                shared.full().at(0).arrive_after_copies();
+                mbarrier::wait(shared.full().at(0).address(), 1);
             }
             sync::cluster_ordered();
             write(&[f32::from_bits(word.load_of(1 - rank)); 32]);
@@ -242,7 +242,7 @@ pub unsafe fn tiles(params: &Params) {
         // Lᵀ [L R] + 1.
         Probe::RegistersByTransposed => write(
             product::start_from_registers(&mut wide, transposed, |d, a, step| {
-                d.registers_by_shared::<1>(a, slabs.n_major(step), true);
+                d.registers_by_shared::<1>(a, panels.n_major(step), true);
             })
             .wait::<0>(),
         ),
@@ -271,7 +271,7 @@ pub unsafe fn tiles(params: &Params) {
             sync::named(1, THREADS);
             for piece in 0..8 {
                 let offset = 16 * (piece * THREADS + thread::index());
-                let bits: [u32; 4] = slabs.offset(offset).load();
+                let bits: [u32; 4] = panels.offset(offset).load();
                 // SAFETY: two tiles are smaller than the block's output.
                 unsafe { memory::store(output + u64::from(offset), bits) };
             }
@@ -291,8 +291,8 @@ pub const PEAK_PRODUCTS: (u32, u32) = (4096, 2 * 64 * 128 * 32);
 pub unsafe fn peak(params: &Params) {
     let shared = Smem::<Shared>::whole();
     // SAFETY: the caller's promise.
-    unsafe { load_slabs(params, shared) };
-    let tile = shared.slabs().at(0);
+    unsafe { load_panels(params, shared) };
+    let tile = shared.panels().at(0);
     let mut sums = [0.0; 64];
     for _ in 0..PEAK_PRODUCTS.0 / 16 {
         let in_flight = product::start(&mut sums, |d| {
@@ -309,10 +309,10 @@ pub unsafe fn peak(params: &Params) {
 /// # Safety
 /// As for [`tiles`].
 #[inline(always)]
-unsafe fn load_slabs(params: &Params, shared: Smem<Shared>) {
-    let (loaded, ready) = (shared.loaded(), shared.ready());
+unsafe fn load_panels(params: &Params, shared: Smem<Shared>) {
+    let (full, ready) = (shared.full(), shared.ready());
     if thread::index() == 0 {
-        loaded.init(1);
+        full.init(1);
         ready.init(thread::cluster_blocks() * THREADS / WARP);
         mbarrier::fence_init();
     }
@@ -321,20 +321,20 @@ unsafe fn load_slabs(params: &Params, shared: Smem<Shared>) {
     ready.at(0).arrive_in_cluster();
     ready.wait(Turn::FIRST);
     if thread::index() == 0 {
-        loaded.at(0).arrive_expecting(size_of::<[Tile<64>; 2]>());
-        for slab in 0..2 {
-            let (to, barrier) = (shared.slabs().at(slab).address(), loaded.at(0).address());
-            let at = ragged::coordinates(params.start, params.len, 0, slab);
+        full.at(0).arrive_expecting(size_of::<[Tile<64>; 2]>());
+        for panel in 0..2 {
+            let (to, barrier) = (shared.panels().at(panel).address(), full.at(0).address());
+            let at = ragged::coordinates(params.start, params.len, 0, panel);
             // SAFETY: the caller's promise.
             unsafe {
                 if !matches!(params.probe, Probe::TmaMulticast) {
                     tma::load(to, &params.input_map, at, barrier);
-                } else if slab == thread::cluster_rank() {
+                } else if panel == thread::cluster_rank() {
                     tma::load_multicast(to, &params.input_map, at, barrier, 0b11);
                 }
             }
         }
     }
-    loaded.wait(Turn::FIRST);
+    full.wait(Turn::FIRST);
     sync::block();
 }

@@ -57,7 +57,11 @@ impl<const RUNS: usize> StoredSlab<RUNS> {
             let (i, column) = (pair / 2 * 2, pair / 2 * 4 + pair % 2);
             let picked = if pair % 2 == 0 { [identity, 0] } else { [0, identity] };
             [values[0][column], values[0][column + 2], values[1][column], values[1][column + 2]] =
-                warp::multiply([0.0; 4], [upper[i], lower[i], upper[i + 1], lower[i + 1]], picked);
+                warp::mma_m16n8k16(
+                    [0.0; 4],
+                    [upper[i], lower[i], upper[i + 1], lower[i + 1]],
+                    picked,
+                );
         });
         values
     }
@@ -127,7 +131,7 @@ impl Strip {
 
 /// The lane's part of one strip of one slot.
 #[derive(Clone, Copy)]
-pub struct Share<const RUNS: usize> {
+pub struct LaneRows<const RUNS: usize> {
     origin: u64,
     /// The address of the scale of the lane's first row.
     pub scales: u64,
@@ -136,7 +140,7 @@ pub struct Share<const RUNS: usize> {
     dtype: DType,
 }
 
-impl<const RUNS: usize> Share<RUNS> {
+impl<const RUNS: usize> LaneRows<RUNS> {
     const DSTATE: u32 = 32 * RUNS as u32;
 
     #[inline(always)]

@@ -200,7 +200,7 @@ pub unsafe fn settle<const EARLY: bool>(params: &SettleParams) {
     let (rows, item) = (&params.rows, thread::block() * THREADS + thread::index());
     let (row, layer) = (item % rows.batch, item / rows.batch);
     if EARLY {
-        sync::take_over();
+        sync::grid_dependency_wait();
     }
     if layer >= rows.layer_count {
         return;

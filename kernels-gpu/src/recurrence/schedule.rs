@@ -311,7 +311,7 @@ unsafe fn snapshot(packing: &Packing, pool: &Pool, entry: u32) -> Option<(i64, L
     (offset > 0 && (slot != Lookup::Padding || packing.cuts_at_padding)).then_some((offset, slot))
 }
 
-/// What is wrong with a sequence's snapshots, if anything. Each lane takes a run of them.
+/// What is wrong with a sequence's snapshots, if anything. Each lane takes a range of them.
 ///
 /// # Safety
 /// `packing` must be as its fields say, and `entries` within its `snapshots`.
@@ -326,11 +326,11 @@ unsafe fn check_snapshots(
     if entries.is_empty() {
         return None;
     }
-    let run = (entries.end - entries.start).div_ceil(WARP);
-    let run_start = entries.start + thread::lane() * run;
+    let each = (entries.end - entries.start).div_ceil(WARP);
+    let first = entries.start + thread::lane() * each;
     let (mut earliest, mut latest) = (u32::MAX, 0);
     let (mut bad_slot, mut bad_offset) = (false, false);
-    for entry in run_start..entries.end.min(run_start + run) {
+    for entry in first..entries.end.min(first + each) {
         // SAFETY: the caller's promise.
         if let Some((offset, slot)) = unsafe { snapshot(packing, pool, entry) } {
             bad_slot |= slot == Lookup::OutOfRange;

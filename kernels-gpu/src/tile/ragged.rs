@@ -37,8 +37,8 @@ pub fn spec(tensor: &Array<3>, [tokens, heads, width]: [u32; 3], box_rows: u32) 
     }
 }
 
-/// The box that holds the first of one head's tokens `start..start + len`, from column `slab * COLUMNS`.
+/// The box that holds the first of one head's tokens `start..start + len`, from column `panel * COLUMNS`.
 #[inline(always)]
-pub fn coordinates(start: u32, len: u32, head: u32, slab: u32) -> [u32; 4] {
-    [slab * COLUMNS, head, ROWS - len, start + len]
+pub fn coordinates(start: u32, len: u32, head: u32, panel: u32) -> [u32; 4] {
+    [panel * COLUMNS, head, ROWS - len, start + len]
 }

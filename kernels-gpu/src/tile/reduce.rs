@@ -27,9 +27,9 @@ pub fn warp_amax(value: f32) -> f32 {
     f32::from_bits(warp::max(value.abs().to_bits()))
 }
 
-/// As [`warp_amax`], within each run of `lanes` lanes, a power of two.
+/// As [`warp_amax`], within each group of `lanes` lanes, a power of two.
 #[inline(always)]
-pub fn run_amax(value: f32, lanes: u32) -> f32 {
+pub fn group_amax(value: f32, lanes: u32) -> f32 {
     let mut bits = value.abs().to_bits();
     for level in 0..WARP.ilog2() {
         if 1 << level < lanes {
@@ -39,10 +39,10 @@ pub fn run_amax(value: f32, lanes: u32) -> f32 {
     f32::from_bits(bits)
 }
 
-/// As [`run_amax`] of `magnitudes[lane % 4]`, for runs of at least four. Lanes trade halves of what
+/// As [`group_amax`] of `magnitudes[lane % 4]`, for groups of at least four. Lanes trade halves of what
 /// they hold, so four reductions cost one more shuffle than one does.
 #[inline(always)]
-pub fn run_amax_of_four(magnitudes: [f32; 4], lanes: u32) -> f32 {
+pub fn group_amax_of_four(magnitudes: [f32; 4], lanes: u32) -> f32 {
     let trade = |[low, high]: [u32; 2], distance: u32| {
         let (kept, given) = if thread::lane() & distance == 0 { (low, high) } else { (high, low) };
         kept.max(of_lane_across(given, distance))
@@ -56,30 +56,30 @@ pub fn run_amax_of_four(magnitudes: [f32; 4], lanes: u32) -> f32 {
     f32::from_bits(bits)
 }
 
-/// One value for each of four of a warp's runs.
-pub type RunScratch = [f32; 4 * WARP as usize];
+/// One value for each of four shares of each warp.
+pub type SharesScratch = [f32; 4 * WARP as usize];
 
 /// The sum of the first `count` of each thread's `shares`, and the rest must be 0. Taking the shares as
 /// one list, a block's width apart, its bits do not depend on that width.
 #[inline(always)]
-pub fn sum_of_runs(scratch: Smem<RunScratch>, shares: [f32; 4], count: u32) -> f32 {
+pub fn sum_of_shares(scratch: Smem<SharesScratch>, shares: [f32; 4], count: u32) -> f32 {
     let (lane, warps) = (thread::lane(), thread::threads() / WARP);
     let trade = |[low, high]: [f32; 2], distance: u32| {
         let (kept, given) = if lane & distance == 0 { (low, high) } else { (high, low) };
         kept + warp::shuffle_f32(given, lane ^ distance)
     };
     let [a, b, c, d] = shares;
-    let mut of_run = trade([trade([a, b], 1), trade([c, d], 1)], 2);
+    let mut of_warp = trade([trade([a, b], 1), trade([c, d], 1)], 2);
     for level in 2..WARP.ilog2() {
-        of_run += warp::shuffle_f32(of_run, lane ^ (1 << level));
+        of_warp += warp::shuffle_f32(of_warp, lane ^ (1 << level));
     }
     if lane < count {
-        scratch.at(lane * warps + thread::index() / WARP).store(of_run);
+        scratch.at(lane * warps + thread::index() / WARP).store(of_warp);
     }
     sync::block();
     let [a, b, c, d] = [0, 1, 2, 3].map(|i| {
-        let run = lane + i * WARP;
-        if run < count * warps { scratch.at(run).load() } else { 0.0 }
+        let index = lane + i * WARP;
+        if index < count * warps { scratch.at(index).load() } else { 0.0 }
     });
     warp_sum((a + b) + (c + d))
 }

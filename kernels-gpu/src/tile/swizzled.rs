@@ -56,7 +56,7 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
         self.address() + piece_offset(16 * seat.warp + seat.lane % 16, 2 * step + seat.lane / 16)
     }
 
-    /// Loads columns `8 * group..` of 64 rows, as the B operands of four [`warp::multiply`]s.
+    /// Loads columns `8 * group..` of 64 rows, as the B operands of four [`warp::mma_m16n8k16`]s.
     #[inline(always)]
     pub fn load_columns(self, seat: Seat, group: u32) -> [u32; 8] {
         let [[a, b, c, d], [e, f, g, h]] = [0, 32].map(|first| {
@@ -76,20 +76,20 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
 }
 
 /// Tiles side by side, as one matrix with longer rows.
-impl<const ROWS: usize, const SLABS: usize> Smem<[Tile<ROWS>; SLABS]> {
-    const SLAB_BYTES: u32 = size_of::<Tile<ROWS>>() as u32;
+impl<const ROWS: usize, const PANELS: usize> Smem<[Tile<ROWS>; PANELS]> {
+    const PANEL_BYTES: u32 = size_of::<Tile<ROWS>>() as u32;
 
     /// The operand whose K runs along the rows, at its `step`-th 32 bytes.
     #[inline(always)]
     pub fn k_major(self, step: u32) -> Descriptor {
         let steps = ROW_BYTES / STEP_BYTES;
-        self.at(0).k_major(step % steps).advance(step / steps * Self::SLAB_BYTES)
+        self.at(0).k_major(step % steps).advance(step / steps * Self::PANEL_BYTES)
     }
 
     /// The 16-bit operand whose K runs down the columns, at rows `16 * step..`.
     #[inline(always)]
     pub fn n_major(self, step: u32) -> Descriptor {
-        Descriptor::new(self.address(), Self::SLAB_BYTES).advance(step * 16 * ROW_BYTES)
+        Descriptor::new(self.address(), Self::PANEL_BYTES).advance(step * 16 * ROW_BYTES)
     }
 }
 

@@ -87,7 +87,7 @@ fn every_version_opens_whole() {
         assert!(tensors_of(file).iter().all(|(name, bytes)| again[name] == *bytes));
         // Its fields must still mean the same, so the run that wrote it can go on from it. Another
         // device wrote it, so its last bits may not be this run's.
-        rig.adopt_checkpoints();
+        rig.adopt_base_states();
         rig.accept(&[[0, 1]]);
         rig.step(&[(0, 1), (1, 1)], true);
     }

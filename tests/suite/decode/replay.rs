@@ -153,7 +153,7 @@ fn a_slot_that_held_nan_everywhere_is_as_good_as_new_after_a_prefill() {
         [DType::F32, DType::F8E4M3].into_iter().flat_map(|dtype| TIERS.map(|tier| (dtype, tier)))
     {
         let [mut used, mut fresh] = [(); 2].map(|()| rig(SMALL, 1, dtype, [4, 3], tier));
-        // Three steps fill the whole ring and flush into the checkpoint, and leave entries pending.
+        // Three steps fill the whole ring and flush into the base state, and leave entries pending.
         for accept_all in [true, true, false] {
             let mut case = used.case(0, &[(0, 3)]);
             poison(&mut case);

@@ -20,7 +20,7 @@ pub struct Shadow {
     /// The true state after each count of pending tokens, from 0 on.
     states: Vec<HostTensor>,
     live: usize,
-    /// What the slot's checkpoint must be, bit for bit.
+    /// What the slot's base state must be, bit for bit.
     stored: Stored,
 }
 
@@ -151,8 +151,8 @@ impl Rig {
         self.shadows[slot][layer] = Shadow::of(stored);
     }
 
-    /// Takes the cache's checkpoints as the expected bits, and keeps the true states.
-    pub fn adopt_checkpoints(&mut self) {
+    /// Takes the cache's base states as the expected bits, and keeps the true states.
+    pub fn adopt_base_states(&mut self) {
         for layer in self.layers() {
             let stored = Stored::download(&self.stream, self.cache.layer(layer).unwrap()).unwrap();
             for (slot, shadows) in self.shadows.iter_mut().enumerate() {
@@ -161,7 +161,7 @@ impl Rig {
         }
     }
 
-    /// Checks that no checkpoint has changed, apart from the stores that were expected.
+    /// Checks that no base state has changed, apart from the stores that were expected.
     #[track_caller]
     pub fn assert_in_step(&self) {
         for layer in self.layers() {

@@ -18,11 +18,11 @@ const COLOURS: [RGBColor; 5] = [
 /// What `ferromamba drift` prints.
 #[derive(Deserialize)]
 pub struct Drift {
-    runs: Vec<Run>,
+    runs: Vec<Curve>,
 }
 
 #[derive(Deserialize)]
-struct Run {
+struct Curve {
     memory: String,
     form: String,
     state: String,

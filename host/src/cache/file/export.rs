@@ -4,7 +4,7 @@ use ferromamba_kernels::abi::{Cursor, Header, Mark};
 
 use super::container::{self, Entry};
 use super::{
-    CONV_CURSOR, ORIGINS, RECURRENCE, RING_CURSOR, Run, STATES, copy_rows, name_of, row_axis,
+    CONV_CURSOR, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of, row_axis,
 };
 use crate::cache::pages::{Part, Placed};
 use crate::cache::{Note, Origin, Slot, StateCache};
@@ -94,10 +94,10 @@ impl StateCache<'_> {
             (Part::Conv, Some(conv)) => (0, conv.width as u32 - 1 + self.conv_pending(&header)),
             _ => (start, live + pending),
         };
-        let (run, mut kept) =
-            (Run { start: start as usize, rows: layout.shape()[axis] }, vec![0; stored.len()]);
+        let (lap, mut kept) =
+            (Lap { start: start as usize, rows: layout.shape()[axis] }, vec![0; stored.len()]);
         let row_bytes = layout.strides()[axis] * layout.dtype.size_bytes();
-        copy_rows((stored, run), (&mut kept, run), count as usize, row_bytes);
+        copy_rows((stored, lap), (&mut kept, lap), count as usize, row_bytes);
         kept
     }
 }

@@ -4,7 +4,7 @@ use ferromamba_kernels::abi::{Cursor, Header, Mark};
 
 use super::container::Opened;
 use super::{
-    CONV_CURSOR, ORIGINS, RECURRENCE, RING_CURSOR, Run, STATES, copy_rows, name_of, refused,
+    CONV_CURSOR, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of, refused,
     row_axis,
 };
 use crate::cache::pages::{Part, Placed};
@@ -202,8 +202,8 @@ impl StateCache<'_> {
                 return Err(refused(format_args!("a cursor is outside its `{name}`")));
             }
             let len = data.len() / cursors.len();
-            let from = (&data[index * len..][..len], Run { start, rows });
-            copy_rows(from, (to, Run { start: own_start, rows: own_rows }), count, row_bytes);
+            let from = (&data[index * len..][..len], Lap { start, rows });
+            copy_rows(from, (to, Lap { start: own_start, rows: own_rows }), count, row_bytes);
         }
         Ok(())
     }

@@ -36,9 +36,9 @@ fn row_axis(part: Part) -> Option<usize> {
     }
 }
 
-/// Where a circular run of rows lies in one page's part.
+/// Where the rows of a ring lie in one page's part.
 #[derive(Clone, Copy)]
-struct Run {
+struct Lap {
     start: usize,
     /// All the rows that each head or group has.
     rows: usize,
@@ -46,16 +46,16 @@ struct Run {
 
 /// Copies `count` rows of each head or group.
 fn copy_rows(
-    (from, source): (&[u8], Run),
-    (to, target): (&mut [u8], Run),
+    (from, source): (&[u8], Lap),
+    (to, target): (&mut [u8], Lap),
     count: usize,
     row_bytes: usize,
 ) {
     let lanes = from.chunks(source.rows * row_bytes).zip(to.chunks_mut(target.rows * row_bytes));
     for (from, to) in lanes {
         for row in 0..count {
-            let bytes = |run: Run| {
-                let start = (run.start + row) % run.rows * row_bytes;
+            let bytes = |lap: Lap| {
+                let start = (lap.start + row) % lap.rows * row_bytes;
                 start..start + row_bytes
             };
             to[bytes(target)].copy_from_slice(&from[bytes(source)]);

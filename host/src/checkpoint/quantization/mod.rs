@@ -34,7 +34,7 @@ pub struct Scheme {
 
 #[derive(Debug)]
 enum Method {
-    /// One scheme for all layers but those with any of these runs of dotted names.
+    /// One scheme for all layers but those with any of these stretches of dotted names.
     Uniform(Scheme, HashSet<String>),
     Compressed(compressed::Groups),
     ModelOpt(modelopt::Algorithms),
@@ -106,8 +106,9 @@ impl Quantization {
         let scheme = match &self.method {
             Method::Uniform(scheme, ignored) => {
                 let names: Vec<_> = layer.split('.').collect();
-                let mut runs = (1..=names.len()).flat_map(|len| names.windows(len));
-                Ok((!runs.any(|run| ignored.contains(&run.join(".")))).then_some(*scheme))
+                let mut stretches = (1..=names.len()).flat_map(|len| names.windows(len));
+                Ok((!stretches.any(|stretch| ignored.contains(&stretch.join("."))))
+                    .then_some(*scheme))
             }
             Method::Compressed(groups) => groups.scheme(layer),
             Method::ModelOpt(algorithms) => algorithms.scheme(layer),

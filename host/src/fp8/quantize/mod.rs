@@ -4,7 +4,7 @@ pub mod cpu;
 pub mod op;
 pub mod weights;
 
-use ferromamba_kernels::ops::fp8::rowwise::MAX_PARTIAL_MAXIMA;
+use ferromamba_kernels::ops::rowwise::MAX_PARTIAL_MAXIMA;
 
 use super::QuantizedTensor;
 use crate::runtime::error::require;
@@ -23,7 +23,7 @@ pub enum Scaling {
     PerTensor,
     /// A dynamic scale for each row. Their shape is `[rows, 1]`, and codes are `x * (1 / scale)`.
     PerToken,
-    /// A dynamic scale for each run of this many columns, of which the last may be short. Their
+    /// A dynamic scale for each group of this many columns, of which the last may be short. Their
     /// shape is `[rows, groups]`, and codes are `x / scale`.
     PerGroup(usize),
 }

@@ -1,7 +1,7 @@
 //! Quantisation on a device, alone or fused with what produces the values.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::ops::fp8::rowwise::{Mode, Problem, Producer};
+use ferromamba_kernels::ops::rowwise::{Mode, Problem, Producer};
 
 use super::{QuantFp8, Scaling};
 use crate::fp8::QuantizedMut;

@@ -26,12 +26,12 @@ impl Batcher<'_> {
                 (row.tokens.len(), self.is_decode(row), Vec::new());
             let start = if is_decode {
                 tables.push(Table::DecodeSlots, slot);
-                tables.push_run(Table::DecodeBounds, len)
+                tables.push_bound(Table::DecodeBounds, len)
             } else {
                 snapshots = self.add_snapshots(&mut tables, row)?;
                 tables.push(Table::PrefillSlots, slot);
                 tables.push(Table::Continues, (!self.tokens(row.request)?.is_empty()).into());
-                shape.decode_tokens + tables.push_run(Table::PrefillBounds, len)
+                shape.decode_tokens + tables.push_bound(Table::PrefillBounds, len)
             };
             step.rows.push(start..start + len);
             step.tokens[start..start + len].copy_from_slice(row.tokens);
@@ -122,7 +122,7 @@ impl Batcher<'_> {
             |&is_wanted: &bool| is_wanted.then(|| self.prefixes.reserve(&mut self.cache)).flatten();
         let slots: Vec<_> = wanted.iter().rev().map(reserve).collect();
 
-        tables.push_run(Table::SnapshotBounds, blocks.len());
+        tables.push_bound(Table::SnapshotBounds, blocks.len());
         let mut snapshots = Vec::new();
         for (block, slot) in blocks.into_iter().zip(slots.into_iter().rev()) {
             tables.push(Table::SnapshotOffsets, (block.tokens as usize - start) as i32);

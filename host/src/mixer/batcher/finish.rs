@@ -3,7 +3,7 @@
 use super::{Batcher, Running, no_step};
 use crate::cache::{Note, Origin, Slot};
 use crate::mixer::Request;
-use crate::mixer::progress::Run;
+use crate::mixer::progress::Ran;
 use crate::runtime::error::require;
 use crate::ssd::{Accept, Materialize};
 use crate::{Error, Result, Tensor, View};
@@ -26,9 +26,9 @@ impl Batcher<'_> {
             "be at most the rows' drafts, {drafts:?}"
         );
         self.stream.idle_queue("finish a step")?;
-        let runs = self.progress.runs(&self.stream)?;
+        let layers = self.progress.layers(&self.stream)?;
         if let Some(layer) =
-            runs.iter().position(|&run| run != Run::Once).filter(|_| !rows.is_empty())
+            layers.iter().position(|&ran| ran != Ran::Once).filter(|_| !rows.is_empty())
         {
             let reason =
                 format!("layer {layer} has not run it exactly once, and `abort` gives it up");
@@ -51,8 +51,8 @@ impl Batcher<'_> {
     pub fn abort(&mut self) -> Result<Vec<Request>> {
         self.step.as_ref().ok_or_else(no_step)?;
         self.stream.idle_queue("abort a step")?;
-        let runs = self.progress.runs(&self.stream);
-        self.close_step(!runs.is_ok_and(|runs| runs.iter().all(|&run| run == Run::NotYet)))
+        let layers = self.progress.layers(&self.stream);
+        self.close_step(!layers.is_ok_and(|layers| layers.iter().all(|&ran| ran == Ran::NotYet)))
     }
 
     /// Ends the step, and frees the slots of the blocks that it still has. Gives the lost requests.

@@ -81,7 +81,7 @@ pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
     shared::store(row_address, row);
 }
 
-pub fn multiply(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+pub fn mma_m16n8k16(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
     let quad = |all: &[[u32; 4]; 32], index: usize| -> [[u32; 4]; 4] {
         array::from_fn(|i| all[4 * index + i])
     };

@@ -123,11 +123,11 @@ fn widen(kind: Kind, bytes: &[u8]) -> impl Iterator<Item = f32> {
     })
 }
 
-/// The piece at `offset` bytes into row `row` of slab `slab` of an operand.
-fn piece(machine: &Machine, descriptor: u64, slab: usize, row: usize, offset: usize) -> [u8; 16] {
+/// The piece at `offset` bytes into row `row` of panel `panel` of an operand.
+fn piece(machine: &Machine, descriptor: u64, panel: usize, row: usize, offset: usize) -> [u8; 16] {
     require!(descriptor >> 62 == 1, "only the 128-byte swizzle is modelled");
     let field = |shift: u32| (descriptor >> shift & 0x3fff) as usize * 16;
-    let address = field(0) + slab * field(16) + row / 8 * field(32) + row % 8 * 128 + offset;
+    let address = field(0) + panel * field(16) + row / 8 * field(32) + row % 8 * 128 + offset;
     shared::read_async(machine, shared::swizzle(address as u32))
 }
 

@@ -86,7 +86,7 @@ pub struct Params {
 }
 
 impl Params {
-    /// Row warps for each run of channels.
+    /// Row warps for each band of channels.
     #[inline(always)]
     pub fn rows(&self) -> u32 {
         self.packing.rows()
@@ -104,7 +104,7 @@ impl Params {
             && (weight.address | bias.address).is_multiple_of(16)
     }
 
-    /// Tile warps for each run of channels.
+    /// Tile warps for each band of channels.
     #[inline(always)]
     pub fn tiles(&self) -> u32 {
         if self.packing.is_decode() { 0 } else { self.packing.tokens.div_ceil(TILE_TOKENS) }
@@ -118,7 +118,7 @@ impl Params {
 /// channels, and `x` and `out` dense and aligned to 16 bytes.
 #[inline(always)]
 pub unsafe fn tuned<const PREFILL: bool>(params: &Params) {
-    sync::take_over();
+    sync::grid_dependency_wait();
     const LANE: usize = TUNED_LANE as usize;
     // SAFETY: the caller's promise.
     unsafe {
@@ -139,7 +139,7 @@ pub unsafe fn general(params: &Params) {
     unsafe { run::<1, { MAX_WIDTH as usize }>(params, params.x.dtype, !params.packing.is_decode()) }
 }
 
-/// The grid has a warp for each run of `32 * LANE` channels, of each row and then of each tile.
+/// The grid has a warp for each band of `32 * LANE` channels, of each row and then of each tile.
 ///
 /// # Safety
 /// As for the kernel.
@@ -149,9 +149,9 @@ unsafe fn run<const LANE: usize, const TAPS: usize>(
     dtype: DType,
     is_prefill: bool,
 ) {
-    let runs = params.states.channels.div_ceil(WARP * LANE as u32);
+    let bands = params.states.channels.div_ceil(WARP * LANE as u32);
     let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
-    let (item, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * LANE as u32);
+    let (item, channel) = (warp / bands, (warp % bands * WARP + thread::lane()) * LANE as u32);
     // SAFETY: the caller's promise, and each arm's bound on the item.
     unsafe {
         let filter = Filter::<LANE, TAPS>::new(params, channel, dtype);

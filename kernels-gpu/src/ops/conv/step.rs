@@ -23,12 +23,12 @@ pub fn takes(params: &Params) -> bool {
 #[inline(always)]
 pub unsafe fn run(whole: &Params) {
     let params = &Params { states: States { width: 4, ..whole.states }, ..*whole };
-    let runs = params.states.channels.div_ceil(WARP * TUNED_LANE);
+    let bands = params.states.channels.div_ceil(WARP * TUNED_LANE);
     let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
-    let (row, channel) = (warp / runs, (warp % runs * WARP + thread::lane()) * TUNED_LANE);
+    let (row, channel) = (warp / bands, (warp % bands * WARP + thread::lane()) * TUNED_LANE);
     sync::prepare(row + channel);
     memory::prefetch_parameter(whole);
-    sync::take_over();
+    sync::grid_dependency_wait();
     // SAFETY: the caller's promise, and the row is checked.
     unsafe {
         match params.x.dtype {

@@ -1,6 +1,5 @@
-//! FP8 quantisation, its fused producers, and the scaled matrix product.
+//! FP8 scales, and the quantiser of weights.
 
-pub mod rowwise;
 pub mod scale;
 pub mod weights;
 

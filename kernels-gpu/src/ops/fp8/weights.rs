@@ -1,11 +1,11 @@
 //! Quantises weights with one scale for each 128 x 128 block, which one block of threads takes.
 
 use super::BLOCK;
-use super::rowwise::Shared;
 use super::scale::Scale;
 use crate::abi::Array;
 use crate::isa::e4m3;
 use crate::isa::{math, memory, thread};
+use crate::ops::rowwise::Shared;
 use crate::tile::{Smem, reduce};
 
 /// Threads in a block.

@@ -106,7 +106,7 @@ pub unsafe fn run(problem: &Problem) {
     }
 }
 
-/// Dematrix part of a matrix into shared memory, with zeros past its edges.
+/// Widens part of a matrix into shared memory, with zeros past its edges.
 ///
 /// # Safety
 /// `matrix` must have `shape`.

@@ -27,10 +27,10 @@ use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, product, shared_layout};
 
-/// Features that lie in one block of the weights' scales, wherever a tile starts.
-const STRIP: usize = 64;
+/// Features in a *panel*, which lies in one block of the weights' scales wherever a tile starts.
+const PANEL: usize = 64;
 /// The most of those in a tile.
-const MAX_STRIPS: usize = 3;
+const MAX_PANELS: usize = 3;
 
 /// One call's arguments.
 #[repr(C)]
@@ -135,9 +135,9 @@ impl<const TOKENS: usize> Smem<Scales<TOKENS>> {
         [0, 1].map(|pair| self.tokens().at(first + seat.row(pair)).load())
     }
 
-    /// The scales of a tile's strips.
+    /// The scales of a tile's panels.
     #[inline(always)]
-    fn by_strip<const FEATURES: usize>(self, corner: Corner) -> [f32; MAX_STRIPS] {
+    fn by_panel<const FEATURES: usize>(self, corner: Corner) -> [f32; MAX_PANELS] {
         // Only a tile of 192 can both start halfway through a block of scales and leave it.
         let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
         let [first, next] = self.weights().load();
@@ -151,10 +151,10 @@ fn add_scaled<const REGISTERS: usize>(
     sums: &mut [f32; REGISTERS],
     partial: &[f32; REGISTERS],
     by_row: [f32; 2],
-    by_strip: [f32; MAX_STRIPS],
+    by_panel: [f32; MAX_PANELS],
 ) {
     for i in 0..REGISTERS {
-        sums[i] = math::fma(by_row[i / 2 % 2] * by_strip[2 * i / STRIP], partial[i], sums[i]);
+        sums[i] = math::fma(by_row[i / 2 % 2] * by_panel[2 * i / PANEL], partial[i], sums[i]);
     }
 }
 
@@ -187,7 +187,7 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
     }
 
     /// Starts copying one block's scales, leaving out those that are absent. A whole warp calls
-    /// this, and each lane arrives at `loaded`.
+    /// this, and each lane arrives at `full`.
     ///
     /// # Safety
     /// The problem must be this source's and as its fields say, and the block in range.
@@ -196,7 +196,7 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
         &mut self,
         problem: &Problem,
         to: Smem<Scales<TOKENS>>,
-        loaded: Smem<Barrier>,
+        full: Smem<Barrier>,
     ) {
         let lane = thread::lane();
         for turn in 0..Self::TURNS {
@@ -216,7 +216,7 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
             unsafe { memory::copy_word_async(to.weights().at(lane).address(), self.weights) };
         }
         self.weights += problem.block_scales.stride_bytes[1];
-        loaded.arrive_after_copies();
+        full.arrive_after_copies();
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! | Warps | Job | Registers |
 //! |---|---|---|
-//! | 0 to 7 | two warpgroups, each with half the tile's tokens in slabs of 64 | 232 |
+//! | 0 to 7 | two warpgroups, each with half the tile's tokens in *decks* of 64 | 232 |
 //! | 8 | TMA loads of the operands | 40 |
 //! | 9 | copies of the scales | 40 |
 //!
@@ -13,7 +13,7 @@
 //! Every tile size does the same arithmetic for an element, so its bits do not depend on the batch.
 
 use super::{
-    Accumulator, Corner, MAX_STRIPS, Operands, Problem, STRIP, ScaleSource, Scales, add_scaled,
+    Accumulator, Corner, MAX_PANELS, Operands, PANEL, Problem, ScaleSource, Scales, add_scaled,
     depth, start_block,
 };
 use crate::abi::DType;
@@ -31,7 +31,7 @@ pub const THREADS: u32 = 3 * WARPGROUP;
 pub const OUT_BOX_ROWS: u32 = 16;
 
 const MATH_WARPS: u32 = 8;
-const MAX_SLABS: usize = 2;
+const MAX_DECKS: usize = 2;
 
 /// The kernel's parameter. The maps are those of [`super::map_spec`].
 #[repr(C)]
@@ -60,9 +60,9 @@ shared_layout! {
         /// The tile's 16-bit outputs, as boxes.
         out: [[u16; FEATURES]; TOKENS],
         scales: [Scales<TOKENS>; STAGES],
-        loaded: [Barrier; STAGES],
+        full: [Barrier; STAGES],
         /// Every math warp of the cluster is done with the stage.
-        drained: [Barrier; STAGES],
+        empty: [Barrier; STAGES],
     }
 }
 
@@ -90,15 +90,15 @@ pub unsafe fn run<
     [f32; REGISTERS]: Accumulator,
 {
     const {
-        assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(STRIP) && FEATURES <= 192);
+        assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(PANEL) && FEATURES <= 192);
         assert!(FEATURES == 2 * REGISTERS);
     };
     let shared = Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     shared.scales().init();
     if thread::index() == WARP {
-        shared.loaded().init(if SCALED { 1 + WARP } else { 1 });
-        shared.drained().init(MATH_WARPS * thread::cluster_blocks());
+        shared.full().init(if SCALED { 1 + WARP } else { 1 });
+        shared.empty().init(MATH_WARPS * thread::cluster_blocks());
         mbarrier::fence_init();
     } else if thread::index() == 2 * WARP {
         tma::prefetch_map(&params.activations);
@@ -107,7 +107,7 @@ pub unsafe fn run<
     }
     sync::block();
     sync::cluster();
-    sync::take_over();
+    sync::grid_dependency_wait();
 
     // SAFETY: the caller's promise.
     unsafe {
@@ -130,8 +130,8 @@ pub unsafe fn run<
 /// A thread's scales for one block of K.
 #[derive(Clone, Copy, Default)]
 struct Factors {
-    by_row: [[f32; 2]; MAX_SLABS],
-    by_strip: [f32; MAX_STRIPS],
+    by_row: [[f32; 2]; MAX_DECKS],
+    by_panel: [f32; MAX_PANELS],
 }
 
 /// The tiles of one block, in order.
@@ -163,8 +163,8 @@ impl<const TOKENS: usize, const FEATURES: usize> Iterator for Tiles<'_, TOKENS, 
 impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     Smem<Layout<TOKENS, FEATURES, STAGES>>
 {
-    /// Slabs that a warpgroup has.
-    const SLABS: usize = TOKENS / 128;
+    /// Decks that a warpgroup has.
+    const DECKS: usize = TOKENS / 128;
 
     #[inline(always)]
     fn tiles(params: &Params) -> Tiles<'_, TOKENS, FEATURES> {
@@ -178,12 +178,11 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             for k_block in 0..params.problem.k_blocks() {
-                self.drained().wait_previous_lap(turn);
+                self.empty().wait_previous_lap(turn);
                 if warp::elect() {
-                    let (operands, loaded) =
-                        (self.operands().at(turn.stage()), self.loaded().of(turn));
+                    let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
                     let k = k_block * depth;
-                    loaded.arrive_expecting(size_of::<Operands<TOKENS, FEATURES>>());
+                    full.arrive_expecting(size_of::<Operands<TOKENS, FEATURES>>());
                     // SAFETY: the caller's promise.
                     unsafe {
                         load_tile(
@@ -191,14 +190,14 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                             &params.activations,
                             [k, corner.token],
                             params.cluster[1],
-                            loaded,
+                            full,
                         );
                         load_tile(
                             operands.weights(),
                             &params.weights,
                             [k, corner.feature],
                             params.cluster[0],
-                            loaded,
+                            full,
                         );
                     }
                 }
@@ -215,13 +214,13 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         for corner in Self::tiles(params) {
             let mut source = ScaleSource::new(&params.problem, corner, 0);
             for _ in 0..params.problem.k_blocks() {
-                self.drained().wait_previous_lap(turn);
+                self.empty().wait_previous_lap(turn);
                 // SAFETY: the caller's promise.
                 unsafe {
                     source.fetch_next(
                         &params.problem,
                         self.scales().at(turn.stage()),
-                        self.loaded().of(turn),
+                        self.full().of(turn),
                     )
                 };
                 turn.advance();
@@ -229,10 +228,10 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         }
     }
 
-    /// The first of the tile's tokens in one of a warp's slabs.
+    /// The first of the tile's tokens in one of a warp's decks.
     #[inline(always)]
-    fn slab_start(warp: u32, slab: usize) -> u32 {
-        (warp / 4 * Self::SLABS as u32 + slab as u32) * 64
+    fn deck_start(warp: u32, deck: usize) -> u32 {
+        (warp / 4 * Self::DECKS as u32 + deck as u32) * 64
     }
 
     /// # Safety
@@ -244,7 +243,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
-            let mut sums = [[0.0; REGISTERS]; MAX_SLABS];
+            let mut sums = [[0.0; REGISTERS]; MAX_DECKS];
             let mut k = 0;
             let mut factors =
                 if SCALED { self.wait_for_factors(turn, warp, corner) } else { Factors::default() };
@@ -281,48 +280,48 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     /// Waits for a stage, and reads its scales.
     #[inline(always)]
     fn wait_for_factors(self, turn: Turn<STAGES>, warp: u32, corner: Corner) -> Factors {
-        self.loaded().wait(turn);
+        self.full().wait(turn);
         let scales = self.scales().at(turn.stage());
         Factors {
-            by_strip: scales.by_strip::<FEATURES>(corner),
-            by_row: core::array::from_fn(|slab| match slab < Self::SLABS {
-                true => scales.by_row(Self::slab_start(warp, slab), Seat::in_warp(warp)),
+            by_panel: scales.by_panel::<FEATURES>(corner),
+            by_row: core::array::from_fn(|deck| match deck < Self::DECKS {
+                true => scales.by_row(Self::deck_start(warp, deck), Seat::in_warp(warp)),
                 false => [0.0; 2],
             }),
         }
     }
 
-    /// The stage must be loaded. `meanwhile` runs during its last product.
+    /// The stage must be full. `meanwhile` runs during its last product.
     #[inline(always)]
     fn add_scaled_block<const REGISTERS: usize>(
         self,
-        sums: &mut [[f32; REGISTERS]; MAX_SLABS],
+        sums: &mut [[f32; REGISTERS]; MAX_DECKS],
         turn: Turn<STAGES>,
         warp: u32,
-        Factors { by_row, by_strip }: Factors,
+        Factors { by_row, by_panel }: Factors,
         mut meanwhile: impl FnMut(),
     ) where
         [f32; REGISTERS]: Accumulator,
     {
         let operands = self.operands().at(turn.stage());
         let mut partial = wgmma::unset();
-        unrolled::<MAX_SLABS>(|slab| {
-            if slab < Self::SLABS {
-                let start = Self::slab_start(warp, slab);
+        unrolled::<MAX_DECKS>(|deck| {
+            if deck < Self::DECKS {
+                let start = Self::deck_start(warp, deck);
                 let in_flight = start_block::<true, _, _, _>(
                     &mut partial,
                     operands.activations().rows_from(start),
                     operands.weights(),
                 );
-                let is_last = slab == Self::SLABS - 1;
+                let is_last = deck == Self::DECKS - 1;
                 if is_last {
                     meanwhile();
                 }
                 let partial = in_flight.wait::<0>();
                 if is_last {
-                    self.drained().of(turn).arrive_in_cluster();
+                    self.empty().of(turn).arrive_in_cluster();
                 }
-                add_scaled(&mut sums[slab], partial, by_row[slab], by_strip);
+                add_scaled(&mut sums[deck], partial, by_row[deck], by_panel);
             }
         });
     }
@@ -330,33 +329,33 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     #[inline(always)]
     fn add_block<const REGISTERS: usize>(
         self,
-        [first, second]: &mut [[f32; REGISTERS]; MAX_SLABS],
+        [first, second]: &mut [[f32; REGISTERS]; MAX_DECKS],
         turn: Turn<STAGES>,
         warp: u32,
     ) where
         [f32; REGISTERS]: Accumulator,
     {
-        self.loaded().wait(turn);
+        self.full().wait(turn);
         let operands = self.operands().at(turn.stage());
-        let rows = |slab| operands.activations().rows_from(Self::slab_start(warp, slab));
+        let rows = |deck| operands.activations().rows_from(Self::deck_start(warp, deck));
         let in_flight = start_block::<false, _, _, _>(first, rows(0), operands.weights());
-        if Self::SLABS > 1 {
+        if Self::DECKS > 1 {
             start_block::<false, _, _, _>(second, rows(1), operands.weights()).wait::<0>();
         }
         in_flight.wait::<0>();
-        self.drained().of(turn).arrive_in_cluster();
+        self.empty().of(turn).arrive_in_cluster();
     }
 
-    /// The box for one of a warp's slabs and one strip.
+    /// The box for one of a warp's decks and one panel.
     #[inline(always)]
     fn out_box(
         self,
         warp: u32,
-        slab: usize,
-        strip: usize,
+        deck: usize,
+        panel: usize,
     ) -> Smem<Tile<{ OUT_BOX_ROWS as usize }>> {
         let index =
-            (warp * Self::SLABS as u32 + slab as u32) * (FEATURES / STRIP) as u32 + strip as u32;
+            (warp * Self::DECKS as u32 + deck as u32) * (FEATURES / PANEL) as u32 + panel as u32;
         self.out().offset::<[_; 0]>(0).at(index)
     }
 
@@ -366,7 +365,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     unsafe fn store_outputs<const REGISTERS: usize>(
         self,
         params: &Params,
-        sums: &[[f32; REGISTERS]; MAX_SLABS],
+        sums: &[[f32; REGISTERS]; MAX_DECKS],
         corner: Corner,
         warp: u32,
     ) {
@@ -378,16 +377,16 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
             && !problem.channel_scales.is_present()
             && !problem.bias.is_present();
         if is_plain {
-            unrolled::<MAX_STRIPS>(|strip| {
-                self.stage_strip(sums, warp, strip, |_, pair| math::pack_bf16(pair))
+            unrolled::<MAX_PANELS>(|panel| {
+                self.stage_panel(sums, warp, panel, |_, pair| math::pack_bf16(pair))
             });
         } else {
-            unrolled::<MAX_STRIPS>(|strip| {
-                // Each lane fetches two of the strip's columns, and lends them to the others.
-                let first = corner.feature + (strip * STRIP) as u32 + 2 * seat.lane;
+            unrolled::<MAX_PANELS>(|panel| {
+                // Each lane fetches two of the panel's columns, and lends them to the others.
+                let first = corner.feature + (panel * PANEL) as u32 + 2 * seat.lane;
                 // SAFETY: the caller's promise.
                 let own = unsafe { [problem.affine(first), problem.affine(first + 1)] };
-                self.stage_strip(sums, warp, strip, |index, pair| {
+                self.stage_panel(sums, warp, panel, |index, pair| {
                     let borrow = |value| warp::shuffle_f32(value, seat.column_pair(index));
                     pack(
                         problem.out.dtype,
@@ -399,14 +398,14 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         sync::fence_async_proxy();
         warp::sync();
         if warp::elect() {
-            for slab in 0..Self::SLABS {
-                for strip in 0..FEATURES / STRIP {
+            for deck in 0..Self::DECKS {
+                for panel in 0..FEATURES / PANEL {
                     let token =
-                        corner.token + Self::slab_start(warp, slab) + OUT_BOX_ROWS * seat.warp;
-                    let at = [corner.feature + (strip * STRIP) as u32, token];
+                        corner.token + Self::deck_start(warp, deck) + OUT_BOX_ROWS * seat.warp;
+                    let at = [corner.feature + (panel * PANEL) as u32, token];
                     // SAFETY: the caller's promise; TMA drops what is past the edges.
                     unsafe {
-                        tma::store(&params.out, at, self.out_box(warp, slab, strip).address())
+                        tma::store(&params.out, at, self.out_box(warp, deck, panel).address())
                     };
                 }
             }
@@ -414,29 +413,29 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         }
     }
 
-    /// Puts one strip, if the tile has it, into the warp's boxes. `finish` rounds a pair, given its
-    /// index in the strip. The sums stay as they are, or `ptxas` would copy them in every block of K.
+    /// Puts one panel, if the tile has it, into the warp's boxes. `finish` rounds a pair, given its
+    /// index in the panel. The sums stay as they are, or `ptxas` would copy them in every block of K.
     #[inline(always)]
-    fn stage_strip<const REGISTERS: usize>(
+    fn stage_panel<const REGISTERS: usize>(
         self,
-        sums: &[[f32; REGISTERS]; MAX_SLABS],
+        sums: &[[f32; REGISTERS]; MAX_DECKS],
         warp: u32,
-        strip: usize,
+        panel: usize,
         finish: impl Fn(usize, [f32; 2]) -> u32,
     ) {
-        const STEPS: usize = STRIP / 16;
+        const STEPS: usize = PANEL / 16;
         let alone = Seat { warp: 0, lane: thread::lane() };
-        unrolled::<{ MAX_SLABS * STEPS }>(|i| {
-            let (slab, step) = (i / STEPS, i % STEPS);
-            if slab < Self::SLABS && strip < FEATURES / STRIP {
+        unrolled::<{ MAX_DECKS * STEPS }>(|i| {
+            let (deck, step) = (i / STEPS, i % STEPS);
+            if deck < Self::DECKS && panel < FEATURES / PANEL {
                 let mut packed = [0; 4];
                 unrolled::<4>(|i| {
                     packed[i] = finish(
                         4 * step + i,
-                        fragment::pair(&sums[slab], 4 * (strip * STEPS + step) + i),
+                        fragment::pair(&sums[deck], 4 * (panel * STEPS + step) + i),
                     )
                 });
-                self.out_box(warp, slab, strip).store_fragment(alone, step as u32, packed);
+                self.out_box(warp, deck, panel).store_fragment(alone, step as u32, packed);
             }
         });
     }
@@ -452,19 +451,19 @@ unsafe fn load_tile<const ROWS: usize>(
     map: &TensorMap,
     [k, row]: [u32; 2],
     sharers: u32,
-    loaded: Smem<Barrier>,
+    full: Smem<Barrier>,
 ) {
     // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
     unsafe {
         if sharers == 1 {
-            tma::load(tile.address(), map, [k, row], loaded.address());
+            tma::load(tile.address(), map, [k, row], full.address());
         } else {
             let (skipped, both) = (thread::cluster_rank() * ROWS as u32 / 2, 0b11);
             tma::load_multicast(
                 tile.rows_from(skipped).address(),
                 map,
                 [k, row + skipped],
-                loaded.address(),
+                full.address(),
                 both,
             );
         }

@@ -21,7 +21,7 @@ pub const MAX_ROWS: u32 = WARP;
 const WARPS: u32 = 8;
 const CHUNK: usize = 16;
 /// Columns of B and C staged at a time.
-const SLAB: u32 = 64;
+const PANEL: u32 = 64;
 
 /// One value for each token of a chunk, with padding that spreads neighbours over the banks.
 type ByToken = [f32; CHUNK + 4];
@@ -53,9 +53,9 @@ shared_layout! {
     /// The block's shared memory.
     pub struct Shared {
         /// B, by column.
-        b: [ByToken; SLAB as usize],
+        b: [ByToken; PANEL as usize],
         /// C, by column.
-        c: [ByToken; SLAB as usize],
+        c: [ByToken; PANEL as usize],
         /// `δ x`, by row.
         input: [ByToken; WARP as usize],
         /// `exp(A δ)`.
@@ -198,14 +198,14 @@ impl Block<'_> {
         let mut share = [0.0; CHUNK];
 
         let dstate = self.problem.sizes.dstate;
-        for slab in (0..dstate).step_by(SLAB as usize) {
-            self.stage_slab(chunk, slab);
+        for panel in (0..dstate).step_by(PANEL as usize) {
+            self.stage_panel(chunk, panel);
             sync::block();
-            let columns = if self.has_row() { SLAB.min(dstate - slab) } else { 0 };
+            let columns = if self.has_row() { PANEL.min(dstate - panel) } else { 0 };
             for column in (warp()..columns).step_by(WARPS as usize) {
                 let b = load_chunk(self.shared.b().at(column));
                 let c = load_chunk(self.shared.c().at(column));
-                let element = self.element(thread::lane(), slab + column);
+                let element = self.element(thread::lane(), panel + column);
                 let mut state = element.load();
                 for t in 0..CHUNK {
                     state = math::fma(input[t], b[t], state * decay[t]);
@@ -251,16 +251,16 @@ impl Block<'_> {
         }
     }
 
-    /// Stages columns `slab..slab + SLAB` of B and C, with zeros past the edges.
+    /// Stages columns `panel..panel + PANEL` of B and C, with zeros past the edges.
     #[inline(always)]
-    fn stage_slab(&self, chunk: Chunk, slab: u32) {
+    fn stage_panel(&self, chunk: Chunk, panel: u32) {
         let problem = self.problem;
         let group = self.head / problem.sizes.heads_per_group;
-        let column = thread::index() % SLAB;
-        for pass in 0..CHUNK as u32 * SLAB / THREADS {
-            let t = pass * (THREADS / SLAB) + thread::index() / SLAB;
-            let live = t < chunk.len && slab + column < problem.sizes.dstate;
-            let index = [chunk.start + t, group, slab + column];
+        let column = thread::index() % PANEL;
+        for pass in 0..CHUNK as u32 * PANEL / THREADS {
+            let t = pass * (THREADS / PANEL) + thread::index() / PANEL;
+            let live = t < chunk.len && panel + column < problem.sizes.dstate;
+            let index = [chunk.start + t, group, panel + column];
             // SAFETY: only the chunk's tokens and the state's columns are read.
             let (b, c) =
                 unsafe { (problem.b.fetch_if(live, index), problem.c.fetch_if(live, index)) };

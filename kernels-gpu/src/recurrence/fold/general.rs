@@ -21,7 +21,7 @@ fn inputs() -> Smem<[f32; WARP as usize]> {
     Smem::<Shared>::whole().at(thread::index() / WARP)
 }
 
-/// One row of a checkpoint with a history folded in.
+/// One row of a base state with a history folded in.
 #[derive(Clone, Copy)]
 pub(crate) struct FoldedRow<'a> {
     stored: StoredRow<'a>,

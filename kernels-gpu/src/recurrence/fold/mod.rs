@@ -1,4 +1,4 @@
-//! Folding a ring's entries into a checkpoint.
+//! Folding a ring's entries into a base state.
 
 pub mod general;
 pub(crate) mod tuned;

@@ -1,5 +1,20 @@
-//! Folds a history into one strip of a checkpoint on the tensor cores, a slab at a time: entries are the
+//! Folds a history into one strip of a base state on the tensor cores, a slab at a time: entries are the
 //! product's K. A row of the state lies in four lanes, so its maximum costs two shuffles.
+//!
+//! For one run, a slab is 16 rows by 32 columns, as four products that each have 8 of those columns.
+//! With `(q, s)` the lane of that quad and seat:
+//!
+//! ```text
+//!                  weighted x (A)         B, for product `left`        the slab (sums)
+//! entries      0 1 | 2 3 | .. | 14 15
+//! row 8q + 2i  q,0 | q,1 | .. |  q,3      (q, s) has entries 2s,       (q, s) has both rows, at
+//! and the next q,0 | q,1 | .. |  q,3      2s + 1, 2s + 8, 2s + 9,      places `left` and `left + 4`
+//!                                         at one place of the run      of seat s's run
+//!              (q, s) has entries 2s,     of seat q / 2: `left`, or
+//!              2s + 1, 2s + 8, 2s + 9     `left + 4` if q is odd
+//! ```
+//!
+//! So the sums come out where the stored state went in, and no value changes lanes.
 
 use core::ops::Range;
 
@@ -8,7 +23,9 @@ use crate::isa::{math, memory, thread, warp};
 use crate::recurrence::Sizes;
 use crate::recurrence::codes::{self, RowScale};
 use crate::recurrence::dither::{Dither, Key, to_neighbour};
-use crate::recurrence::lanes::{self, Share, StoredSlab, Strip, half_start, quad, run_start, seat};
+use crate::recurrence::lanes::{
+    self, LaneRows, StoredSlab, Strip, half_start, quad, run_start, seat,
+};
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::History;
 use crate::tile::reduce::amax_of_eight;
@@ -32,35 +49,35 @@ pub unsafe fn fold<const RUNS: usize>(
     key: Key,
     mut inspect: impl FnMut(u32, &StoredSlab<RUNS>),
 ) -> Peak {
-    // Registers are short, so what can be is made afresh for each slab. Shuffles hide the repeats.
-    let share = |slot| {
-        Share::<RUNS>::new(
+    // Registers are short, so what can be is made afresh for each slab.
+    let lane_rows = |slot| {
+        LaneRows::<RUNS>::new(
             pool,
             sizes,
-            warp::uniform(slot),
-            Strip { head: warp::uniform(strip.head), ..strip },
+            warp::opaque(slot),
+            Strip { head: warp::opaque(strip.head), ..strip },
             dtype,
         )
     };
     let (mut index, mut peak) = (slabs.start, Peak::NONE);
-    // The bound comes through a shuffle so that the loop stays rolled: its body is large.
-    while index < warp::uniform(slabs.end) {
+    // The bound is opaque so that the loop stays rolled: its body is large.
+    while index < warp::opaque(slabs.end) {
         // SAFETY: the caller's promise.
         unsafe {
-            let (from, first_row) = (share(source), 2 * index);
+            let (from, first_row) = (lane_rows(source), 2 * index);
             let stored = from.load_slab(index);
-            let later = index + Share::<RUNS>::slabs_at_once(dtype) as u32;
+            let later = index + LaneRows::<RUNS>::slabs_at_once(dtype) as u32;
             if later < slabs.end {
                 from.prefetch_slab(later);
             }
             inspect(index, &stored);
             let mut slab = decayed(dtype, &stored, history.decay);
             let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
-            while warp::uniform(first_entry) < history.count {
-                add_entries(&mut slab, dtype, history, warp::uniform(first_entry), own_row);
+            while warp::opaque(first_entry) < history.count {
+                add_entries(&mut slab, dtype, history, warp::opaque(first_entry), own_row);
                 first_entry += 16;
             }
-            let to = share(destination);
+            let to = lane_rows(destination);
             let factors = match codes::is_scaled(dtype) {
                 true => store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)),
                 false => [1.0; 2],
@@ -143,9 +160,9 @@ unsafe fn add_entries<const RUNS: usize>(
             let sums =
                 [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]];
             let sums =
-                if codes::is_scaled(dtype) { sums } else { warp::multiply(sums, residue, b) };
+                if codes::is_scaled(dtype) { sums } else { warp::mma_m16n8k16(sums, residue, b) };
             [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]] =
-                warp::multiply(sums, rounded, b);
+                warp::mma_m16n8k16(sums, rounded, b);
         }
     });
 }
@@ -177,10 +194,10 @@ unsafe fn store_scales<const RUNS: usize>(
 }
 
 /// # Safety
-/// As for [`Share::store`].
+/// As for [`LaneRows::store`].
 #[inline(always)]
 unsafe fn store_row<const RUNS: usize>(
-    to: Share<RUNS>,
+    to: LaneRows<RUNS>,
     dtype: DType,
     row: u32,
     (mut values, factor): ([[f32; 8]; RUNS], f32),

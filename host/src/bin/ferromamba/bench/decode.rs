@@ -21,7 +21,7 @@ pub const DRAFTED: usize = 4;
 const STATES: [(&str, DType); 4] =
     [("fp32", DType::F32), ("bf16", DType::BF16), ("int8", DType::I8), ("fp8", DType::F8E4M3)];
 
-type Run = fn(&Stream, Shape) -> Result<Timed>;
+type Measure = fn(&Stream, Shape) -> Result<Timed>;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -36,7 +36,7 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
         false => (Model::new(128, 64, 128, 8), &[1, 16, 64, 256]),
     };
     let largest = &batches[batches.len() - 1..];
-    let ops: [(_, _, _, Run); 6] = [
+    let ops: [(_, _, _, Measure); 6] = [
         ("decode", &STATES[..2], batches, plain),
         ("replay_decode", &STATES[..], batches, |stream, shape| Ok(replay(stream, shape, 1)?.0)),
         ("replay_verify", &STATES[..], batches, |stream, shape| {
@@ -47,7 +47,7 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
         ("recover_commit", &STATES[..], largest, commit),
     ];
     let mut benchmarks = Vec::new();
-    for (index, (op, states, batches, run)) in ops.into_iter().enumerate() {
+    for (index, (op, states, batches, measure)) in ops.into_iter().enumerate() {
         for (&(name, state), &batch) in
             states.iter().flat_map(|state| batches.iter().map(move |batch| (state, batch)))
         {
@@ -55,14 +55,14 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
             benchmarks.push(Benchmark::new(
                 op,
                 format!("{model}/b{batch}/{name}"),
-                move |stream| run(stream, shape),
+                move |stream| measure(stream, shape),
             ));
         }
         // The other models' shapes, for the plain step and ReplaySSM's.
         for &model in OTHER_MODELS.iter().filter(|_| index < 2 && !small) {
             let shape = Shape { model, batch: 64, state: DType::F32 };
             benchmarks.push(Benchmark::new(op, format!("{model}/b64/fp32"), move |stream| {
-                run(stream, shape)
+                measure(stream, shape)
             }));
         }
     }

@@ -48,7 +48,7 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
 
 /// The product alone if the activations are quantised already, and else the whole layer.
 fn layer(shape @ [m, n, k]: [usize; 3], is_quantized: bool) -> Benchmark {
-    let run = move |stream: &Stream| {
+    let measure = move |stream: &Stream| {
         let case = LinearCase::normal(stream, shape)?;
         let layer = Linear::new(stream.device(), case.config.clone())?;
         let mut call = case.upload(stream, &layer, 0)?;
@@ -62,7 +62,7 @@ fn layer(shape @ [m, n, k]: [usize; 3], is_quantized: bool) -> Benchmark {
             fp8_flops: 2 * m * n * k,
         })
     };
-    Benchmark::new(if is_quantized { "gemm" } else { "linear" }, format!("{m}x{n}x{k}"), run)
+    Benchmark::new(if is_quantized { "gemm" } else { "linear" }, format!("{m}x{n}x{k}"), measure)
 }
 
 /// Microseconds for one call of `case`, of which `first` is one copy on the device.
@@ -83,7 +83,7 @@ pub fn time_linear(
 }
 
 fn quantizer(op: &'static str, quant: QuantFp8, values: Values, [m, k]: [usize; 2]) -> Benchmark {
-    let run = move |stream: &Stream| {
+    let measure = move |stream: &Stream| {
         let mut random = Random::new(0);
         let (producer, width, weight_bytes) = match values {
             Values::Plain => (Producer::Plain, k, 0),
@@ -108,5 +108,5 @@ fn quantizer(op: &'static str, quant: QuantFp8, values: Values, [m, k]: [usize; 
             fp8_flops: 0,
         })
     };
-    Benchmark::new(op, format!("{m}x{k}"), run)
+    Benchmark::new(op, format!("{m}x{k}"), measure)
 }

@@ -17,11 +17,11 @@ use crate::output::{note, say};
 pub struct Benchmark {
     op: &'static str,
     shape: String,
-    run: Box<Run>,
+    measure: Box<Measure>,
 }
 
 /// Checks an op's result, and times it.
-type Run = dyn Fn(&Stream) -> Result<Timed>;
+type Measure = dyn Fn(&Stream) -> Result<Timed>;
 
 pub struct Timed {
     pub us: f64,
@@ -34,9 +34,9 @@ impl Benchmark {
     fn new(
         op: &'static str,
         shape: String,
-        run: impl Fn(&Stream) -> Result<Timed> + 'static,
+        measure: impl Fn(&Stream) -> Result<Timed> + 'static,
     ) -> Self {
-        Self { op, shape, run: Box::new(run) }
+        Self { op, shape, measure: Box::new(measure) }
     }
 }
 
@@ -103,7 +103,7 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
     let progress = ProgressBar::new(benchmarks.len() as u64);
     let (mut records, mut failures) = (Vec::new(), 0);
     for benchmark in progress.wrap_iter(benchmarks.into_iter()) {
-        let Timed { us, bytes, fp8_flops } = match (benchmark.run)(stream) {
+        let Timed { us, bytes, fp8_flops } = match (benchmark.measure)(stream) {
             Ok(timed) => timed,
             Err(error) => {
                 progress.suspend(|| note!("{}: {error:#}", name(&benchmark)));

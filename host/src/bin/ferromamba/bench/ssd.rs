@@ -46,7 +46,7 @@ pub fn benchmarks(small: bool) -> Vec<Benchmark> {
 }
 
 fn prefill(model: Model, batch: &str, lengths: Vec<usize>) -> Benchmark {
-    let run = move |stream: &Stream| {
+    let measure = move |stream: &Stream| {
         let case = Case::random(model, &lengths, 0, 0);
         let mut call = case.upload(stream, Placement::default())?;
         call.op()?.plan(stream)?.launch()?;
@@ -54,7 +54,7 @@ fn prefill(model: Model, batch: &str, lengths: Vec<usize>) -> Benchmark {
         case.verify_sample(&call.outcome(stream)?, &sample)?;
         time(stream, &case, call)
     };
-    Benchmark::new("ssd_prefill", format!("{model}/{batch}"), run)
+    Benchmark::new("ssd_prefill", format!("{model}/{batch}"), measure)
 }
 
 /// Times one call of `case`, of which `first` is one copy on the device.

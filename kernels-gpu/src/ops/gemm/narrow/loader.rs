@@ -28,23 +28,23 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     ) {
         let mut turn = Turn::FIRST;
         for k_block in k_blocks {
-            self.drained().wait_previous_lap(turn);
-            let (operands, loaded) = (self.operands().at(turn.stage()), self.loaded().of(turn));
+            self.empty().wait_previous_lap(turn);
+            let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
             let k = k_block * depth;
             // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
             unsafe {
                 if warp::elect() {
                     let activation_bytes = if FUSED { 0 } else { size_of::<Tile<TOKENS>>() };
-                    loaded.arrive_expecting(size_of::<Tile<FEATURES>>() + activation_bytes);
+                    full.arrive_expecting(size_of::<Tile<FEATURES>>() + activation_bytes);
                     let (weights, activations) =
                         (operands.weights().address(), operands.activations().address());
-                    tma::load(weights, &params.weights, [k, corner.feature], loaded.address());
+                    tma::load(weights, &params.weights, [k, corner.feature], full.address());
                     if !FUSED {
                         tma::load(
                             activations,
                             &params.activations,
                             [k, corner.token],
-                            loaded.address(),
+                            full.address(),
                         );
                     }
                 }
@@ -64,10 +64,10 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     ) {
         let mut turn = Turn::FIRST;
         for _ in 0..k_blocks {
-            self.drained().wait_previous_lap(turn);
+            self.empty().wait_previous_lap(turn);
             // SAFETY: the caller's promise.
             unsafe {
-                source.fetch_next(problem, self.scales().at(turn.stage()), self.loaded().of(turn))
+                source.fetch_next(problem, self.scales().at(turn.stage()), self.full().of(turn))
             };
             turn.advance();
         }
@@ -97,17 +97,17 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 (unpack_eight(x.dtype, next), Turn::after(k_block - k_blocks.start));
             k_block += QUANTIZER_WARPS;
             next = load(k_block);
-            let scale =
-                Rule::unbounded(params.ue8m0).scale(reduce::run_amax(amax_of_eight(values), LANES));
+            let scale = Rule::unbounded(params.ue8m0)
+                .scale(reduce::group_amax(amax_of_eight(values), LANES));
             let codes = encode_eight(values.map(|value| scale.divide(value)));
 
-            self.drained().wait_previous_lap(turn);
+            self.empty().wait_previous_lap(turn);
             self.operands().at(turn.stage()).activations().element(token, own_k).store(codes);
             if own_k == 0 {
                 self.scales().at(turn.stage()).tokens().at(token).store(scale.value);
             }
             sync::fence_async_proxy();
-            self.loaded().of(turn).arrive_as_warp();
+            self.full().of(turn).arrive_as_warp();
         }
     }
 }

@@ -17,7 +17,7 @@
 mod loader;
 mod outputs;
 
-use outputs::{Share, TokenSums};
+use outputs::{Outputs, TokenSums};
 
 use super::{
     Accumulator, Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, start_block,
@@ -66,8 +66,8 @@ shared_layout! {
         /// Afterwards, the block's sums.
         operands: [Operands<TOKENS, FEATURES>; STAGES],
         scales: [Scales<TOKENS>; STAGES],
-        loaded: [Barrier; STAGES],
-        drained: [Barrier; STAGES],
+        full: [Barrier; STAGES],
+        empty: [Barrier; STAGES],
     }
 }
 
@@ -117,8 +117,8 @@ pub unsafe fn run<
 
     shared.scales().init();
     if thread::index() == WARP {
-        shared.loaded().init(if SCALED { 1 + WARP + u32::from(FUSED) } else { 1 });
-        shared.drained().init(WARPGROUP / WARP);
+        shared.full().init(if SCALED { 1 + WARP + u32::from(FUSED) } else { 1 });
+        shared.empty().init(WARPGROUP / WARP);
         mbarrier::fence_init();
     } else if warp == math_warps && warp::elect() {
         if !FUSED {
@@ -138,7 +138,7 @@ pub unsafe fn run<
                 tma::prefetch(&params.weights, [k_block * depth(SCALED), corner.feature]);
             }
         }
-        sync::take_over();
+        sync::grid_dependency_wait();
         let count = k_blocks.end - k_blocks.start;
         if warp == math_warps {
             shared.load_operands::<FUSED>(params, corner, k_blocks, depth(SCALED));
@@ -147,13 +147,13 @@ pub unsafe fn run<
         } else if FUSED && warp > math_warps {
             shared.quantize(params, k_blocks, warp - math_warps - 2);
         }
-        let share = Share::new::<TOKENS, FEATURES>(problem, corner, rank, split);
+        let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
         if warp < math_warps {
             let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
             let sums = shared.multiply::<REGISTERS, TEAMS, SCALED>(corner, count, team, seat);
             shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
         }
-        shared.store_outputs(&share, split);
+        shared.store_outputs(&outputs, split);
     }
 }
 
@@ -178,11 +178,11 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     {
         let (mut sums, mut k_block, mut turn) = ([0.0; REGISTERS], team, Turn::after(team));
         while warp::uniform(k_block) < k_blocks {
-            self.loaded().wait(turn);
+            self.full().wait(turn);
             let (operands, scales) =
                 (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
             let (mut partial, release) =
-                (wgmma::unset(), || self.drained().of(turn).arrive_as_warp());
+                (wgmma::unset(), || self.empty().of(turn).arrive_as_warp());
             let into = if SCALED { &mut partial } else { &mut sums };
             let product = match Self::SWAPS {
                 true => {
@@ -197,7 +197,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 release();
             } else if Self::SWAPS {
                 let ([weight_scale, ..], mut by_token) =
-                    (scales.by_strip::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
+                    (scales.by_panel::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
                 for pair in 0..REGISTERS / 4 {
                     by_token[pair] = scales.tokens().at(seat.column(2 * pair)).offset(0).load();
                 }
@@ -207,11 +207,11 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                     sums[i] = math::fma(by_token[i / 4][i % 2] * weight_scale, partial[i], sums[i]);
                 }
             } else {
-                let (by_row, by_strip) =
-                    (scales.by_row(0, seat), scales.by_strip::<FEATURES>(corner));
+                let (by_row, by_panel) =
+                    (scales.by_row(0, seat), scales.by_panel::<FEATURES>(corner));
                 product.wait::<0>();
                 release();
-                add_scaled(&mut sums, &partial, by_row, by_strip);
+                add_scaled(&mut sums, &partial, by_row, by_panel);
             }
             for _ in 0..TEAMS {
                 k_block += 1;

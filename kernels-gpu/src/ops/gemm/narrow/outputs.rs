@@ -61,14 +61,14 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     /// Stores the thread's share of the cluster's total. The whole cluster calls this, once its sums
     /// are left.
     #[inline(always)]
-    pub(super) fn store_outputs(self, share: &Share, split: u32) {
-        let own = |token| self.sum(token, share.feature).offset::<[f32; 4]>(0);
+    pub(super) fn store_outputs(self, outputs: &Outputs, split: u32) {
+        let own = |token| self.sum(token, outputs.feature).offset::<[f32; 4]>(0);
         if split == 1 {
             sync::block();
-            share.store(|token| own(token).load());
+            outputs.store(|token| own(token).load());
         } else {
             sync::cluster_ordered();
-            share.store(|token| sum_over_cluster(own(token), split));
+            outputs.store(|token| sum_over_cluster(own(token), split));
             // A block must outlive its peers' reads of its sums.
             sync::cluster();
         }
@@ -76,7 +76,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
 }
 
 /// The outputs that a thread stores: four features, for some of the tile's tokens.
-pub struct Share {
+pub struct Outputs {
     feature: u32,
     tokens: Range<u32>,
     token_step: u32,
@@ -85,7 +85,7 @@ pub struct Share {
     out: Array<1>,
 }
 
-impl Share {
+impl Outputs {
     /// # Safety
     /// As for [`super::run`].
     #[inline(always)]

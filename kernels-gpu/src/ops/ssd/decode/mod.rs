@@ -1,15 +1,15 @@
 //! The recurrence for a few tokens of each row, in three forms:
 //!
 //! - **plain** reads the state, advances it and stores it;
-//! - **replay** keeps a checkpoint and a ring of the tokens since. A step reads both and appends to
+//! - **replay** keeps a base state and a ring of the tokens since. A step reads both and appends to
 //!   the ring. Only if the new tokens might overfill the window does it *flush*: fold the ring's
-//!   live entries, which exclude the new tokens, into the checkpoint;
+//!   live entries, which exclude the new tokens, into the base state;
 //! - **verify** changes no state, and leaves records in the same form as a ring for [`commit`](crate::ops::commit).
 //!
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
-mod checkpoint;
+mod base;
 pub mod general;
 mod outputs;
 pub mod plain;

@@ -16,7 +16,7 @@ pub type Outputs = [[f32; 4]; SLABS];
 /// Where a block's inputs, and then its outputs, wait while their registers are needed.
 pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
 
-/// The lane's inputs, in shared memory while the checkpoint has the registers.
+/// The lane's inputs, in shared memory while the base state has the registers.
 pub struct ParkedInputs([Smem<[u32; 4]>; 2]);
 
 impl ParkedInputs {

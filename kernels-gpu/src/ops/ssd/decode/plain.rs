@@ -1,7 +1,7 @@
 //! The plain step for a dstate of 64, 128 or 256, which only streams the state.
 //!
-//! A warp takes one or more *parts* in turn, each 1,024 consecutive elements as eight *runs* of 128.
-//! A lane has four of each run, so that every access is whole lines. A run is two rows, one, or half
+//! A warp takes one or more *parts* in turn, each 1,024 consecutive elements as eight *sweeps* of 128.
+//! A lane has a run of four in each sweep, so that every access is whole lines. A sweep is two rows, one, or half
 //! of one.
 
 use super::{Rates, Step, Work};
@@ -17,10 +17,10 @@ use crate::tile::global::Fetched;
 use crate::tile::{scalar, unrolled};
 
 /// Elements of the state in a part. They must be whole rows of one head.
-pub const ELEMENTS: u32 = RUNS as u32 * RUN;
+pub const ELEMENTS: u32 = SWEEPS as u32 * SWEEP;
 
-const RUNS: usize = 8;
-const RUN: u32 = 4 * WARP;
+const SWEEPS: usize = 8;
+const SWEEP: u32 = 4 * WARP;
 
 /// The kernel. The grid has a warp for each `warp_rows` of the state of each of the packing's `rows()`.
 ///
@@ -33,7 +33,7 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
     let warps = sizes.headdim / step.warp_rows;
     let (row, head) = (item / warps / sizes.heads, item / warps % sizes.heads);
     let first_row = item % warps * step.warp_rows;
-    let share = Share { head, group: head / sizes.heads_per_group, first_row };
+    let rows = WarpRows { head, group: head / sizes.heads_per_group, first_row };
     // SAFETY: the caller's promise; `work` checks the rest.
     unsafe {
         if let Some(slot) = step.likely_source(row) {
@@ -48,7 +48,7 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
                 first_row..first_row + step.warp_rows,
             );
         }
-        sync::take_over();
+        sync::grid_dependency_wait();
         let Some(work) = step.work::<true>(row, head, first_row..first_row + step.warp_rows) else {
             return;
         };
@@ -57,47 +57,52 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
         }
         let typed = |dtype| Array { dtype, ..states };
         match states.dtype {
-            DType::F32 => advance::<DSTATE>(step, work, share, typed(DType::F32)),
-            DType::BF16 => advance::<DSTATE>(step, work, share, typed(DType::BF16)),
-            _ => advance::<DSTATE>(step, work, share, typed(DType::F16)),
+            DType::F32 => advance::<DSTATE>(step, work, rows, typed(DType::F32)),
+            DType::BF16 => advance::<DSTATE>(step, work, rows, typed(DType::BF16)),
+            _ => advance::<DSTATE>(step, work, rows, typed(DType::F16)),
         }
     }
 }
 
 /// Where a warp's rows of the state start.
 #[derive(Clone, Copy)]
-struct Share {
+struct WarpRows {
     head: u32,
     group: u32,
     first_row: u32,
 }
 
-/// Lanes that have one row of a run.
+/// Lanes that have one row of a sweep.
 const fn row_lanes(dstate: u32) -> u32 {
-    if dstate < RUN { dstate / 4 } else { WARP }
+    if dstate < SWEEP { dstate / 4 } else { WARP }
 }
 
 /// # Safety
 /// As for [`run`], with `work` the step's and the rows in range.
 #[inline(always)]
-unsafe fn advance<const DSTATE: u32>(step: &Step, work: Work, mut share: Share, states: Array<2>) {
+unsafe fn advance<const DSTATE: u32>(
+    step: &Step,
+    work: Work,
+    mut rows: WarpRows,
+    states: Array<2>,
+) {
     let element_bytes = states.dtype.size_bytes() as u32;
     let states = Array { stride_bytes: [states.stride_bytes[0], element_bytes.into()], ..states };
-    let end = share.first_row + step.warp_rows;
+    let end = rows.first_row + step.warp_rows;
     // SAFETY: the caller's promise.
     unsafe {
         // A 16-bit part is too small to keep memory busy by itself.
         if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE {
             let Problem { pool, sizes, .. } = &step.problem;
-            prefetch_rows(pool, sizes, work.source, share.head, share.first_row..end);
+            prefetch_rows(pool, sizes, work.source, rows.head, rows.first_row..end);
         }
-        let rates = step.fetch_rates(work, share.head);
+        let rates = step.fetch_rates(work, rows.head);
         loop {
-            // The shuffle stops addresses being kept from part to part: there are no registers for it.
-            let afresh = Share { head: warp::uniform(share.head), ..share };
+            // This stops addresses being kept from part to part: there are no registers for it.
+            let afresh = WarpRows { head: warp::opaque(rows.head), ..rows };
             advance_part::<DSTATE>(step, work, afresh, states, rates);
-            share.first_row += ELEMENTS / DSTATE;
-            if share.first_row == end {
+            rows.first_row += ELEMENTS / DSTATE;
+            if rows.first_row == end {
                 return;
             }
         }
@@ -110,23 +115,23 @@ unsafe fn advance<const DSTATE: u32>(step: &Step, work: Work, mut share: Share, 
 unsafe fn advance_part<const DSTATE: u32>(
     step: &Step,
     work: Work,
-    Share { head, group, first_row }: Share,
+    WarpRows { head, group, first_row }: WarpRows,
     states: Array<2>,
     rates: Rates,
 ) {
     let (problem, lane, lanes) = (&step.problem, thread::lane(), row_lanes(DSTATE));
     let first_element = (head * problem.sizes.headdim + first_row) * DSTATE + 4 * lane;
-    // Each run is taken as a tensor of its own, so that its address is a constant away.
-    let run_of = |run: usize| Array { address: states.at([0, run as u32 * RUN]), ..states };
-    // An eighth of a row's lanes have the x and get the output of each run.
-    let (keepers, first_lane) = (lanes / RUNS as u32, lane / lanes * lanes);
-    let own_row = first_row + (lane % lanes / keepers * RUN + 4 * first_lane) / DSTATE;
+    // Each sweep is taken as a tensor of its own, so that its address is a constant away.
+    let sweep_of = |sweep: usize| Array { address: states.at([0, sweep as u32 * SWEEP]), ..states };
+    // An eighth of a row's lanes have the x and get the output of each sweep.
+    let (keepers, first_lane) = (lanes / SWEEPS as u32, lane / lanes * lanes);
+    let own_row = first_row + (lane % lanes / keepers * SWEEP + 4 * first_lane) / DSTATE;
 
     // SAFETY: the caller's promise.
     unsafe {
-        let mut stored = [[0; 4]; RUNS];
-        for run in 0..RUNS {
-            stored[run] = load_run(&run_of(run), [work.source, first_element]);
+        let mut stored = [[0; 4]; SWEEPS];
+        for sweep in 0..SWEEPS {
+            stored[sweep] = load_run(&sweep_of(sweep), [work.source, first_element]);
         }
         let d = problem.d.fetch_if(true, [head, own_row]);
         let mut token = Token::fetch::<DSTATE>(step, work.start, [head, own_row], group);
@@ -140,23 +145,24 @@ unsafe fn advance_part<const DSTATE: u32>(
             };
             let (b, c, x, z) = (widen(token.b), widen(token.c), token.x.get(), token.z.get());
             let size = warp::shuffle_f32(own_step, t);
-            let (decay, mut shares) = (scalar::exp(a * size), [0.0; RUNS]);
-            unrolled::<RUNS>(|run| {
-                let input = warp::shuffle_f32(size * x, first_lane + keepers * run as u32);
-                let half = usize::from(DSTATE > RUN && run % 2 == 1);
+            let (decay, mut shares) = (scalar::exp(a * size), [0.0; SWEEPS]);
+            unrolled::<SWEEPS>(|sweep| {
+                let input = warp::shuffle_f32(size * x, first_lane + keepers * sweep as u32);
+                let half = usize::from(DSTATE > SWEEP && sweep % 2 == 1);
                 for i in 0..4 {
-                    state[run][i] = math::fma(state[run][i], decay, input * b[half][i]);
-                    shares[run] = math::fma(state[run][i], c[half][i], shares[run]);
+                    state[sweep][i] = math::fma(state[sweep][i], decay, input * b[half][i]);
+                    shares[sweep] = math::fma(state[sweep][i], c[half][i], shares[sweep]);
                 }
             });
             if let Some(slot) = step.slot_after(work, t) {
                 let dither =
                     if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
                 let mut peak = Peak::NONE;
-                unrolled::<RUNS>(|run| {
-                    let values = dithered(dither, first_element + run as u32 * RUN, state[run]);
+                unrolled::<SWEEPS>(|sweep| {
+                    let values =
+                        dithered(dither, first_element + sweep as u32 * SWEEP, state[sweep]);
                     peak.note(states.dtype, values);
-                    store_run(&run_of(run), [slot, first_element], values);
+                    store_run(&sweep_of(sweep), [slot, first_element], values);
                 });
                 peak.report(problem.packing.status, work.row);
             }
@@ -197,7 +203,7 @@ impl Token {
         unsafe {
             let halves = |array: &Array<3>| {
                 let first = array.at([token, group, 0]) + u64::from(2 * column);
-                [memory::load(first), memory::load_if(DSTATE > RUN, first + u64::from(2 * RUN))]
+                [memory::load(first), memory::load_if(DSTATE > SWEEP, first + u64::from(2 * SWEEP))]
             };
             Self {
                 b: halves(&problem.b),
@@ -223,7 +229,7 @@ fn dithered(dither: Dither, first_element: u32, values: [f32; 4]) -> [f32; 4] {
 /// The sum for the row that the lane keeps. Lanes trade halves of what they hold, so it takes about 9
 /// shuffles and not 40.
 #[inline(always)]
-fn sum_by_row<const DSTATE: u32>(mut shares: [f32; RUNS]) -> f32 {
+fn sum_by_row<const DSTATE: u32>(mut shares: [f32; SWEEPS]) -> f32 {
     let lane = thread::lane();
     unrolled::<3>(|level| {
         let (half, distance) = (4 >> level, row_lanes(DSTATE) >> (level + 1));

@@ -2,7 +2,7 @@
 //! `e[t]` the decay over the new tokens up to `t`, and the history's `weight` and `decay`:
 //!
 //! ```text
-//! y[t] = e[t] decay scale (S₀ C[t])                      the checkpoint, as it is stored
+//! y[t] = e[t] decay scale (S₀ C[t])                      the base state, as it is stored
 //!      + Σ_j e[t] weight[j] (B[j] · C[t]) x[j]           the history
 //!      + Σ_{s <= t} δ[s] exp(A Σ_{s < i <= t} δ[i]) (B[s] · C[t]) x[s]
 //! ```
@@ -14,7 +14,7 @@
 
 use core::ops::Range;
 
-use super::checkpoint::{Checkpoint, Vector, slab_times};
+use super::base::{BaseState, Vector, slab_times};
 use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
 use super::{Form, PASS_TOKENS, Step, Work};
 use crate::abi::{Array, Cursor, DType};
@@ -23,7 +23,7 @@ use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::recurrence::codes;
 use crate::recurrence::fold::tuned::fold;
 use crate::recurrence::lanes::{
-    SLABS, Share, Strip, half_start, quad, run_start, seat, transpose_halves,
+    LaneRows, SLABS, Strip, half_start, quad, run_start, seat, transpose_halves,
 };
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::warp_index;
@@ -52,7 +52,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             step.prefetch_inputs(row, head, strip.start);
             prefetch_slot::<RUNS>(step, slot, strip, dtype);
         }
-        sync::take_over();
+        sync::grid_dependency_wait();
         let Some(work) = step.work::<false>(row, head, strip.start..strip.end(sizes)) else {
             return;
         };
@@ -67,8 +67,8 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         let c = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group));
         let b = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group));
         let x = load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row));
-        let share = Share::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
-        let checkpoint = Checkpoint::fetch(share, dtype, slabs.clone());
+        let lane_rows = LaneRows::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
+        let base = BaseState::fetch(lane_rows, dtype, slabs.clone());
 
         if step.refuses(work, page, head, strip.start..strip.end(sizes)) {
             return;
@@ -105,8 +105,8 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         );
 
         let flushes = step.flushes(work, cursor);
-        // A flush adds the checkpoint's part later.
-        let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { checkpoint.times(c) };
+        // A flush adds the base state's part later.
+        let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { base.times(c) };
         let skip = problem.d.fetch_if(true, [head, 0]);
         let history = || History::of_steps(ring, cursor.live, a, history_steps);
         add_history(
@@ -134,7 +134,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     }
 }
 
-/// Folds the history into the checkpoint, and stores the outputs once `y` has the checkpoint's part.
+/// Folds the history into the base state, and stores the outputs once `y` has the base state's part.
 /// That is taken from each slab on its way into the fold, because a second pass would miss L2.
 /// `decay` is `e`.
 ///
@@ -149,16 +149,16 @@ unsafe fn flush<const RUNS: usize>(
     (y, decay): (Outputs, f32),
 ) {
     let (Problem { pool, sizes, c, .. }, y) = (&step.problem, Parked::new(y));
-    // Made afresh, through shuffles that hide the repeat: there are no registers to keep them in.
-    let part = || Part::of(step, warp::uniform(item));
-    let (Part { strip, slabs, .. }, slot) = (part(), warp::uniform(work.source));
+    // Made afresh: there are no registers to keep them in.
+    let part = || Part::of(step, warp::opaque(item));
+    let (Part { strip, slabs, .. }, slot) = (part(), warp::opaque(work.source));
     let (history, group) = (history(strip, slot), strip.head / sizes.heads_per_group);
     // SAFETY: the caller's promise.
     unsafe {
         let add = |index, slab: &_| {
-            let row = c.at([work.start + quad(), warp::uniform(group), 0]);
+            let row = c.at([work.start + quad(), warp::opaque(group), 0]);
             let product = slab_times(dtype, slab, load_vector(dtype, quad() < work.len, row));
-            y.add(index, product, checkpoint_decays(&history, decay));
+            y.add(index, product, base_decays(&history, decay));
         };
         let peak = fold::<RUNS>(
             (pool, sizes),
@@ -175,9 +175,9 @@ unsafe fn flush<const RUNS: usize>(
     }
 }
 
-/// How far the checkpoint has decayed by token `2 * seat` and the next. `decay` is `e`.
+/// How far the base state has decayed by token `2 * seat` and the next. `decay` is `e`.
 #[inline(always)]
-fn checkpoint_decays(history: &History, decay: f32) -> [f32; 2] {
+fn base_decays(history: &History, decay: f32) -> [f32; 2] {
     [0, 1].map(|i| history.decay * warp::shuffle_f32(decay, 4 * (2 * seat() + i)))
 }
 
@@ -192,7 +192,7 @@ unsafe fn prefetch_slot<const RUNS: usize>(step: &Step, slot: u32, strip: Strip,
     unsafe {
         prefetch_rows(pool, sizes, slot, strip.head, strip.start..strip.end(sizes));
         if codes::is_scaled(dtype) {
-            memory::prefetch(Share::<RUNS>::new(pool, sizes, slot, strip, dtype).scales);
+            memory::prefetch(LaneRows::<RUNS>::new(pool, sizes, slot, strip, dtype).scales);
         }
         if step.form == Form::Replay {
             let Cursor { start, live, .. } = pool.pages.likely_cursor(slot);
@@ -299,7 +299,7 @@ fn scores<const RUNS: usize>(c: &Vector<RUNS>, b: &Vector<RUNS>) -> [f32; 2] {
     unrolled::<RUNS>(|run| {
         let [c0, c1, c2, c3] = c[run];
         for half in 0..2 {
-            sums[half] = warp::multiply(
+            sums[half] = warp::mma_m16n8k16(
                 sums[half],
                 [c0, c2, c1, c3],
                 [b[run][2 * half], b[run][2 * half + 1]],
@@ -323,7 +323,7 @@ fn add_entries(y: &mut Outputs, x: [Inputs; 2], weights: [u32; 2]) {
             transpose_halves(x[0][0][slab], x[0][1][slab]),
             transpose_halves(x[1][0][slab], x[1][1][slab]),
         );
-        y[slab] = warp::multiply(y[slab], [a, b, c, d], weights);
+        y[slab] = warp::mma_m16n8k16(y[slab], [a, b, c, d], weights);
     }
 }
 
@@ -338,7 +338,7 @@ fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
     }
     // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
     let mut token = 0;
-    while token < warp::uniform(PASS_TOKENS) {
+    while token < warp::opaque(PASS_TOKENS) {
         let own = |next: usize| 2 * seat() + next as u32;
         let (so_far, mut sums) = ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), *y);
         add_entries(&mut sums, [so_far; 2], weights);
@@ -350,7 +350,7 @@ fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
     }
 }
 
-/// Decays `y`, which is the checkpoint's part, and adds the history's. `decay` is `e`.
+/// Decays `y`, which is the base state's part, and adds the history's. `decay` is `e`.
 ///
 /// # Safety
 /// The ring must be live, with `count` live entries.
@@ -371,7 +371,7 @@ unsafe fn add_history<const RUNS: usize>(
     };
     // The weights are worked out while the first entries are on their way.
     let (oldest, history) = (load(0), history());
-    let through = checkpoint_decays(&history, decay);
+    let through = base_decays(&history, decay);
     for i in 0..4 * SLABS {
         y[i / 4][i % 4] *= through[i % 2];
     }

@@ -21,8 +21,8 @@ struct Inputs {
     weights: [[u32; 4]; STEPS],
 }
 
-impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<SLABS, STAGES, WRITERS>>
+impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<PANELS, STAGES, WRITERS>>
 {
     /// # Safety
     /// As for [`super::run`].
@@ -40,7 +40,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
             count = warp::uniform(count);
             let (turn, writer) = (Turn::after(count), Turn::after(count));
-            self.loaded().wait(turn);
+            self.full().wait(turn);
             let notes = self.notes().at(turn.stage());
             let (mut order, place) = (notes.carrier_order().load(), notes.writer_order().load());
             let batch_row = notes.batch_row().load();
@@ -65,7 +65,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                 task::LOAD | task::PASS => {
                     self.consumed().wait_previous_lap(writer);
                     self.published().of(writer).arrive_as_warp();
-                    self.drained().of(turn).arrive_at(recipient);
+                    self.empty().of(turn).arrive_at(recipient);
                     count = count.wrapping_add(1);
                 }
                 _ => order = self.stretch(&mut state, &mut count, recipient, seat),
@@ -90,7 +90,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         }
     }
 
-    /// Moves S over the stretch that starts at a loaded stage. Gives its last order.
+    /// Moves S over the stretch that starts at a full stage. Gives its last order.
     #[inline(always)]
     fn stretch<const STATE: usize>(
         self,
@@ -111,9 +111,9 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             if has_outputs {
                 self.copy_state(state, writer, seat);
             }
-            unrolled::<16>(|run| {
+            unrolled::<16>(|sixteenth| {
                 for i in 0..STATE / 16 {
-                    state[run * (STATE / 16) + i] *= order.decay;
+                    state[sixteenth * (STATE / 16) + i] *= order.decay;
                 }
             });
             // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
@@ -140,10 +140,10 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             *count = count.wrapping_add(1);
             let finish = || {
                 update.wait::<0>();
-                self.drained().of(turn).arrive_at(recipient);
+                self.empty().of(turn).arrive_at(recipient);
             };
             let read_next = || {
-                self.loaded().wait(next);
+                self.full().wait(next);
                 self.read_inputs(next, seat)
             };
             if STAGES > 2 {
@@ -183,7 +183,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     ) {
         let copy = self.desks().at(writer.stage()).state();
         unrolled::<16>(|step| {
-            if step < SLABS * STEPS {
+            if step < PANELS * STEPS {
                 let fragment = fragment::to_bf16(state, step);
                 copy.at((step / STEPS) as u32).store_fragment(
                     seat,

@@ -3,7 +3,7 @@
 //! M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So the tensor cores'
 //! result is checked, and in the rare chunk whose X is not finite each warp works its share out again.
 
-use super::writer::Share;
+use super::writer::Sums;
 use super::{CHUNK, ChunkTile, STEPS};
 use crate::isa::wgmma::Bf16Accumulator;
 use crate::isa::{math, warp};
@@ -13,12 +13,12 @@ use crate::tile::{Smem, product, scalar, unrolled};
 /// `earlier` times each row's decay, plus the product. `m` has the rounded steps and then their residues.
 #[inline(always)]
 pub fn add_product(
-    (earlier, decays): (&Share, [f32; 2]),
+    (earlier, decays): (&Sums, [f32; 2]),
     m: [Fragment; 2 * STEPS],
     x: Smem<[ChunkTile; 1]>,
     seat: Seat,
-) -> Share {
-    let decayed = |earlier: &Share, i: usize| earlier[i] * decays[i / 2 % 2];
+) -> Sums {
+    let decayed = |earlier: &Sums, i: usize| earlier[i] * decays[i / 2 % 2];
     let mut y = *earlier;
     for i in 0..y.len() {
         y[i] = decayed(earlier, i);
@@ -36,7 +36,7 @@ pub fn add_product(
         // The registers rotate, so that this stays a short loop in the midst of the hot code.
         let mut group = 0;
         y = *earlier;
-        while group < warp::uniform(8) {
+        while group < warp::opaque(8) {
             let sums = [0, 1, 2, 3].map(|i| decayed(&y, i));
             let sums = careful_product(sums, &m, x.at(0).load_columns(seat, group), seat);
             for i in 0..y.len() {
@@ -68,7 +68,7 @@ fn careful_product(
         first_bad = first_bad.min(warp::shuffle(first_bad, seat.lane ^ (1 << level)));
     }
     unrolled::<{ 2 * STEPS }>(|i| {
-        sums = warp::multiply(sums, m[i], [x[2 * (i % STEPS)], x[2 * (i % STEPS) + 1]]);
+        sums = warp::mma_m16n8k16(sums, m[i], [x[2 * (i % STEPS)], x[2 * (i % STEPS) + 1]]);
     });
     let first_bad = [0, 1].map(|next| warp::shuffle(first_bad, 4 * (seat.column(0) + next)));
     [0, 1, 2, 3].map(|i| if seat.row(i / 2) < first_bad[i % 2] { sums[i] } else { f32::NAN })

@@ -22,24 +22,25 @@ pub unsafe fn prefetch_dt(problem: &Problem, head: u32, tokens: Range<u32>) {
 /// # Safety
 /// As for [`prefetch_dt`], with the item and its group in range.
 #[inline(always)]
-pub unsafe fn prefetch_tiles<const SLABS: usize>(
+pub unsafe fn prefetch_tiles<const PANELS: usize>(
     params: &Params,
     item: Item,
     group: u32,
     tokens: Range<u32>,
     has_c: bool,
 ) {
-    let at = |head, slab| ragged::coordinates(tokens.start, tokens.end - tokens.start, head, slab);
+    let at =
+        |head, panel| ragged::coordinates(tokens.start, tokens.end - tokens.start, head, panel);
     // SAFETY: the caller's promise.
     unsafe {
         if warp::elect() {
             tma::prefetch(&params.x, at(item.head, item.strip));
             // A group's heads run together, so they take turns.
             if (item.head + tokens.start / CHUNK).is_multiple_of(8) {
-                for slab in 0..SLABS as u32 {
-                    tma::prefetch(&params.b, at(group, slab));
+                for panel in 0..PANELS as u32 {
+                    tma::prefetch(&params.b, at(group, panel));
                     if has_c {
-                        tma::prefetch(&params.c, at(group, slab));
+                        tma::prefetch(&params.c, at(group, panel));
                     }
                 }
             }

@@ -46,8 +46,8 @@ impl<const STAGES: usize> Walk<STAGES> {
     }
 }
 
-impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<SLABS, STAGES, WRITERS>>
+impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<PANELS, STAGES, WRITERS>>
 {
     /// # Safety
     /// As for [`super::run`].
@@ -79,9 +79,9 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         }
         for _ in 0..WRITERS {
             if let Some(turn) = walk.step() {
-                self.drained().wait_previous_lap(turn);
+                self.empty().wait_previous_lap(turn);
                 if warp::elect() {
-                    self.loaded().of(turn).arrive_expecting(0);
+                    self.full().of(turn).arrive_expecting(0);
                 }
                 let order = CarrierOrder { task: task::STOP, ..Zeroable::zeroed() };
                 self.give_orders(
@@ -147,7 +147,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
                     hints::prefetch_dt(problem, subject.item.head, tokens.clone());
                     // A longer ring covers the latency of DRAM by itself.
                     if STAGES == 2 {
-                        hints::prefetch_tiles::<SLABS>(
+                        hints::prefetch_tiles::<PANELS>(
                             params,
                             subject.item,
                             subject.group,
@@ -173,17 +173,17 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         Item { row, head, strip }: Item,
         slot: u32,
     ) {
-        let (Problem { pool, sizes, .. }, loaded) = (&params.problem, self.loaded().of(turn));
+        let (Problem { pool, sizes, .. }, full) = (&params.problem, self.full().of(turn));
         let lines = (sizes.dstate * pool.states.stride_bytes[1] as u32).div_ceil(ROW_BYTES);
         let staged: Smem<Staged> = self.tiles().at(turn.stage()).offset(0);
         // SAFETY: the caller's promise; TMA clips the strip to the headdim.
         unsafe {
-            self.drained().wait_previous_lap(turn);
+            self.empty().wait_previous_lap(turn);
             if warp::elect() {
-                loaded.arrive_expecting((lines * ROW_BYTES * STRIP) as usize);
+                full.arrive_expecting((lines * ROW_BYTES * STRIP) as usize);
                 for line in 0..lines {
                     let at = [line * ROW_BYTES, strip * STRIP, head, slot];
-                    tma::load(staged.at(line).address(), &params.states, at, loaded.address());
+                    tma::load(staged.at(line).address(), &params.states, at, full.address());
                 }
             }
         }
@@ -211,7 +211,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let dt = [0, 1]
             .map(|i| unsafe { problem.dt.fetch_if(live(chunk.len)[i], [first + i as u32, head]) });
         let load_tiles = || {
-            self.drained().wait_previous_lap(turn);
+            self.empty().wait_previous_lap(turn);
             if warp::elect() {
                 // SAFETY: the caller's promise.
                 unsafe { self.load_tiles(params, turn, subject, chunk, has_outputs) };
@@ -246,30 +246,31 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         chunk: Chunk,
         has_c: bool,
     ) {
-        let (tiles, loaded) = (self.tiles().at(turn.stage()), self.loaded().of(turn));
+        let (tiles, full) = (self.tiles().at(turn.stage()), self.full().of(turn));
         if chunk.len == 0 {
-            return loaded.arrive_expecting(0);
+            return full.arrive_expecting(0);
         }
-        let at = |head, slab| ragged::coordinates(chunk.start, chunk.len, head, slab);
-        loaded
-            .arrive_expecting((1 + SLABS + if has_c { SLABS } else { 0 }) * size_of::<ChunkTile>());
+        let at = |head, panel| ragged::coordinates(chunk.start, chunk.len, head, panel);
+        full.arrive_expecting(
+            (1 + PANELS + if has_c { PANELS } else { 0 }) * size_of::<ChunkTile>(),
+        );
         // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
         unsafe {
-            tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), loaded.address());
+            tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), full.address());
             // Of two sharers, the first loads B and the second C.
             let (is_shared, rank) = (params.partition.sharers > 1, thread::cluster_rank());
-            let load = |to: Smem<[ChunkTile; SLABS]>, map, wanted: bool, loader: u32| {
+            let load = |to: Smem<[ChunkTile; PANELS]>, map, wanted: bool, loader: u32| {
                 if wanted && !is_shared {
-                    for slab in 0..SLABS as u32 {
-                        tma::load(to.at(slab).address(), map, at(group, slab), loaded.address());
+                    for panel in 0..PANELS as u32 {
+                        tma::load(to.at(panel).address(), map, at(group, panel), full.address());
                     }
                 } else if wanted && rank == loader {
-                    for slab in 0..SLABS as u32 {
+                    for panel in 0..PANELS as u32 {
                         tma::load_multicast(
-                            to.at(slab).address(),
+                            to.at(panel).address(),
                             map,
-                            at(group, slab),
-                            loaded.address(),
+                            at(group, panel),
+                            full.address(),
                             0b11,
                         );
                     }
@@ -292,7 +293,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             notes.writer_order().store(writer);
             notes.batch_row().store(row);
         }
-        self.loaded().of(turn).arrive_as_warp();
+        self.full().of(turn).arrive_as_warp();
     }
 }
 

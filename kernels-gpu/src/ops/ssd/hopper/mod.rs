@@ -18,6 +18,21 @@
 //! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (152) |
 //! | `loader` | one warp a stage: TMA loads of the tiles and of the initial state, and the `notes` of δ and the decays | 112 (152) |
 //!
+//! One chunk passes through four barriers. Time runs down, and `>` is an arrival:
+//!
+//! ```text
+//! loader                 carrier                  writer
+//! wait empty (last lap)
+//! TMA, notes  > full
+//!                        wait full                wait full
+//!                        wait consumed (last lap) C Bᵀ
+//!                        copy S      > published
+//!                        Xᵀ B into S > empty      wait published
+//!                                                 C Sᵀ        > consumed
+//!                                                 M X         > empty
+//!                                                 store Y
+//! ```
+//!
 //! Shared memory's bandwidth is the limit: a chunk moves about 200 KiB through it.
 //!
 //! A cluster's blocks either share B and C between two items, or split one: see `items`. Shared memory
@@ -55,7 +70,7 @@ pub const STRIP: u32 = ragged::COLUMNS;
 pub const WARP_ROWS: u32 = 16;
 
 const WARPS: u32 = WARPGROUP / WARP;
-/// Products that it takes to sum over a chunk's tokens, or over one slab of the state's columns.
+/// Products that it takes to sum over a chunk's tokens, or over one panel of the state's columns.
 const STEPS: usize = 4;
 
 type ChunkTile = Tile<{ CHUNK as usize }>;
@@ -88,33 +103,33 @@ pub struct Params {
 }
 
 shared_layout! {
-    /// A chunk's inputs, or else an item's initial state. A *slab* is 64 of the state's columns.
-    struct Tiles<const SLABS: usize> {
+    /// A chunk's inputs, or else an item's initial state. A *panel* is 64 of the state's columns.
+    struct Tiles<const PANELS: usize> {
         x: [ChunkTile; 1],
-        b: [ChunkTile; SLABS],
-        c: [ChunkTile; SLABS],
+        b: [ChunkTile; PANELS],
+        c: [ChunkTile; PANELS],
     }
 }
 
 shared_layout! {
     /// A writer's own tiles.
-    struct Desk<const SLABS: usize> {
+    struct Desk<const PANELS: usize> {
         /// S as its chunk finds it.
-        state: [Tile<{ STRIP as usize }>; SLABS],
+        state: [Tile<{ STRIP as usize }>; PANELS],
         /// Y on its way out.
         out: ChunkTile,
     }
 }
 
 shared_layout! {
-    struct Layout<const SLABS: usize, const STAGES: usize, const WRITERS: usize> {
-        tiles: [Tiles<SLABS>; STAGES],
-        desks: [Desk<SLABS>; WRITERS],
+    struct Layout<const PANELS: usize, const STAGES: usize, const WRITERS: usize> {
+        tiles: [Tiles<PANELS>; STAGES],
+        desks: [Desk<PANELS>; WRITERS],
         notes: [Notes; STAGES],
         /// The stage's notes and tiles are there.
-        loaded: [Barrier; STAGES],
+        full: [Barrier; STAGES],
         /// Its carrier and writer are done with it, in every block that shares B and C.
-        drained: [Barrier; STAGES],
+        empty: [Barrier; STAGES],
         /// The writer's S is there.
         published: [Barrier; WRITERS],
         /// The writer is done with it.
@@ -126,18 +141,18 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const SLABS: usize, const STAGES: usize, const WRITERS: usize>(
-    Layout<SLABS, STAGES, WRITERS>,
+pub struct Shared<const PANELS: usize, const STAGES: usize, const WRITERS: usize>(
+    Layout<PANELS, STAGES, WRITERS>,
 );
 
-/// The kernel, for a dstate of `64 * SLABS`. `STATE` is half of that.
+/// The kernel, for a dstate of `64 * PANELS`. `STATE` is half of that.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with this kernel's sizes, bf16 activations, and `z`,
 /// `out` and the pool aligned to 16 bytes.
 #[inline(always)]
 pub unsafe fn run<
-    const SLABS: usize,
+    const PANELS: usize,
     const STATE: usize,
     const STAGES: usize,
     const WRITERS: usize,
@@ -146,13 +161,13 @@ pub unsafe fn run<
 ) where
     [f32; STATE]: Bf16Accumulator,
 {
-    const { assert!(STATE == 32 * SLABS && STAGES <= WARPS as usize && STAGES.is_multiple_of(WRITERS)) };
-    let shared = Smem::<Layout<SLABS, STAGES, WRITERS>>::whole();
+    const { assert!(STATE == 32 * PANELS && STAGES <= WARPS as usize && STAGES.is_multiple_of(WRITERS)) };
+    let shared = Smem::<Layout<PANELS, STAGES, WRITERS>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     if thread::index() == 0 {
         // A loader warp arrives twice: with the bytes to expect, and with its notes.
-        shared.loaded().init(2);
-        shared.drained().init(2 * WARPS * params.partition.sharers);
+        shared.full().init(2);
+        shared.empty().init(2 * WARPS * params.partition.sharers);
         shared.published().init(WARPS);
         shared.consumed().init(WARPS);
         shared.started().init(WARPS * (thread::cluster_blocks() - 1).max(1));
@@ -175,7 +190,7 @@ pub unsafe fn run<
         // SAFETY: the caller's promise.
         unsafe { hints::prefetch_first_item(params) };
     }
-    sync::take_over();
+    sync::grid_dependency_wait();
 
     let (seat, warpgroup) = (Seat::in_warp(warp), warp / WARPS);
     // SAFETY: the caller's promise.

@@ -63,7 +63,7 @@ impl WriterOrder {
     pub const STOP: u32 = u32::MAX;
 }
 
-/// Two neighbouring tokens, as a writer sees them from inside their own run of [`WARP_ROWS`].
+/// Two neighbouring tokens, as a writer sees them from inside their own span of [`WARP_ROWS`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct NearPair {
@@ -80,13 +80,13 @@ shared_layout! {
     #[repr(align(16))]
     pub(super) struct Notes {
         near: [NearPair; PAIRS],
-        /// The same from later runs: δ times the decay up to the end of their own.
+        /// The same from later spans: δ times the decay up to the end of their own.
         far: BySeat<[f32; 2]>,
         /// `exp(Λ - a) δ` as a pair of bf16, and then what rounding took from it, likewise.
         weights: BySeat<[u32; 2]>,
-        /// `a` at the end of each run but the last, and then the head's D, or 0 if each of its
+        /// `a` at the end of each span but the last, and then the head's D, or 0 if each of its
         /// columns has its own.
-        run_ends_and_skip: [f32; STEPS],
+        span_ends_and_skip: [f32; STEPS],
         carrier_order: CarrierOrder,
         writer_order: WriterOrder,
         /// The row to blame if the state overflows.
@@ -99,7 +99,7 @@ pub struct Decays {
     near: NearPair,
     far: [f32; 2],
     weights: [u32; 2],
-    run_end: f32,
+    span_end: f32,
     /// `exp(Λ)`.
     pub chunk_decay: f32,
 }
@@ -159,15 +159,15 @@ impl Decays {
         // Not by taking the second away again: it may be NaN, and the first must not depend on it.
         let before = through_second.of_lane(lane.wrapping_sub(1));
         let sums = [if lane > 0 { before.plus(first) } else { first }, through_second];
-        let (run_end, chunk_end) =
+        let (span_end, chunk_end) =
             (through_second.of_lane(lane | (WARP_ROWS / 2 - 1)), through_second.of_lane(WARP - 1));
 
         let up_to = |end: Sum| [0, 1].map(|i| math::exp2(end.minus(sums[i]).value()) * step[i]);
         Self {
             near: NearPair { log_decay: sums.map(Sum::value), step },
-            far: up_to(run_end),
+            far: up_to(span_end),
             weights: scalar::bf16_with_residue(up_to(chunk_end)),
-            run_end: run_end.value(),
+            span_end: span_end.value(),
             chunk_decay: math::exp2(chunk_end.value()),
         }
     }
@@ -181,7 +181,7 @@ impl Decays {
         notes.weights().at(step).at(seat).at(half).store(self.weights);
         if lane.is_multiple_of(8) {
             let is_skip = step == STEPS as u32 - 1;
-            notes.run_ends_and_skip().at(step).store(if is_skip { skip } else { self.run_end });
+            notes.span_ends_and_skip().at(step).store(if is_skip { skip } else { self.span_end });
         }
     }
 }

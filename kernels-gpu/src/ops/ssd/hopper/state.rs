@@ -50,10 +50,10 @@ pub struct Rows<'a> {
 /// Runs `body` for each of a thread's pairs, as straight code.
 #[inline(always)]
 fn each_pair<const STATE: usize>(mut body: impl FnMut(usize)) {
-    unrolled::<16>(|run| {
+    unrolled::<16>(|sixteenth| {
         unrolled::<4>(|i| {
             if i < STATE / 32 {
-                body(run * (STATE / 32) + i);
+                body(sixteenth * (STATE / 32) + i);
             }
         });
     });
@@ -174,7 +174,7 @@ impl<'a> Rows<'a> {
                     math::max_nan(amax[pair % 2], math::max_nan(first.abs(), second.abs()));
             });
             unrolled::<2>(|second| {
-                let scale = RowScale::new(dtype, reduce::run_amax(amax[second], 4));
+                let scale = RowScale::new(dtype, reduce::group_amax(amax[second], 4));
                 factors[second] = scale.factor;
                 // SAFETY: the caller's promise. A row's four lanes write the same scale.
                 unsafe { memory::store(self.scale(slot, second), scale.stored) };

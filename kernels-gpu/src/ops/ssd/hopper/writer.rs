@@ -13,10 +13,10 @@ use crate::tile::pipeline::{Recipient, Turn};
 use crate::tile::{Smem, product, ragged, scalar, unrolled};
 
 /// A thread's share of `C Bᵀ`, or of Y.
-pub type Share = [f32; CHUNK as usize / 2];
+pub type Sums = [f32; CHUNK as usize / 2];
 
-impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<SLABS, STAGES, WRITERS>>
+impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<PANELS, STAGES, WRITERS>>
 {
     /// # Safety
     /// As for [`super::run`].
@@ -28,7 +28,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         let mut staged = WriterOrder::zeroed();
         loop {
             let (turn, own) = (Turn::after(count), Turn::after(count));
-            self.loaded().wait(turn);
+            self.full().wait(turn);
             let order = self.notes().at(turn.stage()).writer_order().load();
             // SAFETY: the loader's orders come from the schedule, which checked them.
             let send = move || unsafe { self.send_outputs(params, staged, index, seat) };
@@ -38,12 +38,12 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
             } else if order.outputs == 0 {
                 self.published().wait(own);
                 self.consumed().of(own).arrive_as_warp();
-                self.drained().of(turn).arrive_at(recipient);
+                self.empty().of(turn).arrive_at(recipient);
             } else {
                 // SAFETY: as above.
                 unsafe {
                     let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
-                    self.drained().of(turn).arrive_at(recipient);
+                    self.empty().of(turn).arrive_at(recipient);
                     gate(&mut y, &params.problem, order, seat);
                     self.stage_outputs(&y, index, seat);
                 }
@@ -65,12 +65,12 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         (turn, own): (Turn<STAGES>, Turn<WRITERS>),
         seat: Seat,
         meanwhile: impl FnOnce(),
-    ) -> Share {
+    ) -> Sums {
         let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
-        let (mut scores, mut y): (Share, Share) = (wgmma::unset(), wgmma::unset());
-        let multiply = |sums: &mut Share, [c, other]: [Smem<[ChunkTile; SLABS]>; 2]| {
+        let (mut scores, mut y): (Sums, Sums) = (wgmma::unset(), wgmma::unset());
+        let multiply = |sums: &mut Sums, [c, other]: [Smem<[ChunkTile; PANELS]>; 2]| {
             unrolled::<16>(|step| {
-                if step < SLABS * STEPS {
+                if step < PANELS * STEPS {
                     sums.shared_by_shared(
                         c.k_major(step as u32),
                         other.k_major(step as u32),
@@ -85,8 +85,8 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
         meanwhile();
         let weights = notes.weights();
         self.published().wait(own);
-        // With four slabs there are no registers to keep descriptors in, so shuffles hide the repeats.
-        let afresh = |stage| if SLABS == 4 { warp::uniform(stage) } else { stage };
+        // With four panels there are no registers to keep descriptors in, so they are made afresh.
+        let afresh = |stage| if PANELS == 4 { warp::opaque(stage) } else { stage };
         let (c, desk) =
             (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
@@ -105,7 +105,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
     }
 
     #[inline(always)]
-    fn stage_outputs(self, y: &Share, writer: u32, seat: Seat) {
+    fn stage_outputs(self, y: &Sums, writer: u32, seat: Seat) {
         // The last chunk's outputs must have left.
         tma::wait_stores_read::<0>();
         warp::sync();
@@ -144,7 +144,7 @@ impl<const SLABS: usize, const STAGES: usize, const WRITERS: usize>
 /// As for [`super::run`], with the order from the schedule.
 #[inline(always)]
 unsafe fn add_skip(
-    y: &mut Share,
+    y: &mut Sums,
     problem: &Problem,
     order: WriterOrder,
     x: Smem<ChunkTile>,
@@ -169,7 +169,7 @@ unsafe fn add_skip(
 /// # Safety
 /// As for [`super::run`], with the order from the schedule.
 #[inline(always)]
-unsafe fn gate(y: &mut Share, problem: &Problem, order: WriterOrder, seat: Seat) {
+unsafe fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
     if !problem.z.is_present() {
         return;
     }

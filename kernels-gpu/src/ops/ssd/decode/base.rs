@@ -1,4 +1,4 @@
-//! Streams a checkpoint through the tensor cores, as it is stored, to multiply it by each token's C.
+//! Streams a base state through the tensor cores, as it is stored, to multiply it by each token's C.
 
 use core::ops::Range;
 
@@ -6,52 +6,53 @@ use super::outputs::Outputs;
 use crate::abi::DType;
 use crate::isa::warp;
 use crate::recurrence::codes;
-use crate::recurrence::lanes::{SLABS, Share, StoredSlab, transpose_halves};
+use crate::recurrence::lanes::{LaneRows, SLABS, StoredSlab, transpose_halves};
 use crate::tile::unrolled;
 
 /// The lane's runs of the B or C of token or entry `quad`.
 pub type Vector<const RUNS: usize> = [[u32; 4]; RUNS];
 
 /// One slab of a strip or all of them, of which the first few have been asked for.
-pub struct Checkpoint<const RUNS: usize> {
-    share: Share<RUNS>,
+pub struct BaseState<const RUNS: usize> {
+    lane_rows: LaneRows<RUNS>,
     dtype: DType,
     slabs: Range<u32>,
     held: [StoredSlab<RUNS>; SLABS],
 }
 
-impl<const RUNS: usize> Checkpoint<RUNS> {
+impl<const RUNS: usize> BaseState<RUNS> {
     /// # Safety
-    /// As for [`Share::load_slab`], for as long as this lives.
+    /// As for [`LaneRows::load_slab`], for as long as this lives.
     #[inline(always)]
-    pub unsafe fn fetch(share: Share<RUNS>, dtype: DType, slabs: Range<u32>) -> Self {
+    pub unsafe fn fetch(lane_rows: LaneRows<RUNS>, dtype: DType, slabs: Range<u32>) -> Self {
         let mut held = [StoredSlab::EMPTY; SLABS];
         unrolled::<SLABS>(|i| {
-            if i < Share::<RUNS>::slabs_at_once(dtype) {
+            if i < LaneRows::<RUNS>::slabs_at_once(dtype) {
                 // SAFETY: the caller's promise.
-                held[i] = unsafe { share.load_slab((slabs.start + i as u32).min(slabs.end - 1)) };
+                held[i] =
+                    unsafe { lane_rows.load_slab((slabs.start + i as u32).min(slabs.end - 1)) };
             }
         });
-        Self { share, dtype, slabs, held }
+        Self { lane_rows, dtype, slabs, held }
     }
 
     /// The scaled product, with a lone slab in every place. It gives `c` back, to save a copy.
     #[inline(always)]
     pub fn times(mut self, c: Vector<RUNS>) -> (Outputs, Vector<RUNS>) {
-        let (dtype, at_once) = (self.dtype, Share::<RUNS>::slabs_at_once(self.dtype));
+        let (dtype, at_once) = (self.dtype, LaneRows::<RUNS>::slabs_at_once(self.dtype));
         let (c, mut y, mut first) = (reordered(dtype, c), [[0.0; 4]; SLABS], self.slabs.start);
         let is_lone = self.slabs.end - self.slabs.start == 1;
         loop {
             first += at_once as u32;
-            // Through a shuffle, so that the loop stays rolled: or `ptxas` would start more loads
+            // Opaque, so that the loop stays rolled: or `ptxas` would start more loads
             // than there are registers for.
-            let has_more = at_once < SLABS && first < warp::uniform(self.slabs.end);
+            let has_more = at_once < SLABS && first < warp::opaque(self.slabs.end);
             unrolled::<SLABS>(|i| {
                 if i < at_once && (i == 0 || !is_lone) {
                     y = [y[1], y[2], y[3], read_out(dtype, &self.held[i], &c)];
                     if has_more {
                         // SAFETY: the promise that `fetch` took, and the slab is in the range.
-                        self.held[i] = unsafe { self.share.load_slab(first + i as u32) };
+                        self.held[i] = unsafe { self.lane_rows.load_slab(first + i as u32) };
                     }
                 }
             });
@@ -101,7 +102,7 @@ fn read_out<const RUNS: usize>(
         for half in 0..2 {
             let i = 2 * half;
             let rows = [upper[i], lower[i], upper[i + 1], lower[i + 1]];
-            sums = warp::multiply(sums, rows, [c[run][i], c[run][i + 1]]);
+            sums = warp::mma_m16n8k16(sums, rows, [c[run][i], c[run][i + 1]]);
         }
     });
     let [upper, lower] = slab.scales;

@@ -61,14 +61,14 @@ producers!(plain => Plain, rms_norm => RmsNorm, silu_mul => SiluMul, gated_norm 
 
 /// One thread's units of one row. Only [`run`] makes one, so the row is in range.
 #[derive(Clone, Copy)]
-struct Share {
+struct Units {
     row: u32,
     first_column: u32,
     units: u32,
     end_column: u32,
 }
 
-impl Share {
+impl Units {
     #[inline(always)]
     fn column(self, unit: usize) -> u32 {
         self.first_column + unit as u32 * thread::threads() * UNIT
@@ -161,42 +161,42 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
     // Backwards, because what the previous kernel touched last is likeliest to be in L2.
     let block = thread::blocks() - 1 - thread::block();
     let segment_start = block % params.segments * params.segment_columns;
-    let share = Share {
+    let own = Units {
         row: block / params.segments,
         first_column: segment_start + thread::index() * UNIT,
         units: params.units,
         end_column: problem.columns.min(segment_start + params.segment_columns),
     };
-    sync::prepare(share.row + share.first_column + share.end_column);
+    sync::prepare(own.row + own.first_column + own.end_column);
     memory::prefetch_parameter(params);
-    sync::take_over();
+    sync::grid_dependency_wait();
 
-    let values = if share.row >= problem.rows {
+    let values = if own.row >= problem.rows {
         [[0.0; 8]; UNITS]
     } else if matches!(producer, Producer::RmsNorm | Producer::SiluMul)
         && problem.rounds_as_static()
     {
-        produce(problem, share, Recipe { producer, dtype, is_static: true })
+        produce(problem, own, Recipe { producer, dtype, is_static: true })
     } else {
-        produce(problem, share, Recipe { producer, dtype, is_static: false })
+        produce(problem, own, Recipe { producer, dtype, is_static: false })
     };
     // SAFETY: the caller's promise.
     unsafe {
         match problem.mode {
             Mode::Unquantized if producer.is_norm() => {
-                share.store_floats(&problem.out, dtype, &values);
+                own.store_floats(&problem.out, dtype, &values);
             }
-            Mode::Group => store_groups(problem, share, &values),
-            _ => store_with_one_scale(problem, share, &values),
+            Mode::Group => store_groups(problem, own, &values),
+            _ => store_with_one_scale(problem, own, &values),
         }
     }
 }
 
 #[inline(always)]
-fn combine(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
-    let x = share.load(&problem.x);
+fn combine(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
+    let x = own.load(&problem.x);
     if recipe.producer == Producer::RmsNorm && !recipe.is_static && problem.has_wide_residual() {
-        return share.add_to_wide(&problem.second, recipe.dtype, x);
+        return own.add_to_wide(&problem.second, recipe.dtype, x);
     }
     let mut values = [[0.0; 8]; UNITS];
     if recipe.producer == Producer::Plain
@@ -205,8 +205,8 @@ fn combine(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
         unrolled::<UNITS>(|unit| values[unit] = unpack_eight(recipe.dtype, x[unit]));
         return values;
     }
-    let second = share.load(&problem.second);
-    share.each_unit(|unit| {
+    let second = own.load(&problem.second);
+    own.each_unit(|unit| {
         let (x, second) =
             (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
         for i in 0..8 {
@@ -214,18 +214,18 @@ fn combine(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
         }
     });
     if recipe.producer == Producer::RmsNorm {
-        share.store_floats(&problem.second, recipe.dtype, &values);
+        own.store_floats(&problem.second, recipe.dtype, &values);
     }
     values
 }
 
 #[inline(always)]
-fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS] {
-    let mut values = combine(problem, share, recipe);
+fn produce(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
+    let mut values = combine(problem, own, recipe);
     if !recipe.producer.is_norm() {
         return values;
     }
-    let weights = share.load(&Array {
+    let weights = own.load(&Array {
         address: problem.weight.address,
         stride_bytes: [0, 2],
         dtype: recipe.dtype,
@@ -234,8 +234,8 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
     for i in 0..8 * UNITS {
         squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);
     }
-    let inverse_rms = problem.inverse_rms(block_sum(squares, share.units));
-    share.each_unit(|unit| {
+    let inverse_rms = problem.inverse_rms(block_sum(squares, own.units));
+    own.each_unit(|unit| {
         unrolled::<4>(|pair| {
             let (values, weights) = (&mut values[unit], weights[unit][pair]);
             let normalized =
@@ -249,30 +249,31 @@ fn produce(problem: &Problem, share: Share, recipe: Recipe) -> [[f32; 8]; UNITS]
 /// # Safety
 /// The problem must be as its fields say.
 #[inline(always)]
-unsafe fn store_groups(problem: &Problem, share: Share, values: &[[f32; 8]; UNITS]) {
+unsafe fn store_groups(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
     // Each of four lanes works out one unit's scale, and lends it to the others.
     let (lane, lanes) = (thread::lane(), problem.group / UNIT);
-    let amax = reduce::run_amax_of_four(array::from_fn(|unit| amax_of_eight(values[unit])), lanes);
+    let amax =
+        reduce::group_amax_of_four(array::from_fn(|unit| amax_of_eight(values[unit])), lanes);
     // SAFETY: the caller's promise.
     let (own_scale, own_unit) = (unsafe { problem.rule() }.scale(amax), lane as usize % UNITS);
     // A ragged last group may end before this lane's own column does.
-    let leader = Share { first_column: share.first_column - lane % MAX_UNITS * UNIT, ..share };
+    let leader = Units { first_column: own.first_column - lane % MAX_UNITS * UNIT, ..own };
     if leader.has(own_unit) && lane & (lanes - 1) < MAX_UNITS {
         let group = leader.column(own_unit) >> problem.group.trailing_zeros();
         // SAFETY: the group starts inside the row.
-        unsafe { memory::store(problem.scales.at([share.row, group]), own_scale.value) };
+        unsafe { memory::store(problem.scales.at([own.row, group]), own_scale.value) };
     }
-    share.each_unit(|unit| {
+    own.each_unit(|unit| {
         let scale = own_scale.of_lane(lane & !3 | unit as u32);
-        share.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
+        own.store_codes(&problem.out, unit, values[unit].map(|value| scale.divide(value)));
     });
 }
 
 /// # Safety
 /// The problem must be as its fields say.
 #[inline(always)]
-unsafe fn store_with_one_scale(problem: &Problem, share: Share, values: &[[f32; 8]; UNITS]) {
-    let is_padding = share.row >= problem.rows;
+unsafe fn store_with_one_scale(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
+    let is_padding = own.row >= problem.rows;
     // SAFETY: the caller's promise; a padding row has no scale.
     let scale = unsafe {
         if problem.mode == Mode::Token {
@@ -282,7 +283,7 @@ unsafe fn store_with_one_scale(problem: &Problem, share: Share, values: &[[f32; 
             });
             let scale = problem.rule().scale(block_amax(amax));
             if thread::index() == 0 && !is_padding {
-                memory::store(problem.scales.at([share.row, 0]), scale.value);
+                memory::store(problem.scales.at([own.row, 0]), scale.value);
             }
             scale
         } else {
@@ -291,9 +292,9 @@ unsafe fn store_with_one_scale(problem: &Problem, share: Share, values: &[[f32; 
     };
     unrolled::<UNITS>(|unit| {
         if is_padding {
-            share.store_codes(&problem.out, unit, [0.0; 8]);
+            own.store_codes(&problem.out, unit, [0.0; 8]);
         } else {
-            share.store_codes(
+            own.store_codes(
                 &problem.out,
                 unit,
                 values[unit].map(|value| scale.times_reciprocal(value)),
@@ -311,7 +312,7 @@ pub unsafe fn maxima(params: &Params) {
     const IN_FLIGHT: usize = 6;
     let problem = &params.problem;
     let (row_units, threads) = (problem.columns / UNIT, thread::blocks() * thread::threads());
-    sync::take_over();
+    sync::grid_dependency_wait();
 
     let mut amax = 0.0;
     let mut first = thread::block() * thread::threads() + thread::index();

@@ -13,9 +13,9 @@
 //! An f32 residual is never rounded, and the gated norm's means are over each `norm_group` columns.
 
 pub mod general;
-pub mod hopper;
+pub mod tuned;
 
-use super::scale::{Rule, Scale};
+use super::fp8::scale::{Rule, Scale};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory};
@@ -102,7 +102,7 @@ shared_layout! {
     /// The block's shared memory.
     pub struct Shared {
         /// For the sum of squares.
-        sums: reduce::RunScratch,
+        sums: reduce::SharesScratch,
         /// For the largest magnitude.
         maxima: reduce::Scratch,
         /// In the general kernel, the gated norm's factor for each group.
@@ -256,5 +256,5 @@ fn block_amax(amax: f32) -> f32 {
 
 #[inline(always)]
 fn block_sum(shares: [f32; 4], count: u32) -> f32 {
-    reduce::sum_of_runs(Smem::<Shared>::whole().sums(), shares, count)
+    reduce::sum_of_shares(Smem::<Shared>::whole().sums(), shares, count)
 }
