@@ -342,7 +342,7 @@ def main() -> None:
         return
 
     header = {
-        "device": torch.cuda.get_device_name(),
+        "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "triton": triton.__version__,
         "vllm": "0.35.0",

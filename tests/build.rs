@@ -1,4 +1,4 @@
-//! Finds the golden files, so that their tests show as ignored when there are none.
+//! Finds the further golden files, so that their test shows as ignored when there are none.
 
 use std::env;
 use std::path::PathBuf;

@@ -8,7 +8,7 @@
 //! and bad rows are treated as in [`ssd`](crate::ssd).
 
 use ferromamba_kernels::abi::Marked;
-use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDATE};
+use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDATE, Kernel};
 use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS, step};
 use ferromamba_kernels::recurrence::MAX_TOKENS;
 
@@ -18,9 +18,9 @@ use crate::recurrence::packing::{Rows, decode_options, note_marks, prefill_optio
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{
-    FLOATS, INDICES, Planner, Verdict, decline_unless, extents, grid, needs_aligned_rows,
+    FLOATS, INDICES, Planner, Verdict, decline_unless, extents, first_on, grid, needs_aligned_rows,
 };
-use crate::{Error, Plan, Result, Stream, Tier, View, ViewMut};
+use crate::{Device, Error, Plan, Result, Stream, Tier, View, ViewMut};
 
 /// The convolution's parameters. Both are fastest when dense, and of the inputs' type.
 #[derive(Clone, Copy, Debug)]
@@ -182,17 +182,10 @@ impl<'a> Call<'a> {
             let bands = params.states.channels.div_ceil(32 * lane);
             Ok(grid("x", &[params.rows() + params.tiles(), bands])?.div_ceil(WARPS))
         };
-        let launch =
-            match (planner.choose(self.tier, || tuned_accepts(&params))?, self.rows.max_tokens) {
-                (Tier::General, _) => Launch::new(&CONV_GENERAL, blocks(1)?, params),
-                (Tier::Tuned, None) => {
-                    Launch::new(&CONV_PREFILL, blocks(TUNED_LANE)?, params).early()
-                }
-                (Tier::Tuned, Some(_)) => {
-                    let kernel = if step::takes(&params) { &CONV_STEP } else { &CONV_UPDATE };
-                    Launch::new(kernel, blocks(TUNED_LANE)?, params).early()
-                }
-            };
+        let launch = match planner.choose(self.tier, || tuned(stream.device(), &params))? {
+            Some(kernel) => Launch::new(kernel, blocks(TUNED_LANE)?, params).early(),
+            None => Launch::new(&CONV_GENERAL, blocks(1)?, params),
+        };
         let marks = note_marks(&params.packing, params.pool, Marked::Conv);
         // SAFETY: `bind` checked every array, and the tuned kernel has accepted the call. `out` and
         // the layer, which are all that is written, are borrowed mutably.
@@ -200,12 +193,18 @@ impl<'a> Call<'a> {
     }
 }
 
-fn tuned_accepts(params: &Params) -> Verdict {
+fn tuned(device: &Device, params: &Params) -> Verdict<&'static Kernel<Params>> {
     let States { channels, width, .. } = params.states;
     decline_unless!(width <= TUNED_WIDTH, "it takes at most {TUNED_WIDTH} taps, not {width}");
     decline_unless!(
         channels.is_multiple_of(TUNED_LANE),
         "it takes a multiple of {TUNED_LANE} channels, not {channels}"
     );
-    needs_aligned_rows("x", &params.x, 16).and(needs_aligned_rows("out", &params.out, 16))
+    needs_aligned_rows("x", &params.x, 16).and(needs_aligned_rows("out", &params.out, 16))?;
+    let kernel = match params.packing.max_tokens {
+        0 => &CONV_PREFILL,
+        _ if step::takes(params) => &CONV_STEP,
+        _ => &CONV_UPDATE,
+    };
+    first_on(device, [kernel])
 }

@@ -61,15 +61,16 @@ impl<'a> DenseLinear<'a> {
             n,
             k,
         };
-        let tier = planner.choose(self.tier, || {
+        let tuned = planner.choose(self.tier, || {
+            gemm::tuned_runs_on(device.info().compute_capability)?;
             decline_unless!(x.dtype() == DType::BF16, "it takes bf16, not {}", x.dtype());
             gemm::tuned_takes(n as usize, k as usize, DType::BF16)
                 .and(gemm::tuned_reaches(&problem, ["x", "weight"]))
         })?;
         let is_few = (m as usize) < narrow::threshold(device, n as usize) && !self.batch_invariant;
-        let launch = match tier {
-            Tier::Tuned if m > 0 && is_few => narrow::launch(device, problem, None, None)?,
-            Tier::Tuned if m > 0 => wide::launch(device, problem, None)?,
+        let launch = match tuned {
+            Some(()) if m > 0 && is_few => narrow::launch(device, problem, None, None)?,
+            Some(()) if m > 0 => wide::launch(device, problem, None)?,
             _ => gemm::general(problem)?,
         };
         // SAFETY: every array was checked, the tuned kernel has accepted, and `out` is borrowed mutably.

@@ -8,6 +8,7 @@
 //! | Feature | Gives |
 //! |---|---|
 //! | `cuda` (default) | GPUs, through the driver |
+//! | `cust` | a device from a `cust` context |
 //! | `emulator` | the same kernels on a model of the GPU, for tests |
 //! | `checkpoint` | weights from safetensors files, and slots to and from them |
 //! | `cli` | the `ferromamba` program |
@@ -38,7 +39,9 @@ pub mod tokens;
 pub use ferromamba_kernels::abi::{DType, Fault};
 pub use half::{bf16, f16};
 pub use runtime::device::Device;
-pub use runtime::driver::DeviceInfo;
+#[cfg(feature = "emulator")]
+pub use runtime::driver::card::Card;
+pub use runtime::driver::card::DeviceInfo;
 pub use runtime::error::{Error, Result};
 pub use runtime::plan::{Plan, Tier};
 pub use runtime::stream::{Graph, Stream};

@@ -9,7 +9,7 @@ use ferromamba_kernels::ops::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Produc
 
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{
-    ACTIVATIONS, FLOATS, MAX_COUNT, Planner, Verdict, decline_unless, extents, grid,
+    ACTIVATIONS, FLOATS, MAX_COUNT, Planner, Verdict, decline_unless, extents, first_on, grid,
     has_aligned_rows,
 };
 use crate::{Result, Tier, View};
@@ -59,7 +59,16 @@ pub fn launches(
     let most_partials = multiprocessors.min(MAX_PARTIAL_MAXIMA);
 
     let mut launches = Vec::new();
-    if planner.choose(tier, || tuned_accepts(&problem))? == Tier::General {
+    let kernel = match problem.producer {
+        Producer::Plain => &QUANTIZE,
+        Producer::RmsNorm => &RMS_NORM,
+        Producer::SiluMul => &SILU_MUL,
+        Producer::GatedNorm => &GATED_NORM,
+    };
+    let device = planner.stream().device();
+    let Some(kernel) =
+        planner.choose(tier, || tuned_accepts(&problem).and(first_on(device, [kernel])))?
+    else {
         if is_two_pass {
             problem.given_len = problem.rows.min(most_partials);
             launches.push(Launch::new(&MAXIMA_GENERAL, problem.given_len, problem));
@@ -73,7 +82,7 @@ pub fn launches(
                 .with_extra_shared(norm_groups as usize * size_of::<f32>()),
         );
         return Ok(launches);
-    }
+    };
 
     let row_units = problem.columns / UNIT;
     // A small input is done soonest with its loads spread over many threads and blocks. Half of each
@@ -98,12 +107,6 @@ pub fn launches(
         let params = tuned::Params { problem, units, segments, segment_columns };
         launches.push(Launch::new(&MAXIMA, problem.given_len, params).early());
     }
-    let kernel = match problem.producer {
-        Producer::Plain => &QUANTIZE,
-        Producer::RmsNorm => &RMS_NORM,
-        Producer::SiluMul => &SILU_MUL,
-        Producer::GatedNorm => &GATED_NORM,
-    };
     let blocks = grid("x", &[problem.padded_rows, segments])?;
     let params = tuned::Params { problem, units, segments, segment_columns };
     launches.push(Launch::new(kernel, blocks, params).with_threads(threads).early());

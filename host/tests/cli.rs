@@ -17,10 +17,43 @@ fn run(arguments: &[&str]) -> (i32, String, String) {
 fn with_no_command_it_checks_and_times_each_op() {
     let (code, stdout, stderr) = run(&[]);
     assert_eq!(code, 0, "{stderr}");
-    assert!(stderr.contains("This is the emulator"), "{stderr}");
-    for expected in ["ssd_hopper", "correct", "memory floor", "gemm_narrow", "gemm_wide"] {
+    assert!(
+        stderr.contains("This is the emulator") && !stdout.contains("floor"),
+        "{stdout}{stderr}"
+    );
+    for expected in ["ssd_hopper", "correct", "gemm_narrow", "gemm_wide"] {
         assert!(stdout.contains(expected), "{stdout}");
     }
+}
+
+#[test]
+fn every_other_card_runs_the_demonstration_and_every_benchmark() {
+    for sm in ["80", "86", "89", "100", "120"] {
+        let (code, stdout, stderr) = run(&["--sm", sm]);
+        assert_eq!(code, 0, "{stderr}");
+        for expected in ["ssd_general", "replay_128_i8", "quantize + gemm_general"] {
+            assert!(stdout.contains(expected), "{stdout}");
+        }
+        let (code, stdout, stderr) = run(&["--sm", sm, "bench"]);
+        assert!(
+            code == 0 && stdout.contains("gemm/") && !stdout.contains("floor"),
+            "{stdout}{stderr}"
+        );
+    }
+    let (code, _, stderr) = run(&["--sm", "75"]);
+    assert!(code == 1 && stderr.contains("`sm` must be 80, 86"), "{stderr}");
+}
+
+#[test]
+fn with_no_driver_it_starts_and_says_so() {
+    // An empty file comes first on the search path, and hides any real driver.
+    let folder = format!("{}/no-driver", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(format!("{folder}/libcuda.so.1"), "").unwrap();
+    let mut program = Command::new(env!("CARGO_BIN_EXE_ferromamba"));
+    let output = program.arg("info").env("LD_LIBRARY_PATH", folder).output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && stderr.contains("no NVIDIA driver"), "{stderr}");
 }
 
 #[test]

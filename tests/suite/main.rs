@@ -1,6 +1,7 @@
-//! The integration suite. It runs on the GPU with the `cuda` feature, and else on the emulator.
+//! The integration suite. It runs on the GPU with the `gpu` feature, and else on the emulator.
 
 mod cache;
+mod cards;
 mod case_files;
 mod decode;
 mod fp8;

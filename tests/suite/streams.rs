@@ -2,6 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
+use cudarc::driver::sys;
 use ferromamba::cache::{CacheConfig, StateCache};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::{DType, Error, Stream, Tensor};
@@ -71,7 +72,7 @@ fn a_capture_takes_in_no_other_threads_launches() {
             }
         });
         let resets = scope.spawn(|| {
-            for _ in 0..if cfg!(feature = "cuda") { 3000 } else { 200 } {
+            for _ in 0..if cfg!(feature = "gpu") { 3000 } else { 200 } {
                 let mut cache =
                     StateCache::new(&stream, &CacheConfig::new(1, 1, [1, 1, 4])).unwrap();
                 let slot = cache.allocate().unwrap();
@@ -137,45 +138,37 @@ fn threads_share_a_device() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU")]
+#[cfg_attr(not(feature = "gpu"), ignore = "needs a GPU")]
 fn a_borrowed_stream_is_used_and_left_open() {
     let (owner, case) = (stream(), small_case());
     for raw in [owner.as_raw(), std::ptr::null_mut()] {
         // SAFETY: both streams are the device's, and outlive the borrower.
         let borrowed = unsafe { Stream::from_raw(owner.device(), raw) }.unwrap();
+        assert_eq!(borrowed.as_raw(), raw);
         case.verify(&case.run(&borrowed, Placement::default(), None).unwrap()).unwrap();
     }
-
     // SAFETY: as above; the borrower and the call outlive the graph.
     let borrowed = unsafe { Stream::from_raw(owner.device(), owner.as_raw()) }.unwrap();
     let mut call = case.upload(&borrowed, Placement::default()).unwrap();
-    owner.capture(|| call.op()?.plan(&borrowed)?.launch()).unwrap().replay().unwrap();
+    let graph = owner.capture(|| call.op()?.plan(&borrowed)?.launch()).unwrap();
+    // On any other stream, the launch would have run instead of being captured.
+    assert_eq!(call.outcome(&borrowed).unwrap().pool, case.pool);
+    graph.replay().unwrap();
     case.verify(&call.outcome(&owner).unwrap()).unwrap();
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU")]
+#[cfg_attr(not(feature = "gpu"), ignore = "needs a GPU")]
 fn a_borrowed_context_is_used_and_the_current_one_left_alone() {
-    #[cfg(feature = "cuda")]
-    {
-        use std::ffi::c_void;
-        unsafe extern "C" {
-            fn cuCtxGetCurrent(context: *mut *mut c_void) -> u32;
-            fn cuDevicePrimaryCtxRetain(context: *mut *mut c_void, device: i32) -> u32;
-        }
-        let (mut context, mut current) = (std::ptr::null_mut(), std::ptr::dangling_mut());
-        let _initialised = stream();
-        // SAFETY: the context is retained and never released.
-        let device = unsafe {
-            assert_eq!(cuDevicePrimaryCtxRetain(&mut context, 0), 0);
-            ferromamba::Device::from_raw_context(context).unwrap()
-        };
-        let (stream, case) = (Stream::new(&device).unwrap(), small_case());
-        case.verify(&case.run(&stream, Placement::default(), None).unwrap()).unwrap();
-        // SAFETY: the pointer is to a local.
-        assert_eq!(unsafe { cuCtxGetCurrent(&mut current) }, 0);
-        assert!(current.is_null());
-    }
-    #[cfg(not(feature = "cuda"))]
-    panic!("needs a GPU");
+    let (_initialised, mut context, mut current) =
+        (stream(), std::ptr::null_mut(), std::ptr::dangling_mut());
+    // SAFETY: the pointer is to a local.
+    unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, 0) }.result().unwrap();
+    // SAFETY: the context is retained and never released.
+    let device = unsafe { ferromamba::Device::from_raw_context(context.cast()) }.unwrap();
+    let (stream, case) = (Stream::new(&device).unwrap(), small_case());
+    case.verify(&case.run(&stream, Placement::default(), None).unwrap()).unwrap();
+    // SAFETY: the pointer is to a local.
+    unsafe { sys::cuCtxGetCurrent(&mut current) }.result().unwrap();
+    assert!(current.is_null());
 }

@@ -1,24 +1,22 @@
 //! What every test needs.
 
 use std::fmt::Debug;
+use std::path::{Path, PathBuf};
 
-use ferromamba::{Device, Error, Fault, Result, Stream, Tensor, Tier};
+use ferromamba::{Card, Device, Error, Fault, Result, Stream, Tensor, Tier};
 use proptest::test_runner::{Config, RngSeed};
 
 pub const TIERS: [Tier; 2] = [Tier::Tuned, Tier::General];
 
 /// A device that no other test has a handle to. The seed is the emulator's.
 pub fn device(seed: u64) -> Device {
-    #[cfg(feature = "cuda")]
-    {
-        // Holding the context open spares each test its creation.
-        static FIRST: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
-        FIRST.get_or_init(|| Device::cuda(0).unwrap());
-        let _ = seed;
-        Device::cuda(0).unwrap()
+    if !cfg!(feature = "gpu") {
+        return Device::emulator(seed).unwrap();
     }
-    #[cfg(not(feature = "cuda"))]
-    Device::emulator(seed).unwrap()
+    // Holding the context open spares each test its creation.
+    static FIRST: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
+    FIRST.get_or_init(|| Device::cuda(0).unwrap());
+    Device::cuda(0).unwrap()
 }
 
 pub fn stream() -> Stream {
@@ -27,10 +25,27 @@ pub fn stream() -> Stream {
 
 pub fn seeded_stream(seed: u64) -> Stream {
     static GPU: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
-    match cfg!(feature = "cuda") {
+    match cfg!(feature = "gpu") {
         true => Stream::new(GPU.get_or_init(|| device(0))).unwrap(),
         false => Stream::new(&device(seed)).unwrap(),
     }
+}
+
+/// A stream that runs the kernels which a card of this compute capability gets.
+pub fn stream_of(capability: u32) -> Stream {
+    let card = Card::sm(capability).unwrap();
+    let device = if cfg!(feature = "gpu") {
+        Device::cuda_posing_as(0, card)
+    } else {
+        Device::emulating(card, 0)
+    };
+    Stream::new(&device.unwrap()).unwrap()
+}
+
+/// One of the suite's folders of files, wherever the suite has been unpacked.
+pub fn fixtures(folder: &str) -> PathBuf {
+    let in_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("suite");
+    std::env::var_os("FERROMAMBA_SUITE").map_or(in_checkout, PathBuf::from).join(folder)
 }
 
 pub fn vector(stream: &Stream, values: &[i32]) -> Tensor {
@@ -40,7 +55,7 @@ pub fn vector(stream: &Stream, values: &[i32]) -> Tensor {
 /// A property test's settings: a fixed seed, and five times the cases on a GPU.
 pub fn cases(on_emulator: u32) -> Config {
     Config {
-        cases: if cfg!(feature = "cuda") { 5 * on_emulator } else { on_emulator },
+        cases: if cfg!(feature = "gpu") { 5 * on_emulator } else { on_emulator },
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 40,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::machine::{Backend, scratch};
+use crate::machine::{link_root, scratch};
 use crate::{layers, ptx, tools};
 
 const DENY: [&str; 3] = ["--", "--deny", "warnings"];
@@ -11,13 +11,17 @@ const DENY: [&str; 3] = ["--", "--deny", "warnings"];
 pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     layers::check(sh)?;
-    for backend in [Backend::Emulator, Backend::Gpu] {
-        backend.cargo(sh, "clippy")?.args(["--workspace", "--all-targets"]).args(DENY).run()?;
-    }
+    let _linking = sh.push_env("CUDA_LIBRARY_PATH", link_root(sh)?);
+    cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features {DENY...}").run()?;
     // The library as a dependent gets it, without the features that the tests turn on.
-    Backend::Gpu.cargo(sh, "clippy")?.args(["--package", "ferromamba"]).args(DENY).run()?;
+    for feature in ["cuda", "emulator"] {
+        cmd!(sh, "cargo clippy --locked --package ferromamba --no-default-features")
+            .args(["--features", feature])
+            .args(DENY)
+            .run()?;
+    }
     ptx::gpu_cargo(sh, "clippy")?.args(DENY).run()?;
-    let rustdoc = Backend::Gpu.cargo(sh, "doc")?.args(["--workspace", "--no-deps"]);
+    let rustdoc = cmd!(sh, "cargo doc --locked --workspace --all-features --no-deps");
     rustdoc.env("RUSTDOCFLAGS", "--deny warnings").run()?;
 
     let linters = tools::PYTHON_LINTERS.get(sh)?;

@@ -1,44 +1,21 @@
-//! What this machine can run, and how to ask cargo for it.
+//! What this machine can run.
 
 use std::ffi::{c_int, c_uint};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use libloading::Library;
-use xshell::{Cmd, Shell, cmd};
+use xshell::{Shell, cmd};
 
 use crate::tools;
 
 const DRIVER: &str = "libcuda.so.1";
 
-/// What the kernels will run on. A binary built for the GPU cannot start without a driver, so this
-/// is chosen before building.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Backend {
-    Gpu,
-    Emulator,
-}
-
-impl Backend {
-    /// The GPU if the driver sees one, else the emulator. Says which.
-    pub fn detect() -> Self {
-        if gpu_count().is_some_and(|count| count > 0) {
-            eprintln!("Using the GPU.");
-            Self::Gpu
-        } else {
-            eprintln!("No GPU found: using the emulator.");
-            Self::Emulator
-        }
-    }
-
-    /// A cargo command that builds the workspace's packages for this backend.
-    pub fn cargo<'a>(self, sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
-        let cargo = cmd!(sh, "cargo {subcommand} --locked");
-        Ok(match self {
-            Self::Gpu => cargo.env("CUDA_LIBRARY_PATH", link_root(sh)?),
-            Self::Emulator => cargo.arg("--no-default-features"),
-        })
-    }
+/// Whether the driver sees a GPU. Says what the kernels will run on.
+pub fn has_gpu() -> bool {
+    let has_gpu = gpu_count().is_some_and(|count| count > 0);
+    eprintln!("{}", if has_gpu { "Using the GPU." } else { "No GPU found: using the emulator." });
+    has_gpu
 }
 
 /// The repository's root.

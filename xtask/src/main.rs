@@ -14,9 +14,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
-use xshell::Shell;
-
-use crate::machine::Backend;
+use xshell::{Shell, cmd};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -41,7 +39,7 @@ enum Task {
         /// Change nothing, and fail if the shipped PTX is stale.
         #[arg(long)]
         check: bool,
-        /// Only the modules whose name contains this, or one of several parted by commas.
+        /// Only the kernels whose `target/name` contains this, or one of several parted by commas.
         filter: Option<String>,
     },
     /// Writes dist/, which runs the tests and benchmarks on a GPU machine that has no Rust.
@@ -70,15 +68,18 @@ fn perform(task: Task) -> Result<ExitCode> {
     sh.change_dir(machine::root());
     match task {
         Task::Run { arguments } => {
-            let cargo = Backend::detect().cargo(&sh, "run")?;
             let mut cargo =
-                Command::from(cargo.args(["--package", "ferromamba", "--features", "cli"]));
+                Command::from(cmd!(sh, "cargo run --locked --package ferromamba --features cli"));
             cargo.arg("--manifest-path").arg(machine::root().join("Cargo.toml"));
-            let status = cargo.arg("--").args(arguments).current_dir(user_folder).status()?;
+            let needs_flag =
+                !arguments.iter().any(|word| word == "--emulator") && !machine::has_gpu();
+            cargo.arg("--").args(needs_flag.then_some("--emulator"));
+            let status = cargo.args(arguments).current_dir(user_folder).status()?;
             return Ok(ExitCode::from(status.code().unwrap_or(1) as u8));
         }
         Task::Test { arguments } => {
-            Backend::detect().cargo(&sh, "test")?.arg("--workspace").args(arguments).run()?;
+            let features = machine::has_gpu().then_some("--features=gpu");
+            cmd!(sh, "cargo test --locked --workspace {features...} {arguments...}").run()?;
         }
         Task::Lint => lint::run(&sh)?,
         Task::BuildPtx { check, filter } => ptx::build(&sh, check, &filter.unwrap_or_default())?,

@@ -1,4 +1,4 @@
-//! `outside`: the library and the program as a user gets them, with none of the kernel tools.
+//! `outside`: the library and the program as a user gets them, with no kernel tools and no CUDA.
 
 use std::path::Path;
 
@@ -6,16 +6,16 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use xshell::{Shell, cmd};
 
-use crate::machine::{Backend, link_root, root, scratch};
+use crate::machine::{has_gpu, root, scratch};
 
 const DEPENDENT: &str = r#"
 use ferromamba::{Device, Result, Stream, Tensor};
 
 fn main() -> Result<()> {
-    #[cfg(feature = "cuda")]
-    let device = Device::cuda(0)?;
-    #[cfg(not(feature = "cuda"))]
-    let device = Device::emulator(0)?;
+    let device = match std::env::args().any(|word| word == "--emulator") {
+        true => Device::emulator(0)?,
+        false => Device::cuda(0)?,
+    };
     let stream = Stream::new(&device)?;
     let logits = Tensor::from_slice(&stream, &[1, 3], &[0.5f32, 2.0, 1.0])?;
     let mut best = Tensor::from_slice(&stream, &[1], &[0])?;
@@ -35,7 +35,6 @@ pub enum Route {
 }
 
 pub fn run(sh: &Shell, route: Route) -> Result<()> {
-    let (has_gpu, link_root) = (Backend::detect() == Backend::Gpu, link_root(sh)?);
     let folder = sh.create_temp_dir()?;
     let (folder, target) = (folder.path(), scratch().join("outside"));
     let (dependency, source) = match route {
@@ -52,28 +51,31 @@ pub fn run(sh: &Shell, route: Route) -> Result<()> {
     };
     let manifest = format!(
         "[package]\nname = \"dependent\"\nedition = \"2024\"\n\n\
-         [features]\ncuda = [\"ferromamba/cuda\"]\nemulator = [\"ferromamba/emulator\"]\n\n\
-         [dependencies]\nferromamba = {{ {dependency}, default-features = false }}\n"
+         [dependencies]\nferromamba = {{ {dependency}, features = [\"cli\"] }}\n"
     );
     sh.write_file(folder.join("dependent/Cargo.toml"), manifest)?;
     sh.write_file(folder.join("dependent/src/main.rs"), DEPENDENT)?;
 
     let _place = sh.push_dir(folder.join("dependent"));
-    let _settings =
-        [sh.push_env("CARGO_TARGET_DIR", target), sh.push_env("CUDA_LIBRARY_PATH", link_root)];
-    for (feature, can_run) in [("emulator", true), ("cuda", has_gpu)] {
-        let (action, source) = (if can_run { "run" } else { "build" }, &source);
-        cmd!(sh, "cargo {action} --features {feature}").run()?;
-        cmd!(sh, "cargo install --debug --force --root {folder} {source...}")
-            .args(["--no-default-features", "--features", &format!("cli,{feature}")])
-            .run()?;
-        if can_run {
-            let kernels = cmd!(sh, "{folder}/bin/ferromamba info").read()?;
-            ensure!(kernels.contains("ssd_prefill"), "the installed program printed: {kernels}");
-        } else {
-            eprintln!("Skipped: running the `cuda` builds, which needs a GPU.");
-        }
-    }
+    let _target = sh.push_env("CARGO_TARGET_DIR", target);
+    // With one profile for both, the program reuses all that the dependent has built.
+    let profile = ["debug=0", "opt-level=0"]
+        .map(String::from)
+        .into_iter()
+        .chain(
+            ["ferromamba", "ferromamba-kernels", "half"]
+                .map(|name| format!("package.{name}.opt-level=0")),
+        )
+        .map(|setting| format!("--config=profile.dev.{setting}"));
+    let (profile, device) = (&Vec::from_iter(profile), (!has_gpu()).then_some("--emulator"));
+    cmd!(sh, "cargo run {profile...} -- {device...}").run()?;
+    cmd!(
+        sh,
+        "cargo install {profile...} --debug --force --features cli --root {folder} {source...}"
+    )
+    .run()?;
+    let kernels = cmd!(sh, "{folder}/bin/ferromamba {device...} info").read()?;
+    ensure!(kernels.contains("ssd_prefill"), "the installed program printed: {kernels}");
     Ok(())
 }
 

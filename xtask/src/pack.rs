@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-use crate::machine::{Backend, root, scratch};
+use crate::machine::{link_root, root, scratch};
 use crate::tools;
 
-const LIMIT_MIB: u64 = 25;
-const LIMIT_WITH_PEERS_MIB: u64 = 55;
+const LIMIT_MIB: u64 = 35;
+const LIMIT_WITH_PEERS_MIB: u64 = 45;
 const PEER_FAMILIES: [&str; 2] = ["ssm", "fp8"];
 
 /// The folder that is written.
@@ -25,22 +25,29 @@ pub fn run(sh: &Shell, peers: bool) -> Result<()> {
         sh.create_dir(folder)?;
     }
 
-    let build = Backend::Gpu.cargo(sh, "test")?.args(["--workspace", "--no-run"]);
-    let messages = build.arg("--message-format=json-render-diagnostics").read()?;
-    for (name, is_test) in [("ferromamba", false), ("cudarc", false), ("suite", true)] {
+    let cargo = |arguments: &str| {
+        cmd!(sh, "cargo").args(arguments.split(' ')).arg("--message-format=json-render-diagnostics")
+    };
+    let with_cust = cargo("build --locked --package ferromamba --features cust --example cust");
+    let messages = cargo("test --locked --workspace --features gpu --no-run").read()?
+        + "\n"
+        + &with_cust.env("CUDA_LIBRARY_PATH", link_root(sh)?).read()?;
+    for (name, is_test) in
+        [("ferromamba", false), ("cudarc", false), ("cust", false), ("suite", true)]
+    {
         let (built, packed) = (executable(&messages, name, is_test)?, stage.join(name));
         cmd!(sh, "strip -o {packed} {built}").quiet().run()?;
     }
     let golden =
         sh.var_os("FERROMAMBA_GOLDEN").map_or(root().join("../shared/golden"), PathBuf::from);
-    if golden.is_dir() {
+    // They would take up the room that the peers need.
+    if golden.is_dir() && !peers {
         cmd!(sh, "cp -r --no-preserve=mode {golden} {stage}/golden").quiet().run()?;
-    } else {
-        eprintln!("warning: {} is missing, so dist/run test will fail", golden.display());
     }
-    cmd!(sh, "cp -r tests/suite/layers/checkpoints peers/transformers_reference.py {stage}")
+    cmd!(sh, "cp -r --parents tests/suite/golden tests/suite/layers/checkpoints {stage}")
         .quiet()
         .run()?;
+    sh.copy_file("peers/transformers_reference.py", &stage)?;
     compress(sh, &stage, &dist.join("ferromamba.tar.xz"), 1)?;
     sh.copy_file(root().join("xtask/dist-run.sh"), dist.join("run"))?;
 

@@ -22,7 +22,7 @@ pub struct Tool {
     name: &'static str,
     source: Source,
     /// Its folder in the cache, which names the version.
-    folder: &'static str,
+    pub folder: &'static str,
     /// Its path within that folder.
     path: &'static str,
     /// Looks for a copy on the machine that serves as well.

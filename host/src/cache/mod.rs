@@ -226,6 +226,8 @@ impl<'m> StateCache<'m> {
 
     /// Stochastic rounding's seed and counter, as two i64. Each op that may round moves the counter
     /// on, so putting both back repeats a run.
+    #[cfg(feature = "cli")]
+    #[doc(hidden)]
     pub fn rounding_key(&mut self) -> Option<ViewMut<'_>> {
         self.rounding_key.as_mut().map(Tensor::view_mut)
     }

@@ -23,23 +23,23 @@ pub struct Json {
 impl Json {
     /// Reads a file, if it is there.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let text = match path.metadata() {
+        let bytes = match path.metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Ok(file) if file.len() > MAX_BYTES => {
                 return Err(file_error(path, format_args!("it must be at most {MAX_BYTES} bytes")));
             }
-            _ => std::fs::read_to_string(path).map_err(|error| file_error(path, error))?,
+            _ => std::fs::read(path).map_err(|error| file_error(path, error))?,
         };
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         // Python's names for what is not finite become what `transformers` writes for them.
         static WORDS: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid pattern")
         });
-        let text =
-            WORDS.replace_all(text.trim_start_matches('\u{feff}'), |found: &Captures<'_>| {
-                found.get(1).map_or(found[0].into(), |word| {
-                    format!(r#"{{"__float__":"{}"}}"#, word.as_str())
-                })
-            });
+        let text = WORDS.replace_all(&text, |found: &Captures<'_>| {
+            found
+                .get(1)
+                .map_or(found[0].into(), |word| format!(r#"{{"__float__":"{}"}}"#, word.as_str()))
+        });
         let value = serde_json::from_str(&text).map_err(|error| {
             file_error(path, format_args!("it must be JSON, nested less than 128 deep: {error}"))
         })?;

@@ -20,8 +20,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shard::{Shard, Stored};
 
-use crate::runtime::error::require;
-use crate::runtime::plan::FLOATS;
 use crate::{DType, Error, Result, Stream, Tensor};
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -74,7 +72,7 @@ impl Checkpoint {
     }
 
     /// Whether it has a tensor of this name.
-    pub fn contains(&self, name: &str) -> bool {
+    pub(crate) fn contains(&self, name: &str) -> bool {
         self.homes.contains_key(name)
     }
 
@@ -88,14 +86,13 @@ impl Checkpoint {
 
     /// Uploads a float tensor as `dtype`. It must have `shape`, axes of one element aside, and that is
     /// checked before anything is allocated.
-    pub fn floats(
+    pub(crate) fn floats(
         &self,
         stream: &Stream,
         name: &str,
         shape: &[usize],
         dtype: DType,
     ) -> Result<Tensor> {
-        require!(FLOATS.contains(&dtype), "dtype", dtype, "be one of {FLOATS:?}");
         let stored = self.get(name)?;
         let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
         if !is_float

@@ -11,7 +11,6 @@ pub use linear::kernels::{GeneralKernel, PersistentKernel, SwapAbKernel};
 pub use linear::{Linear, LinearConfig, LinearParams, WeightScaling, Weights};
 pub use quantize::cpu::{CpuQuantize, CpuQuantized};
 pub use quantize::op::Quantize;
-pub use quantize::weights::QuantizeWeights;
 pub use quantize::{QuantFp8, ScaleLayout, Scaling};
 pub use quantized::{Quantized, QuantizedMut, QuantizedTensor};
 

@@ -4,11 +4,11 @@ pub mod narrow;
 pub mod wide;
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::GEMM_GENERAL;
+use ferromamba_kernels::entry::{GEMM_GENERAL, GEMM_NARROW, GEMM_WIDE};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{self, Problem, general};
 
-use crate::runtime::driver::Launch;
+use crate::runtime::driver::{Launch, card};
 use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
 use crate::{DType, Device, Result};
 
@@ -16,6 +16,12 @@ use crate::{DType, Device, Result};
 pub fn general(problem: Problem) -> Result<Launch> {
     let blocks = grid("out", &[problem.m, problem.n].map(|extent| extent.div_ceil(general::TILE)))?;
     Ok(Launch::new(&GEMM_GENERAL, blocks, problem))
+}
+
+/// What both tuned kernels need of a card.
+pub fn tuned_runs_on(capability: (u32, u32)) -> Verdict {
+    let entries = [&GEMM_NARROW[0].1.entry, &GEMM_WIDE[0].1.entry];
+    entries.into_iter().try_for_each(|entry| card::target_on(entry, capability).map(drop))
 }
 
 /// What both tuned kernels need of a layer, so that its rows can be aligned to 16 bytes.
@@ -31,10 +37,6 @@ pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
     suits_tma(x, &problem.activations)?;
     suits_tma(weight, &problem.weights)?;
     suits_tma("out", &problem.out)
-}
-
-fn is_scaled(problem: &Problem) -> bool {
-    problem.weights.dtype == DType::F8E4M3
 }
 
 fn encode(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<TensorMap> {

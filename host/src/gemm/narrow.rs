@@ -1,67 +1,61 @@
 //! The kernel for few tokens, and its choice of tile and split.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{self, Kernel};
+use ferromamba_kernels::entry::{GEMM_NARROW, Kernel, Narrow};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{Problem, narrow};
 
-use super::{encode, is_scaled};
+use super::encode;
 use crate::runtime::driver::Launch;
-use crate::runtime::plan::{clusters_at_once, grid};
-use crate::{Device, Result};
+use crate::runtime::plan::grid;
+use crate::{Device, DeviceInfo, Result};
 
 /// A block needs this many blocks of K for splitting to pay for the reduction.
 const MIN_K_BLOCKS: u32 = 4;
 
-struct Variant {
-    /// Tokens and features.
-    tile: [u32; 2],
-    e4m3: &'static Kernel<narrow::Params>,
-    bf16: &'static Kernel<narrow::Params>,
+/// The most tokens in a tile, and the fewest features.
+const SIDE: usize = 64;
+
+fn tiles(row: &Narrow, problem: &Problem) -> Result<u32> {
+    grid("out", &[problem.m.div_ceil(row.tokens as u32), problem.n.div_ceil(row.features as u32)])
 }
 
-static VARIANTS: [Variant; 4] = [
-    Variant { tile: [8, 64], e4m3: &entry::NARROW_8, bf16: &entry::NARROW_8_BF16 },
-    Variant { tile: [16, 64], e4m3: &entry::NARROW_16, bf16: &entry::NARROW_16_BF16 },
-    Variant { tile: [32, 64], e4m3: &entry::NARROW_32, bf16: &entry::NARROW_32_BF16 },
-    Variant { tile: [64, 64], e4m3: &entry::NARROW_64, bf16: &entry::NARROW_64_BF16 },
-];
-/// For when the last of those has an SM for each tile.
-static DEEP: Variant =
-    Variant { tile: [64, 64], e4m3: &entry::NARROW_64_DEEP, bf16: &entry::NARROW_64_DEEP_BF16 };
-/// For when it has more tiles than fit on the device at once.
-static BROAD: Variant =
-    Variant { tile: [64, 192], e4m3: &entry::NARROW_64X192, bf16: &entry::NARROW_64X192_BF16 };
-
-impl Variant {
-    fn tiles(&self, problem: &Problem) -> Result<u32> {
-        grid("out", &[problem.m.div_ceil(self.tile[0]), problem.n.div_ceil(self.tile[1])])
-    }
-
-    fn choose(problem: &Problem, multiprocessors: u32) -> Result<&'static Self> {
-        let [fewer @ .., most] = &VARIANTS;
-        if let Some(variant) = fewer.iter().find(|variant| problem.m <= variant.tile[0]) {
-            return Ok(variant);
-        }
-        Ok(match most.tiles(problem)?.div_ceil(multiprocessors) {
-            1 => &DEEP,
-            rounds if rounds <= most.e4m3.entry.resident_blocks => most,
-            _ => &BROAD,
-        })
-    }
+/// The shortest tile that holds the tokens. Of those, the narrowest that fits on the device all at
+/// once, with the deepest ring that does. If none fits, the broadest.
+fn choose(
+    problem: &Problem,
+    is_fused: bool,
+    multiprocessors: u32,
+) -> &'static (Narrow, &'static Kernel<narrow::Params>) {
+    let takes = |row: &Narrow| {
+        let holds_tokens = row.tokens >= SIDE.min(problem.m as usize);
+        row.operands == problem.weights.dtype && row.is_fused == is_fused && holds_tokens
+    };
+    let order = |row: &Narrow| {
+        let is_resident =
+            tiles(row, problem).is_ok_and(|tiles| tiles <= row.resident_blocks * multiprocessors);
+        let features = row.features as isize;
+        (
+            row.tokens,
+            !is_resident,
+            if is_resident { features } else { -features },
+            row.resident_blocks,
+        )
+    };
+    let kernels = GEMM_NARROW.iter().filter(|(row, _)| takes(row));
+    kernels.min_by_key(|(row, _)| order(row)).expect("the tuned kernels take this type")
 }
 
 /// The number of tokens from which the wide kernel is faster, for `n` features.
 pub fn threshold(device: &Device, n: usize) -> usize {
-    let [tokens, features] = DEEP.tile.map(|extent| extent as usize);
-    let fills_device = 4 * n.div_ceil(features) >= 3 * device.info().multiprocessors;
-    if fills_device { tokens + 1 } else { 2 * tokens + 1 }
+    let fills_device = 4 * n.div_ceil(SIDE) >= 3 * device.info().multiprocessors;
+    if fills_device { SIDE + 1 } else { 2 * SIDE + 1 }
 }
 
 /// The most blocks for each tile that still leave every block of the grid an SM to itself.
-fn split(tiles: u32, k_blocks: u32, multiprocessors: u32) -> u32 {
+fn split(tiles: u32, k_blocks: u32, info: &DeviceInfo) -> u32 {
     let most = (k_blocks / MIN_K_BLOCKS).min(narrow::MAX_SPLIT);
-    (2..=most).rev().find(|&split| tiles <= clusters_at_once(split, multiprocessors)).unwrap_or(1)
+    (2..=most).rev().find(|&split| tiles <= info.clusters_at_once(split)).unwrap_or(1)
 }
 
 /// 16-bit activations for the kernel to quantise itself, and whether to round their scales up.
@@ -77,9 +71,9 @@ pub fn launch(
 ) -> Result<Launch> {
     let (Problem { m, n, k, .. }, multiprocessors) =
         (problem, device.info().multiprocessors as u32);
-    let variant = Variant::choose(&problem, multiprocessors)?;
-    let ([tokens, features], tiles) = (variant.tile, variant.tiles(&problem)?);
-    let split = forced_split.unwrap_or_else(|| split(tiles, problem.k_blocks(), multiprocessors));
+    let (row, kernel) = choose(&problem, fused.is_some(), multiprocessors);
+    let (tokens, features, tiles) = (row.tokens as u32, row.features as u32, tiles(row, &problem)?);
+    let split = forced_split.unwrap_or_else(|| split(tiles, problem.k_blocks(), device.info()));
 
     let mut params = narrow::Params {
         activations: TensorMap::ABSENT,
@@ -88,15 +82,13 @@ pub fn launch(
         unquantized: Array::ABSENT,
         ue8m0: false,
     };
-    let kernel = if let Some(fused) = fused {
+    if let Some(fused) = fused {
         (params.unquantized, params.ue8m0) = fused;
         (params.problem.activations, params.problem.activation_scales) =
             (Array::ABSENT, Array::ABSENT);
-        &entry::NARROW_8_FUSED
     } else {
         params.activations = encode(device, &problem.activations, [m, k], tokens)?;
-        if is_scaled(&problem) { variant.e4m3 } else { variant.bf16 }
-    };
+    }
     let blocks = grid("out", &[tiles, split])?;
     let launch = Launch::new(kernel, blocks, params).in_clusters_of(split).early();
     // Launched early, blocks go to the first SMs that have room, two or three to each if they fit. So

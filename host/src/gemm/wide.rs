@@ -1,9 +1,9 @@
 //! The kernel for many tokens, and its choice of tile.
 
-use ferromamba_kernels::entry::{self, Kernel};
+use ferromamba_kernels::entry::{GEMM_WIDE, Wide};
 use ferromamba_kernels::ops::gemm::{Problem, wide};
 
-use super::{encode, is_scaled};
+use super::encode;
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::grid;
 use crate::{Device, Result};
@@ -11,64 +11,37 @@ use crate::{Device, Result};
 /// Tokens in a band of tiles.
 const BAND_TOKENS: u32 = 2048;
 
-#[derive(Debug)]
-pub struct Variant {
-    /// Tokens and features.
-    pub tile: [u32; 2],
-    /// What one block of K takes a tile, measured in e4m3 on an H200.
-    block_ns: u64,
-    e4m3: &'static Kernel<wide::Params>,
-    bf16: &'static Kernel<wide::Params>,
+fn tile(row: &Wide) -> [u32; 2] {
+    [row.tokens as u32, row.features as u32]
 }
 
-pub static VARIANTS: [Variant; 4] = [
-    Variant {
-        tile: [256, 128],
-        block_ns: 760,
-        e4m3: &entry::WIDE_256X128,
-        bf16: &entry::WIDE_256X128_BF16,
-    },
-    Variant {
-        tile: [128, 192],
-        block_ns: 570,
-        e4m3: &entry::WIDE_128X192,
-        bf16: &entry::WIDE_128X192_BF16,
-    },
-    Variant {
-        tile: [128, 128],
-        block_ns: 530,
-        e4m3: &entry::WIDE_128X128,
-        bf16: &entry::WIDE_128X128_BF16,
-    },
-    Variant {
-        tile: [128, 64],
-        block_ns: 320,
-        e4m3: &entry::WIDE_128X64,
-        bf16: &entry::WIDE_128X64_BF16,
-    },
-];
+/// The tokens and features of each kernel's tile.
+#[cfg(feature = "cli")]
+pub fn tiles(operands: crate::DType) -> impl Iterator<Item = [u32; 2]> {
+    GEMM_WIDE.iter().filter(move |(row, _)| row.operands == operands).map(|(row, _)| tile(row))
+}
 
-impl Variant {
-    fn tiles(&self, problem: &Problem) -> [u32; 2] {
-        [problem.m.div_ceil(self.tile[0]), problem.n.div_ceil(self.tile[1])]
-    }
-
-    /// The time of the busiest SM. Storing a tile costs about as much as a block of K.
-    fn cost(&self, problem: &Problem, multiprocessors: u32) -> u64 {
-        let tiles: u64 = self.tiles(problem).into_iter().map(u64::from).product();
-        let rounds = tiles.div_ceil(multiprocessors.into());
-        rounds.saturating_mul(u64::from(problem.k_blocks() + 1) * self.block_ns)
-    }
+/// The time of the busiest SM. Storing a tile costs about as much as a block of K.
+fn cost(row: &Wide, problem: &Problem, multiprocessors: u32) -> u64 {
+    let [tokens, features] = tile(row);
+    let tiles = u64::from(problem.m.div_ceil(tokens)) * u64::from(problem.n.div_ceil(features));
+    let rounds = tiles.div_ceil(multiprocessors.into());
+    rounds.saturating_mul(u64::from(problem.k_blocks() + 1) * row.block_ns)
 }
 
 /// The launch for a problem that the tuned kernels accept.
-pub fn launch(device: &Device, problem: Problem, forced: Option<&Variant>) -> Result<Launch> {
+pub fn launch(device: &Device, problem: Problem, forced_tile: Option<[u32; 2]>) -> Result<Launch> {
     let (Problem { m, n, k, .. }, multiprocessors) =
         (problem, device.info().multiprocessors as u32);
-    let cheapest = || VARIANTS.iter().min_by_key(|variant| variant.cost(&problem, multiprocessors));
-    let variant = forced.or_else(cheapest).expect("there are variants");
-
-    let ([tokens, features], [down, across]) = (variant.tile, variant.tiles(&problem));
+    let fits = |row: &Wide| {
+        row.operands == problem.weights.dtype
+            && forced_tile.is_none_or(|forced| forced == tile(row))
+    };
+    let (row, kernel) = (GEMM_WIDE.iter().filter(|(row, _)| fits(row)))
+        .min_by_key(|(row, _)| cost(row, &problem, multiprocessors))
+        .expect("the tuned kernels take this type");
+    let [tokens, features] = tile(row);
+    let [down, across] = [m.div_ceil(tokens), n.div_ceil(features)];
     // A pair shares the larger operand, if the tiles pair up that way.
     let cluster = match (down % 2, across % 2) {
         (0, 0) if features > tokens => [2, 1],
@@ -90,6 +63,6 @@ pub fn launch(device: &Device, problem: Problem, forced: Option<&Variant>) -> Re
     // The fewest blocks that need no more rounds: the others would only use power.
     let rounds = tiles.div_ceil(multiprocessors / cluster_blocks * cluster_blocks);
     let blocks = tiles.div_ceil(rounds).next_multiple_of(cluster_blocks);
-    let kernel = if is_scaled(&problem) { variant.e4m3 } else { variant.bf16 };
+
     Ok(Launch::new(kernel, blocks, params).in_clusters_of(cluster_blocks).early())
 }

@@ -110,9 +110,8 @@ fn tokenizers_end(folder: &Path, tokenizer: Option<&Tokenizer>) -> Result<Option
 pub fn load_tokenizer(folder: &Path) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
     let context = || format!("{}: text needs this tokenizer (--ids needs none)", path.display());
-    let text = std::fs::read_to_string(&path).with_context(context)?;
-    let tokenizer = Tokenizer::from_bytes(text.trim_start_matches('\u{feff}'));
-    let mut tokenizer = tokenizer.map_err(|error| anyhow!(error)).with_context(context)?;
+    let mut tokenizer =
+        Tokenizer::from_file(&path).map_err(|error| anyhow!(error)).with_context(context)?;
     // Settings left over from training would cut or pad a prompt.
     tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
     Ok(tokenizer)

@@ -11,6 +11,7 @@ pub mod fp8;
 pub mod gated_norm;
 mod host_tensor;
 pub mod layers;
+pub mod plans;
 pub mod probe;
 pub mod ssd;
 pub mod states;

@@ -9,7 +9,7 @@ use ferromamba_kernels::tile::ragged;
 
 use super::{HostTensor, Random, timing};
 use crate::runtime::driver::Launch;
-use crate::runtime::plan::Planner;
+use crate::runtime::plan::{Planner, first_on};
 use crate::{DType, Result, Stream};
 
 fn params(probe: Probe) -> Params {
@@ -81,7 +81,11 @@ fn map(stream: &Stream, address: u64) -> Result<TensorMap> {
 }
 
 /// Sustained e4m3 FLOPs in a microsecond, from a kernel that does nothing but multiply random codes.
-pub fn peak_flops_per_us(stream: &Stream) -> Result<f64> {
+/// There is none for a card that cannot run that kernel.
+pub fn peak_flops_per_us(stream: &Stream) -> Result<Option<f64>> {
+    if first_on(stream.device(), [&PROBE_PEAK]).is_err() {
+        return Ok(None);
+    }
     let codes = Random::new(0).normal(DType::F8E4M3, &[128, 256], 0.0, 140.0).upload(stream)?;
     let sink = HostTensor::vector(&[0]).upload(stream)?;
     let (input, output) = (codes.view().address(), sink.view().address());
@@ -92,5 +96,5 @@ pub fn peak_flops_per_us(stream: &Stream) -> Result<f64> {
     let plan =
         unsafe { Planner::new(stream).finish(vec![Launch::new(&PROBE_PEAK, blocks, params)]) };
     let flops = f64::from(blocks) * f64::from(PEAK_PRODUCTS.0) * f64::from(PEAK_PRODUCTS.1);
-    Ok(flops / timing::time_sustained(stream, 1, |_| plan.launch())?)
+    Ok(Some(flops / timing::time_sustained(stream, 1, |_| plan.launch())?))
 }

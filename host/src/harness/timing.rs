@@ -71,10 +71,9 @@ fn median_replay(graph: &Graph, replays: usize) -> Result<Duration> {
     Ok(times[times.len() / 2])
 }
 
-/// Bytes read plus bytes written in a microsecond, by a kernel that copies 1 GiB (on the emulator,
-/// 1 MiB).
+/// Bytes read plus bytes written in a microsecond, by a kernel that copies 1 GiB.
 pub fn copy_bytes_per_us(stream: &Stream) -> Result<f64> {
-    let heads = if stream.device().info().is_emulator { 1 } else { 1024 };
+    let heads = 1024;
     let mut cache = StateCache::new(stream, &CacheConfig::new(1, 2, [heads, 512, 512]))?;
     let (from, to) = (cache.allocate()?, cache.allocate()?);
     // Zeros would move with less power than real data, and maybe faster.

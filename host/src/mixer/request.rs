@@ -61,6 +61,7 @@ impl Text {
         &self.tokens
     }
 
+    #[cfg(feature = "cli")]
     pub fn blocks(&self) -> &[Hash] {
         &self.blocks
     }

@@ -3,7 +3,7 @@
 use super::moves::{Moves, ring_of, settle};
 use crate::cache::StateCache;
 use crate::runtime::plan::Planner;
-use crate::{Plan, Result, Stream, Tier, View};
+use crate::{Plan, Result, Stream, View};
 
 /// Makes the first few of each slot's pending tokens live, and drops the others, by moving its
 /// cursors. A conv state moves on with them.
@@ -32,8 +32,7 @@ impl<'a> Accept<'a> {
             ..Moves::new(self.cache, ring_of(self.cache)?, self.state_indices)
         };
         let rows = moves.bind(&mut planner)?;
-        let launches =
-            moves.move_conv_states(rows)?.into_iter().chain([settle(rows, false, Tier::General)?]);
+        let launches = moves.move_conv_states(rows)?.into_iter().chain([settle(rows, false)?]);
         // SAFETY: the arrays were checked, and the cache, which has rings, is borrowed mutably.
         Ok(unsafe { planner.finish(launches.collect()) })
     }

@@ -1,7 +1,7 @@
 //! What follows a step: which of its entries each row keeps, and in which slots.
 
 use ferromamba_kernels::abi::{Array, Pages};
-use ferromamba_kernels::entry::{CONV_COMMIT, SETTLE, SETTLE_EARLY};
+use ferromamba_kernels::entry::{CONV_COMMIT, SETTLE};
 use ferromamba_kernels::ops::conv;
 use ferromamba_kernels::recurrence::THREADS;
 use ferromamba_kernels::recurrence::moves::{Rows, SettleParams};
@@ -10,7 +10,7 @@ use super::{Blocks, Records};
 use crate::cache::{ReplayConfig, StateCache};
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{INDICES, Planner, extents, grid};
-use crate::{Error, Result, Tier, View};
+use crate::{Error, Result, View};
 
 #[derive(Clone, Copy)]
 pub struct Moves<'a> {
@@ -94,13 +94,10 @@ impl<'a> Moves<'a> {
 }
 
 /// The launch that moves the cursors, after all those that read them.
-pub fn settle(rows: Rows, are_folded: bool, tier: Tier) -> Result<Launch> {
+pub fn settle(rows: Rows, are_folded: bool) -> Result<Launch> {
     let blocks = grid("state_indices", &[rows.batch, rows.layer_count])?.div_ceil(THREADS);
     let params = SettleParams { rows, are_folded };
-    Ok(match tier {
-        Tier::Tuned => Launch::new(&SETTLE_EARLY, blocks, params).early(),
-        Tier::General => Launch::new(&SETTLE, blocks, params),
-    })
+    Ok(Launch::new(&SETTLE, blocks, params).early())
 }
 
 pub fn ring_of<'a>(cache: &'a StateCache<'_>) -> Result<&'a ReplayConfig> {

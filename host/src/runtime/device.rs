@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::runtime::driver::{DeviceInfo, Driver, Queue};
-use crate::{Error, Result};
+use crate::runtime::driver::{Driver, Queue};
+use crate::{DeviceInfo, Error, Result};
 
 /// Where kernels run. Clones share it, and its loaded kernels.
 #[derive(Clone)]
@@ -13,7 +13,6 @@ pub struct Device(Arc<Shared>);
 
 struct Shared {
     driver: Arc<dyn Driver>,
-    info: DeviceInfo,
     /// For work that belongs to no stream.
     spare_queue: Box<dyn Queue>,
     allocated_bytes: AtomicUsize,
@@ -21,7 +20,7 @@ struct Shared {
 
 impl Device {
     /// Opens a GPU through its primary context, which cudarc and the CUDA runtime use too.
-    /// No call of this library changes which context is current.
+    /// No call of this library changes which context is current. With no driver, this says so.
     #[cfg(feature = "cuda")]
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::new(crate::runtime::driver::cuda::Cuda::open(ordinal)?)
@@ -37,36 +36,63 @@ impl Device {
         Self::new(unsafe { crate::runtime::driver::cuda::Cuda::adopt(context) }?)
     }
 
+    /// Opens the GPU of a `cust` context. That is the primary one, so the two share memory and streams.
+    #[cfg(feature = "cust")]
+    pub fn from_cust(context: &cust::context::Context) -> Result<Self> {
+        use cust::context::ContextHandle;
+
+        // SAFETY: the context is borrowed for longer than this is kept.
+        let adopted =
+            unsafe { crate::runtime::driver::cuda::Cuda::adopt(context.get_inner().cast()) }?;
+        Self::new(adopted.retained()?)
+    }
+
+    /// A GPU that runs the kernels which another card would get.
+    #[cfg(all(feature = "cli", feature = "cuda"))]
+    #[doc(hidden)]
+    pub fn cuda_posing_as(ordinal: usize, card: crate::Card) -> Result<Self> {
+        let mut cuda = crate::runtime::driver::cuda::Cuda::open(ordinal)?;
+        cuda.info = cuda.info.clone().posing_as(card);
+        Self::new(cuda)
+    }
+
     /// A model of a Hopper GPU on the CPU, for tests: it runs the real kernels, very slowly.
     /// The seed decides the order in which their threads run.
     #[cfg(feature = "emulator")]
     pub fn emulator(seed: u64) -> Result<Self> {
-        Self::new(crate::runtime::driver::emulator::Emulator::open(seed))
+        Self::emulating(crate::Card::sm(90)?, seed)
     }
 
-    fn new((driver, info): (impl Driver + 'static, DeviceInfo)) -> Result<Self> {
+    /// As [`Self::emulator`], for another card. It refuses the kernels that the real one would.
+    #[cfg(feature = "emulator")]
+    pub fn emulating(card: crate::Card, seed: u64) -> Result<Self> {
+        Self::new(crate::runtime::driver::emulator::Emulator::new(
+            DeviceInfo::emulating(card)?,
+            seed,
+        ))
+    }
+
+    fn new(driver: impl Driver + 'static) -> Result<Self> {
+        let info = driver.info();
         let (major, minor) = info.compute_capability;
         if major < 8 {
             let reason = format!("its compute capability is {major}.{minor}, and 8.0 is the least");
-            return Err(Error::unsupported(info.name, reason));
+            return Err(Error::unsupported(&info.name, reason));
         }
         let driver = Arc::new(driver);
         // SAFETY: no stream is borrowed.
         let spare_queue = unsafe { driver.clone().queue(None) }?;
-        Ok(Self(Arc::new(Shared {
-            driver,
-            info,
-            spare_queue,
-            allocated_bytes: AtomicUsize::new(0),
-        })))
+        Ok(Self(Arc::new(Shared { driver, spare_queue, allocated_bytes: AtomicUsize::new(0) })))
     }
 
     /// What it is.
     pub fn info(&self) -> &DeviceInfo {
-        &self.0.info
+        self.0.driver.info()
     }
 
     /// How much of its memory this library holds: tensors, caches and streams' own.
+    #[cfg(feature = "cli")]
+    #[doc(hidden)]
     pub fn allocated_bytes(&self) -> usize {
         self.0.allocated_bytes.load(Ordering::Relaxed)
     }
@@ -111,8 +137,9 @@ mod tests {
 
     #[test]
     fn a_card_older_than_ampere_is_refused() {
-        let (driver, info) = Emulator::open(0);
-        let error = Device::new((driver, DeviceInfo { compute_capability: (7, 5), ..info }));
+        let info = Device::emulator(0).unwrap().info().clone();
+        let error =
+            Device::new(Emulator::new(DeviceInfo { compute_capability: (7, 5), ..info }, 0));
         assert!(error.unwrap_err().to_string().contains("compute capability is 7.5"));
     }
 }

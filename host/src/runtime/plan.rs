@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::entry::Kernel;
 use ferromamba_kernels::isa::tensor_map::TensorMapSpec;
 
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::timeline::{Gate, Needs};
-use crate::{DType, Error, Result, Stream, View, ViewMut};
+use crate::{DType, Device, Error, Result, Stream, View, ViewMut};
 
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
 pub(crate) const STATES: &[DType] =
@@ -29,7 +30,7 @@ pub(crate) const MAX_COUNT: usize = i32::MAX as usize - (1 << 16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tier {
-    /// For Hopper, and the shapes that real models have.
+    /// For the shapes that real models have. Prefill and the products have such kernels only on Hopper.
     Tuned,
     /// For any valid shape and alignment, with no instruction newer than Ampere's.
     General,
@@ -75,6 +76,11 @@ impl Plan<'_> {
         self
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn launches(&self) -> &[Launch] {
+        &self.launches
+    }
+
     /// Enqueues these of its kernels, whatever its gates say, to time them.
     #[cfg(feature = "cli")]
     pub(crate) fn launch_some(&self, kernels: std::ops::Range<usize>) -> Result<()> {
@@ -93,7 +99,7 @@ impl fmt::Debug for Plan<'_> {
 }
 
 /// A kernel's answer to a call: yes, or why not.
-pub(crate) type Verdict = std::result::Result<(), String>;
+pub(crate) type Verdict<T = ()> = std::result::Result<T, String>;
 
 /// Declines the call unless a condition holds.
 macro_rules! decline_unless {
@@ -187,23 +193,19 @@ impl<'a> Planner<'a> {
         Ok(view)
     }
 
-    /// Picks a tier, given what the tuned kernel says of the call. A forced one never falls back.
-    pub fn choose(
+    /// What `tuned` gives, unless it declines the call and the general kernel must take that. A forced
+    /// tier never falls back.
+    pub fn choose<T>(
         &mut self,
         forced: Option<Tier>,
-        tuned: impl FnOnce() -> Verdict,
-    ) -> Result<Tier> {
-        if forced == Some(Tier::General) {
-            return Ok(Tier::General);
-        }
-        let verdict =
-            is_hopper(self.stream.device().info().compute_capability).and_then(|()| tuned());
-        match (verdict, forced) {
-            (Ok(()), _) => Ok(Tier::Tuned),
+        tuned: impl FnOnce() -> Verdict<T>,
+    ) -> Result<Option<T>> {
+        match ((forced != Some(Tier::General)).then(tuned).transpose(), forced) {
+            (Ok(chosen), _) => Ok(chosen),
             (Err(reason), Some(_)) => Err(Error::unsupported("the tuned kernel", reason)),
             (Err(reason), None) => {
                 self.note_declined(reason);
-                Ok(Tier::General)
+                Ok(None)
             }
         }
     }
@@ -221,12 +223,19 @@ impl<'a> Planner<'a> {
     }
 }
 
-pub(crate) fn is_hopper((major, minor): (u32, u32)) -> Verdict {
-    decline_unless!(
-        (major, minor) == (9, 0),
-        "it needs compute capability 9.0, not {major}.{minor}"
-    );
-    Ok(())
+/// The first of some kernels that a device can run, or why it cannot run the last.
+pub(crate) fn first_on<P>(
+    device: &Device,
+    kernels: impl IntoIterator<Item = &'static Kernel<P>>,
+) -> Verdict<&'static Kernel<P>> {
+    let mut verdict = Err("it is not built for this call".into());
+    for kernel in kernels {
+        verdict = device.info().target(&kernel.entry, kernel.entry.shared_bytes).map(|_| kernel);
+        if verdict.is_ok() {
+            break;
+        }
+    }
+    verdict
 }
 
 /// The extents of an argument whose axes are called `axes`.
@@ -247,14 +256,6 @@ pub(crate) fn grid(argument: &'static str, factors: &[u32]) -> Result<u32> {
     let blocks: u128 = factors.iter().map(|&factor| u128::from(factor)).product();
     require!(blocks <= MAX_COUNT as u128, argument, blocks, "take at most {MAX_COUNT} blocks");
     Ok(blocks as u32)
-}
-
-/// How many clusters of `blocks`, which is 1 to 8, can have an SM for each block.
-pub(crate) fn clusters_at_once(blocks: u32, multiprocessors: u32) -> u32 {
-    // A cluster must fit in one group of SMs. By the driver's count, each size leaves this many of an
-    // H200's 132 unused.
-    const LEFT_OVER: [u32; 8] = [0, 0, 15, 12, 22, 30, 27, 12];
-    (multiprocessors - LEFT_OVER[blocks as usize - 1] * multiprocessors / 132) / blocks
 }
 
 /// Whether an array's rows are dense and start on multiples of `bytes`.

@@ -10,13 +10,13 @@ use ferromamba_kernels::recurrence::schedule::Packing;
 use ferromamba_kernels::recurrence::{LANE_ROWS, MAX_TOKENS, SLABS, STRIP, WARPS};
 
 use super::options::{Recurrence, recurrence_options};
-use super::{Inputs, Records, by_dstate, is_bf16, is_tuned_shape, warp_grid};
+use super::{Inputs, Records, for_state, is_bf16, tuned_kernel, warp_grid};
 use crate::cache::{Layer, LayerMut};
 use crate::recurrence::packing::{Rows, decode_options};
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{FLOATS, INDICES, Planner, Verdict, needs_aligned_rows};
-use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
+use crate::{Device, Plan, Result, Stream, View, ViewMut};
 
 /// How many warps of the tuned kernels an SM holds.
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
@@ -118,11 +118,13 @@ impl<'a> Decode<'a> {
         let (Sizes { heads, headdim, .. }, rows) =
             (step.problem.sizes, step.problem.packing.rows());
         let multiprocessors = stream.device().info().multiprocessors;
-        let mut launches = match planner.choose(self.recurrence.tier, || tuned_accepts(&step))? {
-            Tier::General => {
+        let mut launches = match planner
+            .choose(self.recurrence.tier, || tuned(stream.device(), &step))?
+        {
+            None => {
                 vec![Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step)]
             }
-            Tier::Tuned => {
+            Some(kernel) => {
                 let warps = if self.form == Form::Plain {
                     step.warp_rows = warp_rows(&step, multiprocessors);
                     headdim / step.warp_rows
@@ -135,9 +137,8 @@ impl<'a> Decode<'a> {
                 step.early_blocks = early_blocks(&step, warps);
                 let blocks = warp_grid(&[rows, heads, warps])?;
                 let pass_tokens = if self.form == Form::Plain { MAX_TOKENS } else { PASS_TOKENS };
-                let pass = |first_token| {
-                    Launch::new(tuned_kernel(&step), blocks, Step { first_token, ..step }).early()
-                };
+                let pass =
+                    |first_token| Launch::new(kernel, blocks, Step { first_token, ..step }).early();
                 (0..step.problem.packing.max_tokens)
                     .step_by(pass_tokens as usize)
                     .map(pass)
@@ -231,17 +232,20 @@ impl<'a> Decode<'a> {
     }
 }
 
-fn tuned_accepts(step: &Step) -> Verdict {
-    let Problem { x, b, c, z, out, pool, sizes: Sizes { dstate, .. }, .. } = &step.problem;
+fn tuned(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> {
+    let Problem { x, b, c, z, out, pool, sizes, .. } = &step.problem;
     needs_aligned_rows("layer", &pool.states, 16)?;
     if step.form == Form::Plain {
-        is_tuned_shape(&step.problem.sizes, plain::ELEMENTS.div_ceil(*dstate))?;
-        return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8));
+        let kernels = entry::DECODE.iter().map(|&(row, kernel)| (row.dstate, kernel));
+        let kernel = tuned_kernel(device, kernels, sizes, plain::ELEMENTS.div_ceil(sizes.dstate))?;
+        return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8)).and(Ok(kernel));
     }
-    is_tuned_shape(&step.problem.sizes, LANE_ROWS)?;
+    let kernel =
+        tuned_kernel(device, for_state(entry::REPLAY, pool.states.dtype), sizes, LANE_ROWS)?;
     is_bf16(&step.problem)?;
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
-    arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))
+    arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))?;
+    Ok(kernel)
 }
 
 /// More rows for a warp spread the cost of its start, as long as the grid still fills the device.
@@ -270,18 +274,4 @@ fn early_blocks(step: &Step, warps: u32) -> u32 {
     let early_bytes = if element_bytes == 4 { 4 << 20 } else { 8 << 20 };
     let head_bytes = (sizes.headdim * sizes.dstate) as usize * element_bytes;
     (early_bytes * warps as usize / (head_bytes * WARPS as usize)) as u32
-}
-
-fn tuned_kernel(step: &Step) -> &'static Kernel<Step> {
-    let kernels = match (step.form, step.problem.pool.states.dtype) {
-        (Form::Plain, _) => [&entry::DECODE_64, &entry::DECODE_128, &entry::DECODE_256],
-        (_, DType::F32) => [&entry::REPLAY_64_F32, &entry::REPLAY_128_F32, &entry::REPLAY_256_F32],
-        (_, DType::BF16) => {
-            [&entry::REPLAY_64_BF16, &entry::REPLAY_128_BF16, &entry::REPLAY_256_BF16]
-        }
-        (_, DType::F16) => [&entry::REPLAY_64_F16, &entry::REPLAY_128_F16, &entry::REPLAY_256_F16],
-        (_, DType::I8) => [&entry::REPLAY_64_I8, &entry::REPLAY_128_I8, &entry::REPLAY_256_I8],
-        (_, _) => [&entry::REPLAY_64_E4M3, &entry::REPLAY_128_E4M3, &entry::REPLAY_256_E4M3],
-    };
-    by_dstate(kernels, &step.problem.sizes)
 }

@@ -1,10 +1,10 @@
 //! What materialize and commit share: folding entries into the states of all layers.
 
-use ferromamba_kernels::entry::{self, COMMIT_GENERAL, Kernel};
+use ferromamba_kernels::entry::{COMMIT, COMMIT_GENERAL};
 use ferromamba_kernels::ops::commit::Params;
 use ferromamba_kernels::recurrence::{LANE_ROWS, STRIP, Sizes};
 
-use super::{by_dstate, is_tuned_shape, warp_grid};
+use super::{for_state, tuned_kernel, warp_grid};
 use crate::recurrence::moves::{Moves, settle};
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{FLOATS, Planner, decline_unless};
@@ -31,39 +31,27 @@ pub unsafe fn plan<'a>(
         sizes: Sizes { heads, heads_per_group, headdim, dstate },
         entry_dtype: moves.entries.dtype,
     };
-    let tier = planner.choose(tier, || {
-        is_tuned_shape(&params.sizes, LANE_ROWS)?;
+    let tuned = planner.choose(tier, || {
+        let kernels = for_state(COMMIT, rows.pool.states.dtype);
+        let kernel = tuned_kernel(stream.device(), kernels, &params.sizes, LANE_ROWS)?;
         decline_unless!(
             params.entry_dtype == DType::BF16,
             "it takes bf16, not {}",
             params.entry_dtype
         );
         decline_unless!(are_aligned, "it needs states that start on multiples of 16 bytes");
-        Ok(())
+        Ok(kernel)
     })?;
     let blocks = |warps| warp_grid(&[rows.layer_count, rows.batch, heads, warps]);
-    let fold = match tier {
-        Tier::Tuned => {
-            Launch::new(tuned_kernel(&params), blocks(headdim.div_ceil(STRIP))?, params).early()
-        }
-        Tier::General => Launch::new(&COMMIT_GENERAL, blocks(1)?, params),
+    let fold = match tuned {
+        Some(kernel) => Launch::new(kernel, blocks(headdim.div_ceil(STRIP))?, params).early(),
+        None => Launch::new(&COMMIT_GENERAL, blocks(1)?, params),
     };
     let launches = moves
         .move_conv_states(rows)?
         .into_iter()
-        .chain([fold, settle(rows, true, tier)?])
+        .chain([fold, settle(rows, true)?])
         .chain(next_dither);
     // SAFETY: the arrays were checked, the tuned kernel has accepted, and the caller's promise.
     Ok(unsafe { planner.finish(launches.collect()) })
-}
-
-fn tuned_kernel(params: &Params) -> &'static Kernel<Params> {
-    let kernels = match params.rows.pool.states.dtype {
-        DType::F32 => [&entry::COMMIT_64_F32, &entry::COMMIT_128_F32, &entry::COMMIT_256_F32],
-        DType::BF16 => [&entry::COMMIT_64_BF16, &entry::COMMIT_128_BF16, &entry::COMMIT_256_BF16],
-        DType::F16 => [&entry::COMMIT_64_F16, &entry::COMMIT_128_F16, &entry::COMMIT_256_F16],
-        DType::I8 => [&entry::COMMIT_64_I8, &entry::COMMIT_128_I8, &entry::COMMIT_256_I8],
-        _ => [&entry::COMMIT_64_E4M3, &entry::COMMIT_128_E4M3, &entry::COMMIT_256_E4M3],
-    };
-    by_dstate(kernels, &params.sizes)
 }

@@ -1,27 +1,48 @@
 //! What each prefill kernel accepts, and how it is launched.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{SSD_64, SSD_128, SSD_256, SSD_GENERAL};
+use ferromamba_kernels::entry::{Kernel, SSD_GENERAL, SSD_HOPPER};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, MAX_SORTED_ROWS, Partition};
 use ferromamba_kernels::ops::ssd::{Problem, general};
 use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::tile::ragged;
 
-use super::{by_dstate, is_bf16, is_tuned_shape};
+use super::{is_bf16, tuned_kernel};
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
-use crate::runtime::plan::{Verdict, clusters_at_once, decline_unless, grid, suits_tma};
-use crate::{Device, Result};
+use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
+use crate::{Device, DeviceInfo, Result};
 
 /// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
 const SILENT_COST: f64 = 0.45;
-/// The ways to split, from the fastest to the one that needs the fewest SMs: parts of an item, items in
-/// a bundle, and the chunks in the mean sequence from which that pays.
-const SPLITS: [[u32; 3]; 5] = [[4, 1, 4], [3, 1, 4], [2, 1, 4], [2, 2, 20], [2, 3, 28]];
+/// A way to share items among a cluster's blocks.
+#[derive(Clone, Copy)]
+struct Split {
+    parts: u32,
+    bundle: u32,
+    /// The chunks in the mean sequence from which it pays.
+    least_chunks: u32,
+}
 
-pub fn hopper_accepts(problem: &Problem) -> Verdict {
-    is_tuned_shape(&problem.sizes, hopper::WARP_ROWS)?;
+/// From the fastest to the one that needs the fewest SMs.
+const SPLITS: [Split; 5] = [
+    Split { parts: 4, bundle: 1, least_chunks: 4 },
+    Split { parts: 3, bundle: 1, least_chunks: 4 },
+    Split { parts: 2, bundle: 1, least_chunks: 4 },
+    Split { parts: 2, bundle: 2, least_chunks: 20 },
+    Split { parts: 2, bundle: 3, least_chunks: 28 },
+];
+
+/// The tuned kernel's launch, unless it declines the problem.
+pub fn hopper(device: &Device, problem: Problem) -> Verdict<Launch> {
+    let kernels = SSD_HOPPER.iter().map(|&(row, kernel)| (row.dstate as u32, kernel));
+    let kernel = tuned_kernel(device, kernels, &problem.sizes, hopper::WARP_ROWS)?;
+    hopper_accepts(&problem)?;
+    hopper_launch(device, kernel, problem).map_err(|error| error.to_string())
+}
+
+fn hopper_accepts(problem: &Problem) -> Verdict {
     is_bf16(problem)?;
     decline_unless!(problem.packing.tokens > 0, "TMA cannot address a tensor of no tokens");
     let Problem { x, b, c, z, out, .. } = problem;
@@ -32,17 +53,19 @@ pub fn hopper_accepts(problem: &Problem) -> Verdict {
 }
 
 /// How the tuned kernel's grid shares the work, and how many blocks it has.
-fn partition(problem: &Problem, multiprocessors: u32) -> Result<(Partition, u32)> {
+fn partition(problem: &Problem, info: &DeviceInfo) -> Result<(Partition, u32)> {
+    let multiprocessors = info.multiprocessors as u32;
     let (Sizes { heads, heads_per_group, headdim, .. }, packing) =
         (problem.sizes, &problem.packing);
     let strips = headdim.div_ceil(hopper::STRIP);
     let (with_tail, items) =
         (grid("state_indices", &[packing.rows(), heads, strips])?, packing.batch * heads * strips);
-    let fits = |&[parts, bundle, chunks]: &[u32; 3]| {
-        let is_long = items > 0 && packing.tokens / packing.batch >= chunks * hopper::CHUNK;
-        is_long && items.div_ceil(bundle) <= clusters_at_once(parts + bundle - 1, multiprocessors)
+    let fits = |&Split { parts, bundle, least_chunks }: &Split| {
+        let is_long = items > 0 && packing.tokens / packing.batch >= least_chunks * hopper::CHUNK;
+        is_long && items.div_ceil(bundle) <= info.clusters_at_once(parts + bundle - 1)
     };
-    let [parts, bundle, _] = SPLITS.into_iter().find(fits).unwrap_or([1; 3]);
+    let (parts, bundle) =
+        SPLITS.into_iter().find(fits).map_or((1, 1), |split| (split.parts, split.bundle));
     let sharers = if parts == 1 && (heads_per_group * strips).is_multiple_of(2) { 2 } else { 1 };
     let starts = part_starts(parts, bundle);
     let sorts = items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
@@ -64,8 +87,11 @@ fn part_starts(parts: u32, bundle: u32) -> [u32; MAX_PARTS] {
     std::array::from_fn(|part| (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32)
 }
 
-/// The launch for a problem that the tuned kernel accepts.
-pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
+fn hopper_launch(
+    device: &Device,
+    kernel: &'static Kernel<hopper::Params>,
+    problem: Problem,
+) -> Result<Launch> {
     let (Sizes { heads, heads_per_group, headdim, dstate }, tokens) =
         (problem.sizes, problem.packing.tokens);
     let map = |array: &Array<3>, shape, box_rows| match array.is_present() {
@@ -73,7 +99,7 @@ pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
         false => Ok(TensorMap::ABSENT),
     };
     let (by_head, by_group) = ([tokens, heads, headdim], [tokens, heads / heads_per_group, dstate]);
-    let (partition, blocks) = partition(&problem, device.info().multiprocessors as u32)?;
+    let (partition, blocks) = partition(&problem, device.info())?;
     let params = hopper::Params {
         x: map(&problem.x, by_head, hopper::CHUNK)?,
         b: map(&problem.b, by_group, hopper::CHUNK)?,
@@ -87,7 +113,7 @@ pub fn hopper(device: &Device, problem: Problem) -> Result<Launch> {
         problem,
         partition,
     };
-    let kernel = by_dstate([&SSD_64, &SSD_128, &SSD_256], &problem.sizes);
+
     Ok(Launch::new(kernel, blocks, params)
         .in_clusters_of(partition.sharers * partition.team())
         .early())

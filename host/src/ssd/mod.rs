@@ -24,6 +24,7 @@ mod recover;
 mod replay;
 
 pub use decode::Decode;
+use ferromamba_kernels::entry::{ByState, Family, Kernel};
 use ferromamba_kernels::ops::ssd::Problem;
 use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::recurrence::WARPS;
@@ -35,10 +36,8 @@ pub use crate::recurrence::{
     Accept, Align, Batch, Blocks, Coordinator, Records, Recoverable, RequestTables, Sampled,
     Snapshots, VerifiedRows,
 };
-use crate::runtime::plan::{Verdict, decline_unless, grid};
-use crate::{DType, Result, View};
-
-const TUNED_DSTATES: [u32; 3] = [64, 128, 256];
+use crate::runtime::plan::{Verdict, decline_unless, first_on, grid};
+use crate::{DType, Device, Result, View};
 
 /// The recurrence's required inputs. They may have any strides, such as those of column slices of
 /// one projection.
@@ -61,29 +60,39 @@ fn warp_grid(factors: &[u32]) -> Result<u32> {
     Ok(grid("state_indices", factors)?.div_ceil(WARPS))
 }
 
-/// Whether a tuned kernel, which takes rows of the state `rows` at a time, has this shape.
-fn is_tuned_shape(&Sizes { headdim, dstate, .. }: &Sizes, rows: u32) -> Verdict {
+/// The kernel for this dstate, among some that take rows of the state `rows` at a time.
+fn tuned_kernel<P>(
+    device: &Device,
+    by_dstate: impl Iterator<Item = (u32, &'static Kernel<P>)> + Clone,
+    &Sizes { headdim, dstate, .. }: &Sizes,
+    rows: u32,
+) -> Verdict<&'static Kernel<P>> {
+    let dstates = by_dstate.clone().map(|(dstate, _)| dstate);
     decline_unless!(
-        TUNED_DSTATES.contains(&dstate),
-        "it takes a dstate of {TUNED_DSTATES:?}, not {dstate}"
+        dstates.clone().any(|own| own == dstate),
+        "it takes a dstate of {:?}, not {dstate}",
+        Vec::from_iter(dstates)
     );
     decline_unless!(
         headdim.is_multiple_of(rows),
         "it takes a headdim that is a multiple of {rows}, not {headdim}"
     );
-    Ok(())
+    first_on(device, by_dstate.filter(|&(own, _)| own == dstate).map(|(_, kernel)| kernel))
+}
+
+/// A family's kernels for one type of state, by dstate.
+fn for_state<P>(
+    family: Family<ByState, P>,
+    state: DType,
+) -> impl Iterator<Item = (u32, &'static Kernel<P>)> + Clone {
+    family
+        .iter()
+        .filter(move |(row, _)| row.state == state)
+        .map(|&(row, kernel)| (row.dstate, kernel))
 }
 
 fn is_bf16(Problem { x, out, .. }: &Problem) -> Verdict {
     decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
     decline_unless!(out.dtype == DType::BF16, "it gives bf16, not {}", out.dtype);
     Ok(())
-}
-
-/// Picks among a kernel for each of the tuned dstates.
-fn by_dstate<T: Copy>(kernels: [T; 3], sizes: &Sizes) -> T {
-    kernels[TUNED_DSTATES
-        .iter()
-        .position(|&dstate| dstate == sizes.dstate)
-        .expect("the shape is a tuned one")]
 }

@@ -57,13 +57,8 @@ impl<'a> Prefill<'a> {
             launches.push(Launch::new(&FOLD_FOR_PREFILL, blocks, problem));
             problem.packing.starts_in_destination = true;
         }
-        let mut tuned = None;
-        planner.choose(self.recurrence.tier, || {
-            kernels::hopper_accepts(&problem)?;
-            tuned =
-                Some(kernels::hopper(stream.device(), problem).map_err(|error| error.to_string())?);
-            Ok(())
-        })?;
+        let tuned =
+            planner.choose(self.recurrence.tier, || kernels::hopper(stream.device(), problem))?;
         launches.push(tuned.map_or_else(|| kernels::general(stream.device(), problem), Ok)?);
         // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted
         // the call. `out` and the layer, which are all that is written, are borrowed mutably.

@@ -81,7 +81,7 @@ impl Pool {
 }
 
 /// For each slot, or each row of a verified step, a *page*: a [`Header`](super::Header), and
-/// then any ring of recent tokens, scales and conv state. Each part is dense and aligned to 16 bytes.
+/// then any ring's steps, x and B, scales and conv state. Each part is dense and aligned to 128 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pages {

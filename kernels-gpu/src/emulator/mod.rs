@@ -16,9 +16,13 @@ use core::ops::Range;
 pub use model::tma::encode_tensor_map;
 pub use scheduler::run;
 
+use crate::isa::target::Target;
+
 /// How to run a kernel.
 #[derive(Clone, Debug)]
 pub struct Launch<'a> {
+    /// Which build of the kernel to model.
+    pub target: Target,
     /// Blocks in the grid.
     pub blocks: u32,
     /// Blocks in a cluster.

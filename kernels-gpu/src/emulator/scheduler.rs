@@ -40,6 +40,7 @@ pub unsafe fn run(
     if !launch.blocks.is_multiple_of(launch.cluster_blocks) {
         return Err(format!("{} blocks are not whole clusters", launch.blocks));
     }
+    super::model::TARGET.set(launch.target);
     let mut rng = Rng::with_seed(launch.seed);
     let mut firsts: Vec<u32> = (0..launch.blocks).step_by(launch.cluster_blocks as usize).collect();
     rng.shuffle(&mut firsts);

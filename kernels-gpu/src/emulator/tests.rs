@@ -8,7 +8,7 @@ use std::vec::Vec;
 use super::*;
 use crate::abi::{Array, DType};
 use crate::isa::tensor_map::TensorMap;
-use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::wgmma::{Accumulator, Bf16};
 use crate::isa::{mbarrier, memory, sync, thread, tma, warp, wgmma};
 use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, product, ragged};
@@ -21,7 +21,7 @@ struct World {
     kernel: fn(&World),
 }
 
-fn tile() -> Smem<Tile<64>> {
+fn tile() -> Smem<Tile<Bf16, 64>> {
     Smem::whole()
 }
 
@@ -37,6 +37,7 @@ fn try_kernel(tweak: impl FnOnce(&mut Launch), kernel: fn(&World)) -> Result<Vec
     let map = encode_tensor_map(&ragged::spec(&array, [64, 1, 64], 64)).unwrap();
     let allocation = buffer..buffer + 4 * WORDS as u64;
     let mut launch = Launch {
+        target: Target::Sm90a,
         blocks: 1,
         cluster_blocks: 1,
         threads: 128,

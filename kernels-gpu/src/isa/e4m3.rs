@@ -14,20 +14,13 @@ const SUBNORMAL_STEP: f32 = 1.0 / 512.0;
 /// Clamps to ±[`MAX`] and rounds to nearest, ties to even. NaN stays NaN.
 #[inline(always)]
 pub fn encode(value: f32) -> u8 {
-    if value.is_nan() {
-        return NAN_CODE as u8;
-    }
-    let magnitude = if value.abs() < MAX { value.abs() } else { MAX };
-    let code = if magnitude < SMALLEST_NORMAL {
-        // An f32 of this size moves in subnormal steps, so adding it does the rounding.
-        const SHIFT: f32 = SUBNORMAL_STEP * (1 << 23) as f32;
-        (magnitude + SHIFT).to_bits() - SHIFT.to_bits()
-    } else {
-        let bits = magnitude.to_bits();
-        let half_to_even = (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1);
-        ((bits + half_to_even) >> DROPPED_BITS) - REBIAS
-    };
-    (value.to_bits() >> 24 & 0x80 | code) as u8
+    const EXPONENT: u32 = 0xff << 23;
+    let (magnitude, least) = (value.abs().min(MAX), SMALLEST_NORMAL.to_bits());
+    let binade = (magnitude.to_bits() & EXPONENT).max(least);
+    // An f32 of this size moves in the binade's steps, so adding it does the rounding.
+    let rounded = magnitude + f32::from_bits(binade + (DROPPED_BITS << 23));
+    let code = rounded.to_bits() + ((binade - least) >> DROPPED_BITS);
+    (if value.is_nan() { NAN_CODE } else { code | value.to_bits() >> 24 & 0x80 }) as u8
 }
 
 /// The value of a code.

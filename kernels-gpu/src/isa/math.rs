@@ -2,6 +2,9 @@
 //!
 //! A pair of 16-bit floats travels in a `u32`, the first in the low half.
 
+use super::e4m3;
+use super::target::{self, Target};
+
 /// `a * b + c`, rounded once.
 #[inline(always)]
 pub fn fma(a: f32, b: f32, c: f32) -> f32 {
@@ -107,9 +110,16 @@ pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
     )
 }
 
-/// Rounds four values to the nearest e4m3, saturating, with the first in the low byte. Hopper only.
+/// Rounds four values to the nearest e4m3, saturating, with the first in the low byte.
 #[inline(always)]
 pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
+    let in_software = || u32::from_le_bytes([a, b, c, d].map(e4m3::encode));
+    if !target::has(Target::Sm90) {
+        // Otherwise `ptxas` starts on many values at once, and runs out of registers.
+        let codes = in_software();
+        super::sync::prepare(codes);
+        return codes;
+    }
     instruction!(
         ptx: pure!(
             "{{ .reg .b16 low, high;
@@ -118,7 +128,7 @@ pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
                 mov.b32 {0}, {{low, high}}; }}",
             in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d
         ),
-        model: u32::from_le_bytes([a, b, c, d].map(crate::isa::e4m3::encode)),
+        model: in_software(),
     )
 }
 
@@ -144,12 +154,16 @@ pub fn pick_bytes(low: u32, high: u32, selector: u32) -> u32 {
     )
 }
 
-/// Widens the two e4m3 in the low half of `codes` to a pair of f16. Hopper only.
+/// Widens the two e4m3 in the low half of `codes` to a pair of f16.
 #[inline(always)]
 pub fn e4m3_to_f16(codes: u32) -> u32 {
+    let in_software = || pack_f16([codes as u8, (codes >> 8) as u8].map(e4m3::decode));
+    if !target::has(Target::Sm90) {
+        return in_software();
+    }
     instruction!(
         ptx: pure!("cvt.rn.f16x2.e4m3x2 {}, {};", in(reg16) codes as u16),
-        model: pack_f16([codes as u8, (codes >> 8) as u8].map(crate::isa::e4m3::decode)),
+        model: in_software(),
     )
 }
 

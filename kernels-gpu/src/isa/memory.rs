@@ -2,6 +2,9 @@
 
 use bytemuck::Pod;
 
+use super::target::{self, Target};
+use super::{thread, warp};
+
 #[cfg(target_arch = "nvptx64")]
 core::arch::global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
 
@@ -155,6 +158,30 @@ pub unsafe fn prefetch(address: u64) {
         ptx: effect!("prefetch.global.L2 [{}];", in(reg64) address),
         model: _ = global::peek::<u8>(address),
     )
+}
+
+/// As [`prefetch`], for the address and size that `range` gives. A whole warp calls this.
+///
+/// # Safety
+/// The range must be readable, and its address and size multiples of 16.
+#[inline(always)]
+pub unsafe fn prefetch_range(range: impl FnOnce() -> (u64, u32)) {
+    const LINE_BYTES: u32 = 128;
+    if !target::has(Target::Sm90) {
+        let (address, bytes) = range();
+        for offset in
+            (LINE_BYTES * thread::lane()..bytes).step_by((LINE_BYTES * thread::WARP) as usize)
+        {
+            // SAFETY: the offset is inside the range.
+            unsafe { prefetch(address + u64::from(offset)) };
+        }
+    } else if warp::elect() {
+        let (address, bytes) = range();
+        instruction!(
+            ptx: effect!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes),
+            model: tma::prefetch_range(address, bytes),
+        )
+    }
 }
 
 /// Brings the kernel's whole parameter into the constant cache, where each line's first use would

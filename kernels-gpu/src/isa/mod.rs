@@ -1,5 +1,8 @@
 //! One function for each PTX instruction that the kernels use: the only home of `asm!`.
 //!
+//! A function marked "Hopper only" makes a kernel need that card. The others have a fallback for each
+//! older [`target`].
+//!
 //! Each function names its PTX and its model in the [emulator](crate::emulator). Those that reach
 //! global memory are `unsafe`. The rest touch only registers and the cluster's shared memory, which
 //! holds plain numbers: misuse can hang, trap or compute nonsense, and the emulator reports it.
@@ -70,6 +73,7 @@ pub mod math;
 pub mod mbarrier;
 pub mod memory;
 pub mod sync;
+pub mod target;
 pub mod tensor_map;
 pub mod thread;
 pub mod tma;

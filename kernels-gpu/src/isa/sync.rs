@@ -1,5 +1,7 @@
 //! Barriers among threads, and ordering among kernels.
 
+use super::target::{self, Target};
+
 /// Waits for every thread of the block, and orders their memory accesses.
 #[inline(always)]
 pub fn block() {
@@ -41,7 +43,7 @@ pub fn fence_async_proxy() {
 
 /// Waits until the kernels before this one have finished and their writes are visible, and then lets
 /// the next one start. A kernel that is launched early must do this before it touches global memory, but
-/// for hints to L2. Hopper only.
+/// for hints to L2. Before Hopper no kernel starts early, and this does nothing.
 #[inline(always)]
 pub fn grid_dependency_wait() {
     wait_for_prior_kernels();
@@ -62,11 +64,15 @@ pub fn prepare(value: u32) {
 
 #[inline(always)]
 fn wait_for_prior_kernels() {
-    instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())
+    if target::has(Target::Sm90) {
+        instruction!(ptx: effect!("griddepcontrol.wait;"), model: global::wait_for_prior_kernels())
+    }
 }
 
-/// Lets the next kernel start, up to its own [`grid_dependency_wait`]. Hopper only.
+/// Lets the next kernel start, up to its own [`grid_dependency_wait`].
 #[inline(always)]
 pub fn launch_dependents() {
-    instruction!(ptx: effect!("griddepcontrol.launch_dependents;"), model: ())
+    if target::has(Target::Sm90) {
+        instruction!(ptx: effect!("griddepcontrol.launch_dependents;"), model: ())
+    }
 }

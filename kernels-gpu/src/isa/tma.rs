@@ -86,18 +86,6 @@ pub unsafe fn prefetch<const RANK: usize>(map: &TensorMap, at: [u32; RANK]) {
     )
 }
 
-/// Starts bringing a range of global memory into L2.
-///
-/// # Safety
-/// The range must be readable, and its address and size multiples of 16.
-#[inline(always)]
-pub unsafe fn prefetch_range(address: u64, bytes: u32) {
-    instruction!(
-        ptx: effect!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes),
-        model: tma::prefetch_range(address, bytes),
-    )
-}
-
 /// Starts copying a box out of shared memory, as part of this thread's open group of stores.
 ///
 /// # Safety

@@ -1,5 +1,7 @@
 //! Instructions that all 32 lanes of a warp run together.
 
+use super::target::{self, Target};
+
 /// Waits for the whole warp, and orders its memory accesses.
 #[inline(always)]
 pub fn sync() {
@@ -58,9 +60,11 @@ pub fn any(condition: bool) -> bool {
 }
 
 /// True in exactly one lane. `ptxas` knows that, and issues TMA under it without a loop.
-/// Hopper only.
 #[inline(always)]
 pub fn elect() -> bool {
+    if !target::has(Target::Sm90) {
+        return super::thread::lane() == 0;
+    }
     let elected: u32 = instruction!(
         ptx: value!(reg32, "{{ .reg .pred p; elect.sync _|p, -1; selp.u32 {}, 1, 0, p; }}"),
         model: warp::elect(),

@@ -5,24 +5,48 @@
 //! registers are in use meanwhile, so they are pinned on both sides;
 //! [`tile::product`](crate::tile::product) does all that.
 
-/// Where an operand lies in shared memory, in rows of 128 swizzled bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Descriptor(u32);
+use core::marker::PhantomData;
 
-impl Descriptor {
+/// A type that the tensor cores multiply.
+pub trait Element: Copy {
+    /// The size of one.
+    const BYTES: u32;
+}
+
+/// bf16, 16 deep in a product.
+#[derive(Clone, Copy, Debug)]
+pub enum Bf16 {}
+
+/// e4m3, 32 deep in a product.
+#[derive(Clone, Copy, Debug)]
+pub enum E4m3 {}
+
+impl Element for Bf16 {
+    const BYTES: u32 = 2;
+}
+
+impl Element for E4m3 {
+    const BYTES: u32 = 1;
+}
+
+/// Where an operand of `E` lies in shared memory, in rows of 128 swizzled bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor<E>(u32, PhantomData<E>);
+
+impl<E> Descriptor<E> {
     /// The upper word: eight rows take 1024 bytes, and the swizzle is 128 bytes wide.
     const LAYOUT: u64 = (1024 >> 4) << 32 | 1 << 62;
 
     /// An operand at `address`. `panel_bytes` parts the 64-element panels of a transposed one.
     #[inline(always)]
     pub fn new(address: u32, panel_bytes: u32) -> Self {
-        Self((address & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16)
+        Self((address & 0x3ffff) >> 4 | (panel_bytes >> 4) << 16, PhantomData)
     }
 
     /// The operand that starts `bytes` later.
     #[inline(always)]
     pub fn advance(self, bytes: u32) -> Self {
-        Self(self.0 + (bytes >> 4))
+        Self(self.0 + (bytes >> 4), PhantomData)
     }
 
     /// The value that the instruction takes.
@@ -109,46 +133,65 @@ macro_rules! wgmma {
     };
 }
 
-/// A thread's share of an f32 accumulator of bf16 products: `N / 2` registers. K is 16.
-pub trait Bf16Accumulator {
+/// A thread's share of an f32 accumulator for products of `E`: `N / 2` registers.
+pub trait Accumulator<E> {
     /// Starts a product of two operands in shared memory, both with K along their rows.
-    fn shared_by_shared(&mut self, a: Descriptor, b: Descriptor, add: bool);
-
-    /// Starts a product with A in registers. With `TRANSPOSED` set to 1, B has N along its rows.
-    fn registers_by_shared<const TRANSPOSED: u32>(&mut self, a: [u32; 4], b: Descriptor, add: bool);
+    fn shared_by_shared(&mut self, a: Descriptor<E>, b: Descriptor<E>, add: bool);
 }
 
-macro_rules! bf16_accumulators {
-    ($($registers:literal => $n:literal),+) => {$(
-        impl Bf16Accumulator for [f32; $registers] {
+/// The same, for the 16-bit types, whose B can be transposed.
+pub trait RegisterAccumulator<E>: Accumulator<E> {
+    /// Starts a product with A in registers. With `TRANSPOSED` set to 1, B has N along its rows.
+    fn registers_by_shared<const TRANSPOSED: u32>(
+        &mut self,
+        a: [u32; 4],
+        b: Descriptor<E>,
+        add: bool,
+    );
+}
+
+macro_rules! accumulators {
+    ($element:ident, $types:literal, $flags:literal: $($registers:literal => $n:literal),+) => {$(
+        impl Accumulator<$element> for [f32; $registers] {
             #[inline(always)]
-            fn shared_by_shared(&mut self, a: Descriptor, b: Descriptor, add: bool) {
+            fn shared_by_shared(&mut self, a: Descriptor<$element>, b: Descriptor<$element>, add: bool) {
                 instruction!(
                     ptx: wgmma!(
-                        self, $registers, $n, "k16.f32.bf16.bf16", "{a}, {b}", ", 0, 0",
+                        self, $registers, $n, $types, "{a}, {b}", $flags,
                         a = in(reg64) a.bits(), b = in(reg64) b.bits(),
                         add = in(reg32) u32::from(add)
                     ),
                     model: wgmma::issue(
-                        self, wgmma::A::Shared(a.bits()), b.bits(), wgmma::Kind::Bf16, add
+                        self, wgmma::A::Shared(a.bits()), b.bits(), wgmma::Kind::$element, add
                     ),
                 )
             }
+        }
+    )+};
+}
 
+accumulators!(E4m3, "k32.f32.e4m3.e4m3", "": 4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192);
+accumulators!(Bf16, "k16.f32.bf16.bf16", ", 0, 0":
+    4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192, 128 => 256);
+
+macro_rules! register_accumulators {
+    ($($registers:literal => $n:literal),+) => {$(
+        impl RegisterAccumulator<Bf16> for [f32; $registers] {
             #[inline(always)]
             fn registers_by_shared<const TRANSPOSED: u32>(
                 &mut self,
                 a: [u32; 4],
-                b: Descriptor,
+                b: Descriptor<Bf16>,
                 add: bool,
             ) {
                 instruction!(
                     ptx: wgmma!(
                         self, $registers, $n, "k16.f32.bf16.bf16",
                         "{{{a0}, {a1}, {a2}, {a3}}}, {b}", ", {transposed}",
-                        a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2],
-                        a3 = in(reg32) a[3], b = in(reg64) b.bits(),
-                        add = in(reg32) u32::from(add), transposed = const TRANSPOSED
+                        a0 = in(reg32) a[0], a1 = in(reg32) a[1],
+                        a2 = in(reg32) a[2], a3 = in(reg32) a[3],
+                        b = in(reg64) b.bits(), add = in(reg32) u32::from(add),
+                        transposed = const TRANSPOSED
                     ),
                     model: {
                         let kind = [wgmma::Kind::Bf16, wgmma::Kind::Bf16TransposedB];
@@ -161,32 +204,4 @@ macro_rules! bf16_accumulators {
     )+};
 }
 
-bf16_accumulators!(4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192, 128 => 256);
-
-/// A thread's share of an f32 accumulator of e4m3 products: `N / 2` registers. K is 32.
-pub trait E4m3Accumulator {
-    /// Starts a product of two operands in shared memory, both with K along their rows.
-    fn e4m3_product(&mut self, a: Descriptor, b: Descriptor, add: bool);
-}
-
-macro_rules! e4m3_accumulators {
-    ($($registers:literal => $n:literal),+) => {$(
-        impl E4m3Accumulator for [f32; $registers] {
-            #[inline(always)]
-            fn e4m3_product(&mut self, a: Descriptor, b: Descriptor, add: bool) {
-                instruction!(
-                    ptx: wgmma!(
-                        self, $registers, $n, "k32.f32.e4m3.e4m3", "{a}, {b}", "",
-                        a = in(reg64) a.bits(), b = in(reg64) b.bits(),
-                        add = in(reg32) u32::from(add)
-                    ),
-                    model: wgmma::issue(
-                        self, wgmma::A::Shared(a.bits()), b.bits(), wgmma::Kind::E4m3, add
-                    ),
-                )
-            }
-        }
-    )+};
-}
-
-e4m3_accumulators!(4 => 8, 8 => 16, 16 => 32, 32 => 64, 64 => 128, 96 => 192);
+register_accumulators!(32 => 64, 64 => 128, 128 => 256);

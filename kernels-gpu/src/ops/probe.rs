@@ -5,7 +5,7 @@ use core::array;
 
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
+use crate::isa::wgmma::{Accumulator, Bf16, E4m3, RegisterAccumulator};
 use crate::isa::{math, mbarrier, memory, sync, tma, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::{Barrier, Turn};
@@ -80,7 +80,7 @@ shared_layout! {
     /// The block's shared memory.
     pub struct Shared {
         /// The input's two panels.
-        panels: [Tile<64>; 2],
+        panels: [Tile<Bf16, 64>; 2],
         /// The panels are there.
         full: [Barrier; 1],
         /// Every block of the cluster is ready for them.
@@ -213,7 +213,11 @@ pub unsafe fn tiles(params: &Params) {
         Probe::E4m3Product => write(
             product::start(&mut narrow, |d| {
                 for step in 0..4 {
-                    d.e4m3_product(left.k_major(step), right.k_major(step), step > 0);
+                    d.shared_by_shared(
+                        as_e4m3(left).k_major(step),
+                        as_e4m3(right).k_major(step),
+                        step > 0,
+                    );
                 }
             })
             .wait::<0>(),
@@ -280,6 +284,11 @@ pub unsafe fn tiles(params: &Params) {
     sync::cluster();
 }
 
+#[inline(always)]
+fn as_e4m3(tile: Smem<Tile<Bf16, 64>>) -> Smem<Tile<E4m3, 64>> {
+    tile.offset(0)
+}
+
 /// Products that each block of [`peak`] runs, and the FLOPs in one.
 pub const PEAK_PRODUCTS: (u32, u32) = (4096, 2 * 64 * 128 * 32);
 
@@ -292,12 +301,12 @@ pub unsafe fn peak(params: &Params) {
     let shared = Smem::<Shared>::whole();
     // SAFETY: the caller's promise.
     unsafe { load_panels(params, shared) };
-    let tile = shared.panels().at(0);
+    let tile = as_e4m3(shared.panels().at(0));
     let mut sums = [0.0; 64];
     for _ in 0..PEAK_PRODUCTS.0 / 16 {
         let in_flight = product::start(&mut sums, |d| {
             for step in 0..16 {
-                d.e4m3_product(tile.k_major(step % 4), tile.k_major(3 - step % 4), true);
+                d.shared_by_shared(tile.k_major(step % 4), tile.k_major(3 - step % 4), true);
             }
         });
         in_flight.wait::<0>();
@@ -321,7 +330,7 @@ unsafe fn load_panels(params: &Params, shared: Smem<Shared>) {
     ready.at(0).arrive_in_cluster();
     ready.wait(Turn::FIRST);
     if thread::index() == 0 {
-        full.at(0).arrive_expecting(size_of::<[Tile<64>; 2]>());
+        full.at(0).arrive_expecting(size_of::<[Tile<Bf16, 64>; 2]>());
         for panel in 0..2 {
             let (to, barrier) = (shared.panels().at(panel).address(), full.at(0).address());
             let at = ragged::coordinates(params.start, params.len, 0, panel);

@@ -65,7 +65,7 @@ pub fn decode(dtype: DType, code: u8) -> f32 {
     if dtype == DType::I8 { f32::from(code as i8) } else { e4m3::decode(code) }
 }
 
-/// The codes of four values times a row's `factor`, with one rounding for INT8. Hopper only.
+/// The codes of four values times a row's `factor`, with one rounding for INT8.
 #[inline(always)]
 pub fn encode_four_times(dtype: DType, values: [f32; 4], factor: f32) -> u32 {
     if dtype != DType::I8 {
@@ -76,13 +76,13 @@ pub fn encode_four_times(dtype: DType, values: [f32; 4], factor: f32) -> u32 {
     math::pick_bytes(two(0), two(2), 0x5410)
 }
 
-/// As [`encode`], four at a time. Hopper only.
+/// As [`encode`], four at a time.
 #[inline(always)]
 pub fn encode_four(dtype: DType, scaled: [f32; 4]) -> u32 {
     encode_four_times(dtype, scaled, 1.0)
 }
 
-/// As [`decode`], four at a time and with no conversion instruction for INT8. Hopper only.
+/// As [`decode`], four at a time and with no conversion instruction for INT8.
 #[inline(always)]
 pub fn decode_four(dtype: DType, codes: u32) -> [f32; 4] {
     if dtype != DType::I8 {

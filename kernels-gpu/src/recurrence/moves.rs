@@ -196,12 +196,10 @@ pub struct SettleParams {
 /// # Safety
 /// The parameter must be as its fields say.
 #[inline(always)]
-pub unsafe fn settle<const EARLY: bool>(params: &SettleParams) {
+pub unsafe fn settle(params: &SettleParams) {
     let (rows, item) = (&params.rows, thread::block() * THREADS + thread::index());
     let (row, layer) = (item % rows.batch, item / rows.batch);
-    if EARLY {
-        sync::grid_dependency_wait();
-    }
+    sync::grid_dependency_wait();
     if layer >= rows.layer_count {
         return;
     }

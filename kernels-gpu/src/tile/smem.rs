@@ -84,17 +84,17 @@ impl<T> Pointer for Smem<T> {
 macro_rules! shared_layout {
     (
         $(#[$meta:meta])*
-        $vis:vis struct $name:ident $(<$(const $size:ident: usize),+>)? {
+        $vis:vis struct $name:ident $(<$(type $element:ident,)? $(const $size:ident: usize),+>)? {
             $($(#[$field_meta:meta])* $field:ident: $type:ty,)+
         }
     ) => {
         $(#[$meta])*
         #[repr(C)]
-        $vis struct $name $(<$(const $size: usize),+>)? {
+        $vis struct $name $(<$($element,)? $(const $size: usize),+>)? {
             $($(#[$field_meta])* $field: $type,)+
         }
 
-        impl $(<$(const $size: usize),+>)? $crate::tile::Smem<$name $(<$($size),+>)?> {$(
+        impl $(<$($element,)? $(const $size: usize),+>)? $crate::tile::Smem<$name $(<$($element,)? $($size),+>)?> {$(
             $(#[$field_meta])*
             #[inline(always)]
             $vis fn $field(self) -> $crate::tile::Smem<$type> {

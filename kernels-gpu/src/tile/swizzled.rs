@@ -1,5 +1,7 @@
 //! The tile layout that TMA, `wgmma` and the matrix loads and stores agree on.
 
+use core::marker::PhantomData;
+
 use super::Smem;
 use super::fragment::{Fragment, Seat};
 use crate::isa::warp;
@@ -11,19 +13,19 @@ const PIECE_BYTES: u32 = 16;
 /// One product consumes this much of each row.
 const STEP_BYTES: u32 = 32;
 
-/// `ROWS` rows of 128 bytes. The 16-byte piece `p` of row `r` lies at piece `p ^ (r % 8)`.
+/// `ROWS` rows of 128 bytes of `E`. The 16-byte piece `p` of row `r` lies at piece `p ^ (r % 8)`.
 #[repr(C, align(1024))]
-pub struct Tile<const ROWS: usize>([[u8; ROW_BYTES as usize]; ROWS]);
+pub struct Tile<E, const ROWS: usize>([[u8; ROW_BYTES as usize]; ROWS], PhantomData<E>);
 
 #[inline(always)]
 fn piece_offset(row: u32, piece: u32) -> u32 {
     row * ROW_BYTES + (piece ^ (row % 8)) * PIECE_BYTES
 }
 
-impl<const ROWS: usize> Smem<Tile<ROWS>> {
+impl<E, const ROWS: usize> Smem<Tile<E, ROWS>> {
     /// The operand whose K runs along the rows, at its `step`-th 32 bytes.
     #[inline(always)]
-    pub fn k_major(self, step: u32) -> Descriptor {
+    pub fn k_major(self, step: u32) -> Descriptor<E> {
         Descriptor::new(self.address(), 0).advance(step * STEP_BYTES)
     }
 
@@ -76,19 +78,19 @@ impl<const ROWS: usize> Smem<Tile<ROWS>> {
 }
 
 /// Tiles side by side, as one matrix with longer rows.
-impl<const ROWS: usize, const PANELS: usize> Smem<[Tile<ROWS>; PANELS]> {
-    const PANEL_BYTES: u32 = size_of::<Tile<ROWS>>() as u32;
+impl<E, const ROWS: usize, const PANELS: usize> Smem<[Tile<E, ROWS>; PANELS]> {
+    const PANEL_BYTES: u32 = size_of::<Tile<E, ROWS>>() as u32;
 
     /// The operand whose K runs along the rows, at its `step`-th 32 bytes.
     #[inline(always)]
-    pub fn k_major(self, step: u32) -> Descriptor {
+    pub fn k_major(self, step: u32) -> Descriptor<E> {
         let steps = ROW_BYTES / STEP_BYTES;
         self.at(0).k_major(step % steps).advance(step / steps * Self::PANEL_BYTES)
     }
 
     /// The 16-bit operand whose K runs down the columns, at rows `16 * step..`.
     #[inline(always)]
-    pub fn n_major(self, step: u32) -> Descriptor {
+    pub fn n_major(self, step: u32) -> Descriptor<E> {
         Descriptor::new(self.address(), Self::PANEL_BYTES).advance(step * 16 * ROW_BYTES)
     }
 }

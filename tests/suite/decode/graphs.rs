@@ -53,7 +53,7 @@ fn a_graph_takes_new_slots_and_counts() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "thousands of steps: GPU only")]
+#[cfg_attr(not(feature = "gpu"), ignore = "thousands of steps: GPU only")]
 fn ten_thousand_replays_need_no_more_memory() {
     replay_many(10_000);
 }

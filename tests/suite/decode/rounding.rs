@@ -131,7 +131,7 @@ fn stochastic_stores_stay_within_their_bound() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "thousands of steps: GPU only")]
+#[cfg_attr(not(feature = "gpu"), ignore = "thousands of steps: GPU only")]
 fn drift_is_bounded_early_and_late() {
     let runs = measure_drift(&stream(), Model::new(32, 64, 128, 1), 2048).unwrap();
     for run in runs.iter().filter(|run| run.memory == "typical") {

@@ -254,7 +254,7 @@ fn opening_takes_time_in_proportion_to_the_tensors() {
     });
     crate::support::assert_linear(160, |shards| {
         let start = std::time::Instant::now();
-        assert!(Checkpoint::open(&folders[shards / 160]).unwrap().contains("15.99"));
+        Checkpoint::open(&folders[shards / 160]).unwrap().tensor(&stream(), "15.99").unwrap();
         start.elapsed()
     });
 }

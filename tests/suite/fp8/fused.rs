@@ -59,7 +59,7 @@ fn a_norm_worked_by_hand() {
 
 #[test]
 fn a_rows_norm_does_not_depend_on_the_batch() {
-    let rows = if cfg!(feature = "cuda") { 600 } else { 20 };
+    let rows = if cfg!(feature = "gpu") { 600 } else { 20 };
     let producer = rms_norm(&mut Random::new(1), DType::F16, [rows, 4096], false);
     let all = QuantizeCase::new(groups(128), producer, normal(&[rows, 4096]).cast(DType::F16));
     let few = QuantizeCase { x: all.x.rows(0..4), ..all.clone() };

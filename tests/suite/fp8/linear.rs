@@ -224,7 +224,7 @@ fn bad_layers_and_calls_are_refused() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "too slow for the emulator")]
+#[cfg_attr(not(feature = "gpu"), ignore = "too slow for the emulator")]
 fn real_sizes_on_every_variant() {
     let stream = stream();
     for shape in [[7, 2112, 7168], [100, 4096, 2048], [2500, 2112, 1536]] {

@@ -271,7 +271,7 @@ fn a_few_rows_gigabytes_apart() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "gigabytes: needs a GPU")]
+#[cfg_attr(not(feature = "gpu"), ignore = "gigabytes: needs a GPU")]
 fn past_two_billion_elements_and_past_65535_blocks() {
     assert_last_rows_are_right(524_416, 4096, 4096);
     assert_last_rows_are_right(262_141, 128, 128);

@@ -106,7 +106,7 @@ fn a_graph_runs_once_in_each_step_of_its_shape() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs a GPU")]
+#[cfg_attr(not(feature = "gpu"), ignore = "needs a GPU")]
 fn the_runs_of_a_graph_that_the_caller_captured_are_counted_too() {
     let (owner, mut stack) = (crate::support::stream(), Stack::small());
     // SAFETY: the stream is the device's. It outlives the borrower, which outlives the graph.

@@ -152,7 +152,7 @@ fn padding_rows_change_nothing_also_when_a_graph_is_replayed_with_new_ones() {
 
 #[test]
 fn error_stays_near_bf16_rounding_from_the_first_token_to_the_last() {
-    let heads = if cfg!(feature = "cuda") { 32 } else { 2 };
+    let heads = if cfg!(feature = "gpu") { 32 } else { 2 };
     let case = Case::random(Model::new(heads, 64, 128, 1), &[2048], 0, 0);
     let exact = case.reference_outputs();
     for (tier, dtype) in [

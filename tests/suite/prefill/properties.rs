@@ -1,12 +1,12 @@
 //! Random lengths, shapes, slots, options and layouts against the reference.
 
-use ferromamba::harness::Random;
 use ferromamba::harness::ssd::{Case, Model, Placement};
-use ferromamba::{DType, Tier};
+use ferromamba::harness::{Random, plans};
+use ferromamba::{Card, DType, Device, Stream, Tier};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::{cases, seeded_stream};
+use crate::support::{cases, seeded_stream, stream};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
@@ -142,20 +142,30 @@ fn every_published_shape_takes_the_tuned_kernel() {
 
 #[test]
 fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
+    // The fewest SMs with which each split is the best for some number of items.
+    let emulated = || Device::emulating(Card::sm(90).unwrap().multiprocessors(12), 0).unwrap();
+    let stream = if cfg!(feature = "gpu") { stream() } else { Stream::new(&emulated()).unwrap() };
+    let run = |case: &Case, expected: [u32; 2]| {
+        let mut call = case.upload(&stream, Placement::default()).unwrap();
+        let plan = call.op().unwrap().plan(&stream).unwrap();
+        assert_eq!(plans::prefill_split(&plan), Some(expected));
+        plan.launch().unwrap();
+        call.outcome(&stream).unwrap()
+    };
     // Alone, the rows' heads leave much of the device idle. Among padding rows they do not.
-    let padding = crate::support::stream().device().info().multiprocessors;
-    // Too many items for two blocks each, so they come in bundles.
-    let (over_half, five_eighths) = (padding / 2 + 1, (5 * padding).div_ceil(8));
-    for (model, lengths) in [
-        (Model::new(1, 64, 128, 1), &[640][..]),
-        (Model::new(2, 64, 128, 1), &[450]),
-        (Model::new(1, 80, 64, 1), &[257]),
-        (Model::new(1, 64, 256, 1), &[300]),
-        (Model::new(over_half, 16, 128, 1), &[1300]),
-        (Model::new(five_eighths, 16, 256, 1), &[1800]),
+    let padding = stream.device().info().multiprocessors;
+    for (expected @ [parts, bundle], [headdim, dstate], lengths) in [
+        ([4, 1], [64, 128], &[640][..]),
+        ([3, 1], [80, 64], &[257]),
+        ([2, 1], [16, 256], &[300]),
+        ([2, 2], [16, 128], &[1300]),
+        ([2, 3], [16, 256], &[1800]),
         // The short rows have no first part.
-        (Model::new(five_eighths.div_ceil(3), 16, 64, 1), &[5400, 0, 70]),
+        ([2, 3], [16, 64], &[5400, 0, 70]),
     ] {
+        let most_items = bundle * plans::clusters_at_once(stream.device(), parts + bundle - 1);
+        let heads = most_items as usize / (lengths.len() * usize::div_ceil(headdim, 64));
+        let model = Model::new(heads, headdim, dstate, 1);
         let rows = lengths.len();
         let mut snapshots = vec![Vec::new(); rows];
         snapshots[0] = [1, 200, 256].into_iter().zip(rows as i32..).collect();
@@ -169,9 +179,9 @@ fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
         whole.state_indices.resize(rows + padding, -1);
         whole.has_initial_states.as_mut().unwrap().resize(rows + padding, 0);
         whole.snapshots.as_mut().unwrap().resize(rows + padding, Vec::new());
-        let outcome = super::run(&split, Tier::Tuned);
+        let outcome = run(&split, expected);
         split.verify(&outcome).unwrap();
-        assert_eq!(outcome, super::run(&whole, Tier::Tuned));
+        assert_eq!(outcome, run(&whole, [1, 1]));
     }
 }
 

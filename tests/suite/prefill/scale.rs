@@ -67,7 +67,7 @@ fn nothing_before_the_first_token_is_touched() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "gigabytes: needs a GPU")]
+#[cfg_attr(not(feature = "gpu"), ignore = "gigabytes: needs a GPU")]
 fn many_tokens_past_two_billion_elements() {
     assert_stride_is_harmless(65_600, 32_768);
 }
@@ -108,7 +108,7 @@ fn slots_past_four_gigabytes() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "too slow for the emulator")]
+#[cfg_attr(not(feature = "gpu"), ignore = "too slow for the emulator")]
 fn real_models_on_a_ragged_batch() {
     let lengths: Vec<_> = (0..12).map(|i| 17 + 389 * i % 499).collect();
     for model in [
@@ -123,7 +123,7 @@ fn real_models_on_a_ragged_batch() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "too slow for the emulator")]
+#[cfg_attr(not(feature = "gpu"), ignore = "too slow for the emulator")]
 fn a_long_prompt_takes_one_launch_and_no_workspace() {
     let device = device(0);
     let stream = Stream::new(&device).unwrap();

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xshell::{Shell, cmd};
 
-use crate::machine::{Backend, root, scratch};
+use crate::machine::{has_gpu, root, scratch};
 use crate::pack;
 
 /// `docs/benchmarks.json`, and without the peers what `ferromamba bench --json` prints.
@@ -60,7 +60,6 @@ impl Record {
 /// What a script in `peers/` writes.
 #[derive(Deserialize)]
 struct PeerReport {
-    #[serde(alias = "device")]
     gpu: String,
     records: Vec<PeerRecord>,
 }
@@ -110,7 +109,7 @@ pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
 
 fn measure(sh: &Shell) -> Result<PathBuf> {
     ensure!(
-        Backend::detect() == Backend::Gpu,
+        has_gpu(),
         "benchmarks need a GPU. To time another machine's: cargo xtask pack --peers, then \
          dist/run bench FOLDER there, then cargo xtask bench --from FOLDER"
     );

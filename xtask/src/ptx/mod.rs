@@ -3,77 +3,80 @@
 mod ir;
 mod nvvm;
 mod ptxas;
+mod shipped;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use ferromamba_kernels::entry::{self, Entry, Module};
-use miniz_oxide::deflate::compress_to_vec_zlib;
-use miniz_oxide::inflate::decompress_to_vec_zlib;
+use anyhow::{Context, Result, ensure};
+use ferromamba_kernels::entry::{self, Entry};
+use ferromamba_kernels::isa::target::Target;
 use rayon::prelude::*;
 use regex::Regex;
 use xshell::{Cmd, Shell, cmd};
 
-use crate::machine::{root, scratch};
+use self::shipped::Shipped;
+use crate::machine::scratch;
 use crate::tools;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
-/// Builds the modules whose name contains `filter`. With `check`, compares with the shipped ones
-/// instead of replacing them.
+/// Builds the kernels whose `target/name` contains `filter`, unless their input is unchanged. With
+/// `check`, compares with the shipped PTX instead of replacing it.
 pub fn build(sh: &Shell, check: bool, filter: &str) -> Result<()> {
-    let modules: Vec<_> = Module::ALL
-        .iter()
-        .filter(|module| filter.split(',').any(|part| module.name().contains(part)))
-        .collect();
-    ensure!(!modules.is_empty(), "no module's name contains `{filter}`");
-    let compiler = nvvm::Compiler::load(&tools::LIBNVVM.get(sh)?)?;
-    let ptxas = tools::PTXAS.get(sh)?;
-    let ir = ir::adapt(&front_end(sh)?);
+    let builds_of =
+        |&entry: &&'static Entry| entry.targets.iter().map(move |&target| (entry, target));
+    let mut builds: Vec<_> = entry::ALL.iter().flat_map(builds_of).collect();
+    shipped::remove_all_but(sh, &builds, check)?;
+    builds.retain(|(entry, target)| {
+        filter.split(',').any(|part| format!("{}/{}", target.name(), entry.name).contains(part))
+    });
+    ensure!(!builds.is_empty(), "no kernel's name contains `{filter}`");
 
-    let mut problems = Vec::new();
-    println!("{}", ptxas::HEADING);
-    let compile = |&module: &Module| {
-        let entries: Vec<&Entry> =
-            entry::ALL.iter().copied().filter(|entry| entry.module == module).collect();
-        let ptx = compiler.compile(&ir::select(&ir, &entries)?);
-        let ptx = ptx.with_context(|| format!("libNVVM refused the module {}", module.name()))?;
-        let (sh, ptx) = (Shell::new()?, retarget(&ptx, module));
-        let file = scratch().join("kernels").join(module.name()).with_extension("ptx");
-        sh.write_file(&file, &ptx)?;
-        if !module.needs_hopper() {
-            ptxas::assemble(&sh, &ptxas, &file, "sm_80")?;
-        }
-        Ok((module, entries, ptx, ptxas::assemble(&sh, &ptxas, &file, "sm_90a")?))
+    let ir = ir::adapt(&front_end(sh)?);
+    let items = ir::Items::new(&ir);
+    let select = |(entry, target)| {
+        Ok((entry, target, Shipped::new(entry, target, items.select(entry, target)?)))
     };
-    for (module, entries, ptx, log) in
-        modules.into_par_iter().with_max_len(1).map(compile).collect::<Result<Vec<_>>>()?
-    {
-        for entry in entries {
-            let report = ptxas::Report::parse(&log, entry)?;
-            println!("{report}");
-            problems.extend(report.problems());
+    let mut changed = builds.into_par_iter().map(select).collect::<Result<Vec<_>>>()?;
+    changed.retain(|(_, _, shipped)| !shipped.is_current());
+    if changed.is_empty() {
+        println!("The shipped PTX is current.");
+        return Ok(());
+    }
+
+    let (compiler, ptxas) =
+        (nvvm::Compiler::load(&tools::LIBNVVM.get(sh)?)?, tools::PTXAS.get(sh)?);
+    let build_one = |entry: &Entry, target: Target, shipped: Shipped| {
+        let (sh, ptx) =
+            (Shell::new()?, compiler.compile(&shipped.ir).context("libNVVM refused it")?);
+        let ptx = retarget(&ptx, target);
+        let file = scratch().join(format!("kernels/{}/{}.ptx", target.name(), entry.name));
+        sh.write_file(&file, &ptx)?;
+        // Hopper runs the kernels that have no build of its own too.
+        let hoppers = (entry.targets == [Target::Sm80]).then_some(Target::Sm90);
+        for card in [target].into_iter().chain(hoppers) {
+            ptxas::check(&sh, &ptxas, &file, entry, card)?;
         }
-        if module == Module::Probes {
+        if entry.name == entry::PROBE_BARRIER.entry.name {
             check_barrier_is_single(&ptx)?;
         }
-
-        let shipped = root().join("host/ptx").join(module.name()).with_extension("ptx.zlib");
-        if !holds(&shipped, &ptx) {
-            if check {
-                problems.push(format!("{} is stale: run cargo xtask build-ptx", module.name()));
-            } else {
-                sh.write_file(&shipped, compress_to_vec_zlib(ptx.as_bytes(), 9))?;
-            }
-        }
-    }
+        if check { shipped.compare(&ptx) } else { shipped.replace(&sh, &ptx) }
+    };
+    println!("{}", ptxas::HEADING);
+    let problems: Vec<_> = (changed.into_par_iter().with_max_len(1))
+        .filter_map(|(entry, target, shipped)| {
+            build_one(entry, target, shipped)
+                .err()
+                .map(|error| format!("{}/{}: {error:#}", target.name(), entry.name))
+        })
+        .collect();
     ensure!(problems.is_empty(), "{}", problems.join("\n"));
     Ok(())
 }
 
 /// A cargo command for the kernel crate on the GPU target.
 pub fn gpu_cargo<'a>(sh: &'a Shell, subcommand: &str) -> Result<Cmd<'a>> {
-    let flags = "-Ctarget-cpu=sm_90a -Zunstable-options \
+    let flags = "-Ctarget-cpu=sm_90a -Zunstable-options -Zfewer-names -Zlocation-detail=none \
                  -Cpanic=immediate-abort -Zmir-enable-passes=-JumpThreading";
     Ok(cmd!(sh, "cargo {subcommand} --locked --package ferromamba-kernels --profile ptx")
         .args(["--target", TARGET, "-Zbuild-std=core", "--target-dir"])
@@ -103,25 +106,15 @@ fn front_end(sh: &Shell) -> Result<String> {
 
 /// libNVVM reads current IR only for newer GPUs, so the header is rewritten. `ptxas` then proves
 /// that the body is valid for the older target.
-fn retarget(ptx: &str, module: Module) -> String {
-    let target = if module.needs_hopper() { "sm_90a" } else { "sm_80" };
+fn retarget(ptx: &str, target: Target) -> String {
     let header = Regex::new(r"(?m)^\.version .*\n\.target .*$").expect("a valid pattern");
-    header.replace(ptx, format!(".version 8.4\n.target {target}")).into_owned()
+    header.replace(ptx, format!(".version 8.4\n.target {}", target.name())).into_owned()
 }
 
 fn check_barrier_is_single(ptx: &str) -> Result<()> {
-    let name = entry::PROBE_BARRIER.entry.name;
-    let Some(kernel) = ptx.split(".entry ").find(|kernel| kernel.starts_with(name)) else {
-        bail!("{name} is missing from the PTX");
-    };
-    let barriers = kernel.matches("bar.sync").count();
-    ensure!(barriers == 1, "{name} has one barrier in its source but {barriers} in its PTX");
+    let barriers = ptx.matches("bar.sync").count();
+    ensure!(barriers == 1, "it has one barrier in its source but {barriers} in its PTX");
     Ok(())
-}
-
-fn holds(compressed: &Path, ptx: &str) -> bool {
-    let text = std::fs::read(compressed).ok().and_then(|bytes| decompress_to_vec_zlib(&bytes).ok());
-    text.is_some_and(|text| text == ptx.as_bytes())
 }
 
 #[cfg(test)]
@@ -130,17 +123,15 @@ mod tests {
 
     #[test]
     fn a_copied_barrier_fails_the_build() {
-        let kernel =
-            |body: &str| format!(".entry probe_barrier() {{{body}}} .entry b() {{bar.sync}}");
-        assert!(check_barrier_is_single(&kernel("bar.sync 0;")).is_ok());
-        assert!(check_barrier_is_single(&kernel("bar.sync 0; bar.sync 0;")).is_err());
+        assert!(check_barrier_is_single("bar.sync 0;").is_ok());
+        assert!(check_barrier_is_single("bar.sync 0; bar.sync 0;").is_err());
         assert!(check_barrier_is_single("").is_err());
     }
 
     #[test]
-    fn general_modules_target_ampere_and_tuned_ones_hopper() {
+    fn the_header_names_the_builds_target() {
         let ptx = "// header\n.version 9.5\n.target sm_100\n.address_size 64\n";
-        assert!(retarget(ptx, Module::Slots).contains(".version 8.4\n.target sm_80\n"));
-        assert!(retarget(ptx, Module::Ssd128).contains(".version 8.4\n.target sm_90a\n"));
+        assert!(retarget(ptx, Target::Sm80).contains(".version 8.4\n.target sm_80\n"));
+        assert!(retarget(ptx, Target::Sm90a).contains(".version 8.4\n.target sm_90a\n"));
     }
 }

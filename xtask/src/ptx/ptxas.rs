@@ -5,24 +5,29 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ferromamba_kernels::entry::Entry;
+use ferromamba_kernels::isa::target::Target;
 use regex::Regex;
 use xshell::{Shell, cmd};
 
-/// The heading of a table of [`Report`]s.
+/// The heading of what [`check`] prints.
 pub const HEADING: &str =
-    "kernel                   registers  spill bytes  local bytes  shared bytes";
+    "kernel                     for     registers  spill bytes  local bytes  shared bytes";
 
-/// Writes a cubin beside the PTX, and returns the assembler's log.
-pub fn assemble(sh: &Shell, ptxas: &Path, ptx: &Path, arch: &str) -> Result<String> {
+/// Writes a cubin for `card` beside the PTX, prints its report, and fails if that has a problem.
+pub fn check(sh: &Shell, ptxas: &Path, ptx: &Path, entry: &Entry, card: Target) -> Result<()> {
+    let (arch, name) = (card.name(), entry.name);
     let cubin = ptx.with_extension(format!("{arch}.cubin"));
     let output = cmd!(sh, "{ptxas} -v -arch={arch} {ptx} -o {cubin}").ignore_status().output()?;
-    let log = String::from_utf8_lossy(&output.stderr).into_owned();
-    ensure!(output.status.success(), "{} is not valid for {arch}:\n{log}", ptx.display());
-    Ok(log)
+    let log = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "it is not valid for {arch}:\n{log}");
+    let report = Report::parse(&log, entry)?;
+    println!("{name:<26} {arch:<7} {report}");
+    ensure!(report.problems().is_empty(), "{}", report.problems().join("; "));
+    Ok(())
 }
 
 /// One kernel's resources.
-pub struct Report<'a> {
+struct Report<'a> {
     entry: &'a Entry,
     registers: u32,
     spill_bytes: u32,
@@ -32,33 +37,27 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn parse(log: &'a str, entry: &'a Entry) -> Result<Self> {
+    fn parse(log: &'a str, entry: &'a Entry) -> Result<Self> {
         let name = entry.name;
         let figures = Regex::new(&format!(
             r"properties for {name}\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) reg"
         ))?;
         let figures =
             figures.captures(log).with_context(|| format!("no report on {name}:\n{log}"))?;
-        let is_note = |line: &&str| {
-            line.contains("Performance Loss")
-                && (line.contains(&format!("'{name}'")) || !line.contains("function '"))
-        };
         Ok(Self {
             entry,
             local_bytes: figures[1].parse()?,
             spill_bytes: figures[2].parse()?,
             registers: figures[3].parse()?,
-            notes: log.lines().filter(is_note).collect(),
+            notes: log.lines().filter(|line| line.contains("Performance Loss")).collect(),
         })
     }
 
     /// What fails the build.
-    pub fn problems(&self) -> Vec<String> {
-        let name = self.entry.name;
-        let mut problems: Vec<_> =
-            self.notes.iter().map(|note| format!("{name}: {note}")).collect();
+    fn problems(&self) -> Vec<String> {
+        let mut problems: Vec<_> = self.notes.iter().map(|note| note.to_string()).collect();
         if self.spill_bytes + self.local_bytes > 0 {
-            problems.push(format!("{name} uses local memory"));
+            problems.push("it uses local memory".into());
         }
         problems
     }
@@ -67,17 +66,14 @@ impl<'a> Report<'a> {
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { entry, registers, spill_bytes, local_bytes, .. } = self;
-        let Entry { name, shared_bytes, .. } = entry;
-        write!(
-            f,
-            "{name:<24} {registers:>9} {spill_bytes:>12} {local_bytes:>12} {shared_bytes:>13}"
-        )
+        let shared_bytes = entry.shared_bytes;
+        write!(f, "{registers:>9} {spill_bytes:>12} {local_bytes:>12} {shared_bytes:>13}")
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ferromamba_kernels::entry::SSD_128;
+    use ferromamba_kernels::entry::SSD_HOPPER;
 
     use super::*;
 
@@ -86,22 +82,17 @@ mod tests {
             "{note}\nptxas info    : Function properties for ssd_hopper_128\n    {local} bytes stack \
              frame, {spill} bytes spill stores, 0 bytes spill loads\nptxas info    : Used 168 registers"
         );
-        let report = Report::parse(&log, &SSD_128.entry).unwrap();
+        let report = Report::parse(&log, &SSD_HOPPER[1].1.entry).unwrap();
         assert_eq!(report.registers, 168);
         report.problems().len()
     }
 
     #[test]
     fn spills_local_memory_and_serialised_products_are_problems() {
-        let serialised = |name| {
-            format!(
-                "Potential Performance Loss: wgmma instructions are serialized in function '{name}'"
-            )
-        };
+        let serialised = "Potential Performance Loss: wgmma instructions are serialized";
         assert_eq!(problems("", 0, 0), 0);
         assert_eq!(problems("", 16, 0), 1);
         assert_eq!(problems("", 0, 8), 1);
-        assert_eq!(problems(&serialised("ssd_hopper_128"), 0, 0), 1);
-        assert_eq!(problems(&serialised("another"), 0, 0), 0);
+        assert_eq!(problems(serialised, 0, 0), 1);
     }
 }

@@ -16,8 +16,8 @@ use crate::output::say;
 
 pub fn run(stream: &Stream) -> Result<()> {
     let ceilings = Ceilings::measure(stream)?;
-    prefill(stream, ceilings.bytes_per_us)?;
-    speculate(stream, ceilings.bytes_per_us)?;
+    prefill(stream, &ceilings)?;
+    speculate(stream, &ceilings)?;
     let shapes = match stream.device().info().is_emulator {
         true => [[4, 256, 512], [160, 256, 512]],
         false => [[4, 4096, 7168], [4096, 4096, 7168]],
@@ -34,9 +34,7 @@ fn linear(stream: &Stream, ceilings: &Ceilings, shape @ [m, n, k]: [usize; 3]) -
     report_errors(&case.verify_sample(&call.outcome(stream)?)?)?;
 
     let us = bench::fp8::time_linear(stream, &layer, &case, call, false)?;
-    let floor_us = ceilings.floor_us(n * k + 2 * m * (k + n), 2 * m * n * k);
-    say!("  time     {us:.1} us, {:.2} times the floor of {floor_us:.1} us", us / floor_us)?;
-    Ok(())
+    report_time(&Timed { us, bytes: n * k + 2 * m * (k + n), fp8_flops: 2 * m * n * k }, ceilings)
 }
 
 fn launch(plan: &Plan<'_>) -> Result<()> {
@@ -48,7 +46,7 @@ fn report_errors(errors: &[Measured]) -> Result<()> {
     say!("  correct  relative error against f64: {}", accuracy::summary(errors))
 }
 
-fn prefill(stream: &Stream, bytes_per_us: f64) -> Result<()> {
+fn prefill(stream: &Stream, ceilings: &Ceilings) -> Result<()> {
     let (model, lengths): (_, &[usize]) = match stream.device().info().is_emulator {
         true => (Model::new(4, 64, 128, 2), &[150, 17, 70]),
         false => (Model::new(128, 64, 128, 8), &[2048, 17, 1300, 406, 3000, 795, 187, 439]),
@@ -62,12 +60,11 @@ fn prefill(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     launch(&call.op()?.plan(stream)?)?;
     report_errors(&case.verify(&call.outcome(stream)?)?)?;
 
-    report_time(&bench::ssd::time(stream, &case, call)?, bytes_per_us)?;
-    Ok(())
+    report_time(&bench::ssd::time(stream, &case, call)?, ceilings)
 }
 
 /// Prefills into 8-bit slots and goes on from them, keeping some of each step's drafts.
-fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
+fn speculate(stream: &Stream, ceilings: &Ceilings) -> Result<()> {
     let (model, batch) = if stream.device().info().is_emulator {
         (Model::new(2, 64, 128, 1), 2)
     } else {
@@ -106,15 +103,15 @@ fn speculate(stream: &Stream, bytes_per_us: f64) -> Result<()> {
     }
     let (timed, _) =
         bench::decode::replay(stream, Shape { model, batch, state: DType::I8 }, DRAFTED)?;
-    report_time(&timed, bytes_per_us)?;
-    Ok(())
+    report_time(&timed, ceilings)
 }
 
-fn report_time(&Timed { us, bytes, .. }: &Timed, bytes_per_us: f64) -> Result<()> {
-    let floor_us = bytes as f64 / bytes_per_us;
+fn report_time(timed: &Timed, ceilings: &Ceilings) -> Result<()> {
+    let against =
+        |floor_us| format!(", {:.2} times the floor of {floor_us:.1} us", timed.us / floor_us);
     say!(
-        "  time     {us:.1} us, {:.2} times the memory floor of {floor_us:.1} us at {:.2} TB/s",
-        us / floor_us,
-        bytes_per_us / 1e6
+        "  time     {:.1} us{}",
+        timed.us,
+        ceilings.floor_us(timed).map(against).unwrap_or_default()
     )
 }

@@ -16,12 +16,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use ferromamba::harness::ssd::{Model, measure_drift};
-use ferromamba::{Device, Stream};
+use ferromamba::{Card, Device, Stream};
 
 use crate::output::{note, say};
 
 /// GPU kernels for serving Mamba2 and FP8 models. With no command, runs a real model's shape, checks the
-/// result and prints the time against the memory floor.
+/// result and prints the time against its floor.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
@@ -31,6 +31,9 @@ struct Arguments {
     /// Use the emulator, as a build without the `cuda` feature always does.
     #[arg(long, global = true)]
     emulator: bool,
+    /// Run the kernels that a card of this compute capability gets: 80, 86, 89, 90, 100 or 120.
+    #[arg(long, global = true, value_name = "N")]
+    sm: Option<u32>,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -62,20 +65,22 @@ enum Command {
 }
 
 impl Arguments {
-    #[cfg(feature = "cuda")]
     fn device(&self) -> Result<Device> {
-        use anyhow::Context;
-        if self.emulator {
-            return Ok(Device::emulator(0)?);
+        let card = self.sm.map(Card::sm).transpose()?;
+        #[cfg(feature = "cuda")]
+        if !self.emulator {
+            let ordinal = self.gpu.unwrap_or(0);
+            let device = card.map_or_else(
+                || Device::cuda(ordinal),
+                |card| Device::cuda_posing_as(ordinal, card),
+            );
+            return anyhow::Context::context(
+                device,
+                "could not open the GPU (--emulator needs none)",
+            );
         }
-        Device::cuda(self.gpu.unwrap_or(0))
-            .context("could not open the GPU (--emulator needs none)")
-    }
-
-    #[cfg(not(feature = "cuda"))]
-    fn device(&self) -> Result<Device> {
         anyhow::ensure!(self.gpu.is_none(), "--gpu needs a build with the `cuda` feature");
-        Ok(Device::emulator(0)?)
+        Ok(card.map_or_else(|| Device::emulator(0), |card| Device::emulating(card, 0))?)
     }
 
     fn run(self) -> Result<ExitCode> {

@@ -1,12 +1,14 @@
 //! The built-in kernels of the linear layer, and what each accepts.
 
+use ferromamba_kernels::entry::GEMM_GENERAL;
 use ferromamba_kernels::ops::gemm::narrow::MAX_FUSED_TOKENS;
 
 use super::LinearConfig;
 use super::kernel::{LinearCall, LinearKernel};
 use crate::fp8::{BLOCK, Scaling};
 use crate::gemm::{self, narrow, wide};
-use crate::runtime::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows, is_hopper};
+use crate::runtime::driver::card;
+use crate::runtime::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows};
 use crate::{DType, Error, Plan, Result};
 
 const OPERANDS: [&str; 2] = ["x.codes", "weight.codes"];
@@ -23,9 +25,8 @@ impl LinearKernel for GeneralKernel {
     }
 
     fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        let (major, minor) = compute_capability.unwrap_or((8, 0));
-        decline_unless!(major >= 8, "it needs compute capability 8.0 or more, not {major}.{minor}");
-        Ok(())
+        let runs_on = |capability| card::target_on(&GEMM_GENERAL.entry, capability).map(drop);
+        compute_capability.map_or(Ok(()), runs_on)
     }
 
     fn can_implement(&self, config: &LinearConfig) -> Verdict {
@@ -43,25 +44,25 @@ impl LinearKernel for GeneralKernel {
 /// It is batch-invariant.
 #[derive(Clone, Debug, Default)]
 pub struct PersistentKernel {
-    forced: Option<&'static wide::Variant>,
+    forced: Option<[u32; 2]>,
 }
 
 impl PersistentKernel {
     /// The kernel with each of its tile sizes forced.
     #[cfg(feature = "cli")]
     pub(crate) fn variants() -> impl Iterator<Item = Self> {
-        wide::VARIANTS.iter().map(|variant| Self { forced: Some(variant) })
+        wide::tiles(DType::F8E4M3).map(|tile| Self { forced: Some(tile) })
     }
 }
 
 impl LinearKernel for PersistentKernel {
     fn name(&self) -> String {
-        let tile = self.forced.map(|variant| format!(" with tiles of {:?}", variant.tile));
+        let tile = self.forced.map(|tile| format!(" with tiles of {tile:?}"));
         format!("the persistent kernel{}", tile.unwrap_or_default())
     }
 
     fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        compute_capability.map_or(Ok(()), is_hopper)
+        compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
     }
 
     fn can_implement(&self, config: &LinearConfig) -> Verdict {
@@ -108,7 +109,7 @@ impl LinearKernel for SwapAbKernel {
     }
 
     fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        compute_capability.map_or(Ok(()), is_hopper)
+        compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
     }
 
     fn can_implement(&self, config: &LinearConfig) -> Verdict {

@@ -1,7 +1,8 @@
 //! A linear layer's parameters: borrowed for a call, or owned.
 
 use super::{LinearConfig, WeightScaling};
-use crate::fp8::{BLOCK, QuantizeWeights, Quantized, QuantizedTensor, Scaling};
+use crate::fp8::quantize::weights;
+use crate::fp8::{BLOCK, Quantized, QuantizedTensor, Scaling};
 use crate::runtime::plan::extents;
 use crate::{DType, Result, Stream, Tensor, View};
 
@@ -48,7 +49,7 @@ impl LinearParams {
             codes: Tensor::zeros(stream, DType::F8E4M3, &shape)?,
             scales: Tensor::zeros(stream, DType::F32, &shape.map(|extent| extent.div_ceil(BLOCK)))?,
         };
-        QuantizeWeights::new(weight, quantized.view_mut()).plan(stream)?.launch()?;
+        weights::plan(weight, quantized.view_mut(), stream)?.launch()?;
         let weight_scaling = WeightScaling::Block;
         Ok(Self {
             weight: quantized,

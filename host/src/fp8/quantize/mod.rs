@@ -40,7 +40,8 @@ pub enum ScaleLayout {
     TmaAligned,
 }
 
-/// A way to quantise activations, bit for bit as vLLM's native `QuantFP8` does in IEEE f32.
+/// A way to quantise activations, bit for bit as vLLM's native `QuantFP8` does in IEEE f32, but
+/// that UE8M0 takes an exact logarithm.
 ///
 /// [`Quantize`](super::Quantize) applies it on a device, and [`CpuQuantize`](super::CpuQuantize)
 /// on the CPU.

@@ -9,34 +9,17 @@ use crate::runtime::plan::{CODES, FLOATS, Planner, SCALES, extents, grid};
 use crate::{Plan, Result, Stream, View};
 
 /// Quantises weights in blocks of 128 x 128, each with the scale `max(amax, 1e-4) / 448`.
-/// [`LinearParams::quantize`](crate::fp8::LinearParams::quantize) allocates and does this.
-#[derive(Debug)]
-#[must_use]
-pub struct QuantizeWeights<'a> {
-    weight: View<'a>,
-    out: QuantizedMut<'a>,
-}
-
-impl<'a> QuantizeWeights<'a> {
-    /// Describes the call. `weight` is `[n, k]` of any float type, and the scales are
-    /// `[ceil(n / 128), ceil(k / 128)]`.
-    pub fn new(weight: View<'a>, out: QuantizedMut<'a>) -> Self {
-        Self { weight, out }
-    }
-
-    /// Checks the call.
-    pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
-        let mut planner = Planner::new(stream);
-        let shape = extents("weight", &self.weight, ["n", "k"])?;
-        let blocks = shape.map(|extent| extent.div_ceil(BLOCK));
-        let params = weights::Params {
-            weight: planner.array("weight", self.weight, shape, FLOATS)?,
-            codes: planner.array("out.codes", self.out.codes.into_view(), shape, CODES)?,
-            scales: planner.array("out.scales", self.out.scales.into_view(), blocks, SCALES)?,
-            shape,
-        };
-        let launch = Launch::new(&QUANTIZE_WEIGHTS, grid("weight", &blocks)?, params);
-        // SAFETY: every array was checked, and the output is borrowed mutably.
-        Ok(unsafe { planner.finish(vec![launch]) })
-    }
+pub fn plan<'a>(weight: View<'a>, out: QuantizedMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
+    let mut planner = Planner::new(stream);
+    let shape = extents("weight", &weight, ["n", "k"])?;
+    let blocks = shape.map(|extent| extent.div_ceil(BLOCK));
+    let params = weights::Params {
+        weight: planner.array("weight", weight, shape, FLOATS)?,
+        codes: planner.array("out.codes", out.codes.into_view(), shape, CODES)?,
+        scales: planner.array("out.scales", out.scales.into_view(), blocks, SCALES)?,
+        shape,
+    };
+    let launch = Launch::new(&QUANTIZE_WEIGHTS, grid("weight", &blocks)?, params);
+    // SAFETY: every array was checked, and the output is borrowed mutably.
+    Ok(unsafe { planner.finish(vec![launch]) })
 }

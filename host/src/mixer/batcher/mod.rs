@@ -208,6 +208,8 @@ impl<'m> Batcher<'m> {
 
     /// For each block that a request has finished, the slot with the state at its end, while that
     /// is cached.
+    #[cfg(feature = "cli")]
+    #[doc(hidden)]
     pub fn block_table(&self, request: Request) -> Result<Vec<Option<Slot>>> {
         let blocks = self.admitted(request)?.text.blocks();
         Ok(blocks.iter().map(|&hash| self.prefixes.find(hash)).collect())

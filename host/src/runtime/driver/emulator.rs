@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferromamba_kernels::emulator;
+use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 use memmap2::{MmapMut, MmapOptions};
 
@@ -18,7 +19,10 @@ use crate::{DeviceInfo, Error, Result};
 /// Left unallocated after each allocation, so that an overrun cannot land in the next.
 const GUARD_BYTES: usize = 64 << 10;
 
-pub struct Emulator(Mutex<State>);
+pub struct Emulator {
+    info: DeviceInfo,
+    state: Mutex<State>,
+}
 
 /// Whoever touches the memory holds the lock on this.
 struct State {
@@ -27,16 +31,8 @@ struct State {
 }
 
 impl Emulator {
-    pub fn open(seed: u64) -> (Self, DeviceInfo) {
-        let info = DeviceInfo {
-            name: "emulator".into(),
-            compute_capability: (9, 0),
-            // Few, so that small tests still give each persistent block several items.
-            multiprocessors: 4,
-            shared_bytes_per_block: 227 << 10,
-            is_emulator: true,
-        };
-        (Self(Mutex::new(State { allocations: BTreeMap::new(), seed })), info)
+    pub fn new(info: DeviceInfo, seed: u64) -> Self {
+        Self { info, state: Mutex::new(State { allocations: BTreeMap::new(), seed }) }
     }
 }
 
@@ -55,6 +51,10 @@ impl State {
 }
 
 impl Driver for Emulator {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
         // Untouched pages cost nothing, so tests of huge strides run here too.
         let mut map = MmapOptions::new()
@@ -63,12 +63,12 @@ impl Driver for Emulator {
             .map_anon()
             .map_err(|_| Error::OutOfMemory { bytes })?;
         let address = map.as_mut_ptr().expose_provenance() as u64;
-        lock(&self.0).allocations.insert(address, (map, address..address + bytes as u64));
+        lock(&self.state).allocations.insert(address, (map, address..address + bytes as u64));
         Ok(address)
     }
 
     unsafe fn free(&self, address: u64) {
-        lock(&self.0).allocations.remove(&address);
+        lock(&self.state).allocations.remove(&address);
     }
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
@@ -95,7 +95,7 @@ impl Queue for EmulatedQueue {
     }
 
     unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()> {
-        let state = lock(&self.device.0);
+        let state = lock(&self.device.state);
         for (&address, run) in addresses.iter().zip(data.chunks(data.len() / addresses.len())) {
             // SAFETY: the run is inside an allocation, and the lock is held.
             unsafe { state.pointer(address, run.len())?.copy_from(run.as_ptr(), run.len()) };
@@ -104,7 +104,7 @@ impl Queue for EmulatedQueue {
     }
 
     unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()> {
-        let state = lock(&self.device.0);
+        let state = lock(&self.device.state);
         for (&address, run) in addresses.iter().zip(data.chunks_mut(data.len() / addresses.len())) {
             // SAFETY: as for `write`.
             unsafe { state.pointer(address, run.len())?.copy_to(run.as_mut_ptr(), run.len()) };
@@ -113,7 +113,7 @@ impl Queue for EmulatedQueue {
     }
 
     unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
-        let state = lock(&self.device.0);
+        let state = lock(&self.device.state);
         for &address in addresses {
             // SAFETY: as for `write`.
             unsafe { state.pointer(address, bytes)?.write_bytes(0, bytes) };
@@ -131,20 +131,22 @@ impl Queue for EmulatedQueue {
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let target = launch.target(&self.device.info)?;
         if let Some(captured) = lock(&self.captured).as_mut() {
             captured.push(launch.clone());
             return Ok(());
         }
-        let mut state = lock(&self.device.0);
+        let mut state = lock(&self.device.state);
         state.seed = state.seed.wrapping_add(1);
         let allocations: Vec<_> =
             state.allocations.values().map(|(_, range)| range.clone()).collect();
         let config = emulator::Launch {
+            target,
             blocks: launch.blocks,
             cluster_blocks: launch.cluster_blocks,
             threads: launch.threads,
             shared_bytes: launch.shared_bytes,
-            early: launch.early,
+            early: launch.early && target >= Target::Sm90,
             allocations: &allocations,
             seed: state.seed,
         };

@@ -1,5 +1,6 @@
 //! What the library needs from a GPU, and the two things that can provide it.
 
+pub mod card;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 #[cfg(feature = "emulator")]
@@ -11,28 +12,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferromamba_kernels::entry::{Entry, Kernel};
+use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 
-use crate::Result;
-
-/// What a [`Device`](crate::Device) is.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// The product's name.
-    pub name: String,
-    /// Major and minor: `(9, 0)` is Hopper.
-    pub compute_capability: (u32, u32),
-    /// How many SMs it has.
-    pub multiprocessors: usize,
-    /// The most shared memory that a block can have.
-    pub shared_bytes_per_block: usize,
-    /// Whether this is the emulator, whose times mean nothing.
-    pub is_emulator: bool,
-}
+use crate::{DeviceInfo, Error, Result};
 
 /// A device.
 pub trait Driver: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
     /// Memory that is aligned to at least 256 bytes.
     fn allocate(&self, bytes: usize) -> Result<u64>;
 
@@ -102,7 +90,7 @@ pub struct Launch {
     pub threads: u32,
     pub cluster_blocks: u32,
     pub shared_bytes: usize,
-    /// The kernel may start before its predecessor ends, and waits for that itself.
+    /// Where the card allows, the kernel may start before its predecessor ends, and waits for that itself.
     pub early: bool,
     params: Arc<dyn Any + Send + Sync>,
 }
@@ -134,6 +122,20 @@ impl Launch {
 
     pub fn early(self) -> Self {
         Self { early: true, ..self }
+    }
+
+    /// The build that a device runs, unless it cannot run this.
+    fn target(&self, info: &DeviceInfo) -> Result<Target> {
+        let refused = |reason| Error::unsupported(self.entry.name, reason);
+        let target = info.target(self.entry, self.shared_bytes).map_err(refused)?;
+        let has_clusters = self.cluster_blocks == 1 || target >= Target::Sm90;
+        has_clusters.then_some(target).ok_or_else(|| refused("it needs clusters".into()))
+    }
+
+    /// Its parameter, if that is a `P`.
+    #[cfg(feature = "cli")]
+    pub fn params_as<P: 'static>(&self) -> Option<&P> {
+        self.params.downcast_ref()
     }
 
     fn params(&self) -> *const () {

@@ -9,7 +9,15 @@ pub mod tma;
 pub mod warp;
 pub mod wgmma;
 
+use core::cell::Cell;
+
 use super::machine::{self, Place};
+use crate::isa::target::Target;
+
+std::thread_local! {
+    /// What the running kernel is taken to be built for.
+    pub static TARGET: Cell<Target> = const { Cell::new(Target::Sm90a) };
+}
 
 pub fn place() -> Place {
     machine::with(|machine| machine.place())

@@ -79,7 +79,7 @@ impl Scale {
     }
 }
 
-/// The codes of eight scaled values. Hopper only.
+/// The codes of eight scaled values.
 #[inline(always)]
 pub fn encode_eight([a, b, c, d, e, f, g, h]: [f32; 8]) -> [u32; 2] {
     [math::pack_e4m3([a, b, c, d]), math::pack_e4m3([e, f, g, h])]

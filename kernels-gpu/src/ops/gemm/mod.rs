@@ -21,11 +21,11 @@ use super::fp8::BLOCK;
 use crate::abi::{Array, DType};
 use crate::isa::tensor_map::{Swizzle, TensorMapSpec};
 use crate::isa::thread::{self, WARP};
-use crate::isa::wgmma::{Bf16Accumulator, E4m3Accumulator};
+use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, memory};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
-use crate::tile::{Smem, Tile, product, shared_layout};
+use crate::tile::{ROW_BYTES, Smem, Tile, product, shared_layout};
 
 /// Features in a *panel*, which lies in one block of the weights' scales wherever a tile starts.
 const PANEL: usize = 64;
@@ -62,7 +62,7 @@ impl Problem {
     /// Blocks along K.
     #[inline(always)]
     pub fn k_blocks(&self) -> u32 {
-        self.k.div_ceil(depth(self.weights.dtype == DType::F8E4M3))
+        self.k.div_ceil(if self.weights.dtype == DType::F8E4M3 { BLOCK } else { BLOCK / 2 })
     }
 
     /// `c` and the bias of one column, which may be past the last.
@@ -81,8 +81,13 @@ impl Problem {
 }
 
 /// Values of K in a block.
-const fn depth(is_scaled: bool) -> u32 {
-    if is_scaled { BLOCK } else { BLOCK / 2 }
+const fn depth<E: Element>() -> u32 {
+    ROW_BYTES / E::BYTES
+}
+
+/// Whether operands of this type have scales.
+const fn is_scaled<E: Element>() -> bool {
+    E::BYTES == 1
 }
 
 /// The map of a matrix of `shape`, whose boxes are `box_rows` rows of a [`Tile`].
@@ -101,9 +106,9 @@ pub fn map_spec(matrix: &Array<2>, [rows, columns]: [u32; 2], box_rows: u32) -> 
 
 shared_layout! {
     /// One block of K, for a tile.
-    struct Operands<const TOKENS: usize, const FEATURES: usize> {
-        activations: Tile<TOKENS>,
-        weights: Tile<FEATURES>,
+    struct Operands<type E, const TOKENS: usize, const FEATURES: usize> {
+        activations: Tile<E, TOKENS>,
+        weights: Tile<E, FEATURES>,
     }
 }
 
@@ -220,31 +225,23 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
     }
 }
 
-/// A thread's share of a product of either type.
-pub trait Accumulator: E4m3Accumulator + Bf16Accumulator {}
-
-impl<T: E4m3Accumulator + Bf16Accumulator> Accumulator for T {}
-
-/// Starts `a · bᵀ` over one block of K, with the first 64 rows of `a`. If `SCALED` it replaces `sums`,
+/// Starts `a · bᵀ` over one block of K, with the first 64 rows of `a`. With scales it replaces `sums`,
 /// and otherwise it adds to them.
 #[inline(always)]
-fn start_block<const SCALED: bool, const REGISTERS: usize, const A: usize, const B: usize>(
+fn start_block<E: Element, const REGISTERS: usize, const A: usize, const B: usize>(
     sums: &mut [f32; REGISTERS],
-    a: Smem<Tile<A>>,
-    b: Smem<Tile<B>>,
+    a: Smem<Tile<E, A>>,
+    b: Smem<Tile<E, B>>,
 ) -> product::InFlight<'_, REGISTERS>
 where
-    [f32; REGISTERS]: Accumulator,
+    [f32; REGISTERS]: Accumulator<E>,
 {
     // Each kernel asserts this at compile time. Here that would also reject the order of operands that
     // `narrow` names but does not take.
     debug_assert!(2 * REGISTERS == B);
     product::start(sums, |sums| {
         for step in 0..4 {
-            match SCALED {
-                true => sums.e4m3_product(a.k_major(step), b.k_major(step), step > 0),
-                false => sums.shared_by_shared(a.k_major(step), b.k_major(step), true),
-            }
+            sums.shared_by_shared(a.k_major(step), b.k_major(step), step > 0 || !is_scaled::<E>());
         }
     })
 }

@@ -13,12 +13,13 @@
 //! Every tile size does the same arithmetic for an element, so its bits do not depend on the batch.
 
 use super::{
-    Accumulator, Corner, MAX_PANELS, Operands, PANEL, Problem, ScaleSource, Scales, add_scaled,
-    depth, start_block,
+    Corner, MAX_PANELS, Operands, PANEL, Problem, ScaleSource, Scales, add_scaled, depth,
+    is_scaled, start_block,
 };
 use crate::abi::DType;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::pack;
@@ -55,8 +56,8 @@ pub struct Params {
 }
 
 shared_layout! {
-    struct Layout<const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
-        operands: [Operands<TOKENS, FEATURES>; STAGES],
+    struct Layout<type E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
+        operands: [Operands<E, TOKENS, FEATURES>; STAGES],
         /// The tile's 16-bit outputs, as boxes.
         out: [[u16; FEATURES]; TOKENS],
         scales: [Scales<TOKENS>; STAGES],
@@ -68,36 +69,35 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
-    Layout<TOKENS, FEATURES, STAGES>,
+pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
+    Layout<E, TOKENS, FEATURES, STAGES>,
 );
 
-/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `FEATURES`. The operands
-/// are e4m3 if `SCALED`, and bf16 if not.
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `FEATURES`.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with no size 0.
 #[inline(always)]
 pub unsafe fn run<
+    E: Element,
     const TOKENS: usize,
     const FEATURES: usize,
     const REGISTERS: usize,
     const STAGES: usize,
-    const SCALED: bool,
 >(
     params: &Params,
 ) where
-    [f32; REGISTERS]: Accumulator,
+    [f32; REGISTERS]: Accumulator<E>,
 {
     const {
         assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(PANEL) && FEATURES <= 192);
         assert!(FEATURES == 2 * REGISTERS);
     };
-    let shared = Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole();
+    let shared = Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     shared.scales().init();
     if thread::index() == WARP {
-        shared.full().init(if SCALED { 1 + WARP } else { 1 });
+        shared.full().init(if const { is_scaled::<E>() } { 1 + WARP } else { 1 });
         shared.empty().init(MATH_WARPS * thread::cluster_blocks());
         mbarrier::fence_init();
     } else if thread::index() == 2 * WARP {
@@ -113,12 +113,12 @@ pub unsafe fn run<
     unsafe {
         if warp < MATH_WARPS {
             thread::claim_registers::<232>();
-            shared.multiply::<REGISTERS, SCALED>(params, warp);
+            shared.multiply::<REGISTERS>(params, warp);
         } else {
             thread::release_registers::<40>();
             if warp == MATH_WARPS {
-                shared.load_operands(params, depth(SCALED));
-            } else if SCALED && warp == MATH_WARPS + 1 {
+                shared.load_operands(params);
+            } else if const { is_scaled::<E>() } && warp == MATH_WARPS + 1 {
                 shared.load_scales(params);
             }
         }
@@ -160,8 +160,8 @@ impl<const TOKENS: usize, const FEATURES: usize> Iterator for Tiles<'_, TOKENS, 
     }
 }
 
-impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
-    Smem<Layout<TOKENS, FEATURES, STAGES>>
+impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<E, TOKENS, FEATURES, STAGES>>
 {
     /// Decks that a warpgroup has.
     const DECKS: usize = TOKENS / 128;
@@ -174,15 +174,15 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     /// # Safety
     /// As for [`run`].
     #[inline(always)]
-    unsafe fn load_operands(self, params: &Params, depth: u32) {
+    unsafe fn load_operands(self, params: &Params) {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             for k_block in 0..params.problem.k_blocks() {
                 self.empty().wait_previous_lap(turn);
                 if warp::elect() {
                     let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
-                    let k = k_block * depth;
-                    full.arrive_expecting(size_of::<Operands<TOKENS, FEATURES>>());
+                    let k = k_block * depth::<E>();
+                    full.arrive_expecting(size_of::<Operands<E, TOKENS, FEATURES>>());
                     // SAFETY: the caller's promise.
                     unsafe {
                         load_tile(
@@ -237,16 +237,19 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     /// # Safety
     /// As for [`run`].
     #[inline(always)]
-    unsafe fn multiply<const REGISTERS: usize, const SCALED: bool>(self, params: &Params, warp: u32)
+    unsafe fn multiply<const REGISTERS: usize>(self, params: &Params, warp: u32)
     where
-        [f32; REGISTERS]: Accumulator,
+        [f32; REGISTERS]: Accumulator<E>,
     {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             let mut sums = [[0.0; REGISTERS]; MAX_DECKS];
             let mut k = 0;
-            let mut factors =
-                if SCALED { self.wait_for_factors(turn, warp, corner) } else { Factors::default() };
+            let mut factors = if const { is_scaled::<E>() } {
+                self.wait_for_factors(turn, warp, corner)
+            } else {
+                Factors::default()
+            };
             loop {
                 // This keeps the test at the top. With it at the bottom, each turn copies the sums.
                 warp::sync();
@@ -255,8 +258,8 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 }
                 let current = turn;
                 turn.advance();
-                k += depth(SCALED);
-                if SCALED {
+                k += depth::<E>();
+                if const { is_scaled::<E>() } {
                     // Loads from shared memory are slow beside products, and `ptxas` would stall the
                     // next one for them. So a block's scales are read during the block before.
                     self.add_scaled_block(&mut sums, current, warp, factors, || {
@@ -301,14 +304,14 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         Factors { by_row, by_panel }: Factors,
         mut meanwhile: impl FnMut(),
     ) where
-        [f32; REGISTERS]: Accumulator,
+        [f32; REGISTERS]: Accumulator<E>,
     {
         let operands = self.operands().at(turn.stage());
         let mut partial = wgmma::unset();
         unrolled::<MAX_DECKS>(|deck| {
             if deck < Self::DECKS {
                 let start = Self::deck_start(warp, deck);
-                let in_flight = start_block::<true, _, _, _>(
+                let in_flight = start_block(
                     &mut partial,
                     operands.activations().rows_from(start),
                     operands.weights(),
@@ -333,14 +336,14 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         turn: Turn<STAGES>,
         warp: u32,
     ) where
-        [f32; REGISTERS]: Accumulator,
+        [f32; REGISTERS]: Accumulator<E>,
     {
         self.full().wait(turn);
         let operands = self.operands().at(turn.stage());
         let rows = |deck| operands.activations().rows_from(Self::deck_start(warp, deck));
-        let in_flight = start_block::<false, _, _, _>(first, rows(0), operands.weights());
+        let in_flight = start_block(first, rows(0), operands.weights());
         if Self::DECKS > 1 {
-            start_block::<false, _, _, _>(second, rows(1), operands.weights()).wait::<0>();
+            start_block(second, rows(1), operands.weights()).wait::<0>();
         }
         in_flight.wait::<0>();
         self.empty().of(turn).arrive_in_cluster();
@@ -353,7 +356,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         warp: u32,
         deck: usize,
         panel: usize,
-    ) -> Smem<Tile<{ OUT_BOX_ROWS as usize }>> {
+    ) -> Smem<Tile<u16, { OUT_BOX_ROWS as usize }>> {
         let index =
             (warp * Self::DECKS as u32 + deck as u32) * (FEATURES / PANEL) as u32 + panel as u32;
         self.out().offset::<[_; 0]>(0).at(index)
@@ -446,8 +449,8 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
 /// # Safety
 /// The map must be of live memory.
 #[inline(always)]
-unsafe fn load_tile<const ROWS: usize>(
-    tile: Smem<Tile<ROWS>>,
+unsafe fn load_tile<E, const ROWS: usize>(
+    tile: Smem<Tile<E, ROWS>>,
     map: &TensorMap,
     [k, row]: [u32; 2],
     sharers: u32,

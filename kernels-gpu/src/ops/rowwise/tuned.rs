@@ -8,6 +8,7 @@ use core::array;
 
 use super::{Mode, NEGATIVE_ZEROS, Problem, Producer, Recipe, block_amax, block_sum};
 use crate::abi::{Array, DType};
+use crate::isa::target::{self, Target};
 use crate::isa::{math, memory, sync, thread};
 use crate::ops::fp8::scale::encode_eight;
 use crate::tile::global::{pack_eight, unpack_eight};
@@ -225,16 +226,21 @@ fn produce(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
     if !recipe.producer.is_norm() {
         return values;
     }
-    let weights = own.load(&Array {
-        address: problem.weight.address,
-        stride_bytes: [0, 2],
-        dtype: recipe.dtype,
-    });
+    let load_weights = || {
+        own.load(&Array {
+            address: problem.weight.address,
+            stride_bytes: [0, 2],
+            dtype: recipe.dtype,
+        })
+    };
+    // Before Hopper a shuffle takes more registers, which leaves none to hold these across the sum.
+    let early_weights = target::has(Target::Sm90).then(load_weights);
     let mut squares = [0.0; UNITS];
     for i in 0..8 * UNITS {
         squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);
     }
     let inverse_rms = problem.inverse_rms(block_sum(squares, own.units));
+    let weights = early_weights.unwrap_or_else(load_weights);
     own.each_unit(|unit| {
         unrolled::<4>(|pair| {
             let (values, weights) = (&mut values[unit], weights[unit][pair]);

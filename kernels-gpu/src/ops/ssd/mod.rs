@@ -18,7 +18,7 @@ pub mod hopper;
 use core::ops::Range;
 
 use crate::abi::{Array, Pool};
-use crate::isa::{math, tma, warp};
+use crate::isa::{math, memory};
 use crate::recurrence::Sizes;
 use crate::recurrence::schedule::Packing;
 use crate::tile::scalar;
@@ -80,16 +80,16 @@ impl Problem {
     }
 }
 
-/// Asks L2 for some rows of one head's state. A whole warp calls this. Hopper only.
+/// Asks L2 for some rows of one head's state. A whole warp calls this.
 ///
 /// # Safety
 /// The slot and the rows must exist, aligned to 16 bytes.
 #[inline(always)]
 unsafe fn prefetch_rows(pool: &Pool, sizes: &Sizes, slot: u32, head: u32, rows: Range<u32>) {
-    if warp::elect() {
+    let range = || {
         let first = pool.states.at([slot, (head * sizes.headdim + rows.start) * sizes.dstate]);
-        let bytes = (rows.end - rows.start) * sizes.dstate * pool.states.stride_bytes[1] as u32;
-        // SAFETY: the caller's promise.
-        unsafe { tma::prefetch_range(first, bytes) };
-    }
+        (first, (rows.end - rows.start) * sizes.dstate * pool.states.stride_bytes[1] as u32)
+    };
+    // SAFETY: the rows are consecutive in a slot that exists, and aligned.
+    unsafe { memory::prefetch_range(range) };
 }

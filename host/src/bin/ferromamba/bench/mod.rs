@@ -27,7 +27,7 @@ pub struct Timed {
     pub us: f64,
     /// Each input read once and each output written once.
     pub bytes: usize,
-    fp8_flops: usize,
+    pub fp8_flops: usize,
 }
 
 impl Benchmark {
@@ -52,30 +52,32 @@ impl Timed {
     }
 }
 
-/// What the device was measured to do at best.
+/// What the device was measured to do at best. The emulator has neither.
 pub struct Ceilings {
-    pub bytes_per_us: f64,
-    pub fp8_flops_per_us: f64,
+    bytes_per_us: Option<f64>,
+    /// Only Hopper's is measured.
+    fp8_flops_per_us: Option<f64>,
 }
 
 impl Ceilings {
     pub fn measure(stream: &Stream) -> Result<Self> {
-        let is_emulator = stream.device().info().is_emulator;
-        if is_emulator {
+        if stream.device().info().is_emulator {
             note!("This is the emulator, so the sizes are small and the times mean nothing.");
+            return Ok(Self { bytes_per_us: None, fp8_flops_per_us: None });
         }
         Ok(Self {
-            bytes_per_us: timing::copy_bytes_per_us(stream)?,
-            fp8_flops_per_us: if is_emulator {
-                f64::INFINITY
-            } else {
-                probe::peak_flops_per_us(stream)?
-            },
+            bytes_per_us: Some(timing::copy_bytes_per_us(stream)?),
+            fp8_flops_per_us: probe::peak_flops_per_us(stream)?,
         })
     }
 
-    pub fn floor_us(&self, bytes: usize, fp8_flops: usize) -> f64 {
-        f64::max(bytes as f64 / self.bytes_per_us, fp8_flops as f64 / self.fp8_flops_per_us)
+    /// The least time for a call, if the ceilings that bound it are known.
+    pub fn floor_us(&self, timed: &Timed) -> Option<f64> {
+        let multiplying = match timed.fp8_flops {
+            0 => 0.0,
+            flops => flops as f64 / self.fp8_flops_per_us?,
+        };
+        Some(f64::max(timed.bytes as f64 / self.bytes_per_us?, multiplying))
     }
 }
 
@@ -84,7 +86,7 @@ struct Record {
     op: &'static str,
     shape: String,
     us: f64,
-    floor_us: f64,
+    floor_us: Option<f64>,
 }
 
 pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
@@ -103,7 +105,7 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
     let progress = ProgressBar::new(benchmarks.len() as u64);
     let (mut records, mut failures) = (Vec::new(), 0);
     for benchmark in progress.wrap_iter(benchmarks.into_iter()) {
-        let Timed { us, bytes, fp8_flops } = match (benchmark.measure)(stream) {
+        let timed = match (benchmark.measure)(stream) {
             Ok(timed) => timed,
             Err(error) => {
                 progress.suspend(|| note!("{}: {error:#}", name(&benchmark)));
@@ -111,12 +113,15 @@ pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
                 continue;
             }
         };
-        let floor_us = ceilings.floor_us(bytes, fp8_flops);
+        let (us, floor_us) = (timed.us, ceilings.floor_us(&timed));
         if !json {
-            let (name, ratio) = (name(&benchmark), us / floor_us);
-            progress.suspend(|| say!("{name:<48} {us:>9.2} us {ratio:>6.2} x floor"))?;
+            let ratio = floor_us.map(|floor_us| format!(" {:>6.2} x floor", us / floor_us));
+            progress.suspend(|| {
+                say!("{:<48} {us:>9.2} us{}", name(&benchmark), ratio.unwrap_or_default())
+            })?;
         }
-        let [us, floor_us] = [us, floor_us].map(|us| (us * 100.0).round() / 100.0);
+        let rounded = |us: f64| (us * 100.0).round() / 100.0;
+        let (us, floor_us) = (rounded(us), floor_us.map(rounded));
         records.push(Record { op: benchmark.op, shape: benchmark.shape, us, floor_us });
     }
     progress.finish_and_clear();

@@ -1,29 +1,30 @@
-//! A GPU, through `cust` and the driver.
+//! A GPU, through its driver.
 
 mod ffi;
 mod modules;
 mod queue;
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use cust::device::{Device, DeviceAttribute};
-use cust::error::CudaResult;
+use ferromamba_kernels::entry::COUNT;
+use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 
-use self::ffi::{CUcontext, call};
+use self::ffi::{CUcontext, LaunchAttribute, LaunchConfig, call};
 use self::modules::Modules;
+use super::card::MAX_CLUSTER_BLOCKS;
 use super::{Driver, Queue};
 use crate::runtime::error::require;
-use crate::runtime::lock;
 use crate::{DeviceInfo, Error, Result};
 
 pub struct Cuda {
     context: CUcontext,
-    modules: Mutex<Modules>,
+    pub info: DeviceInfo,
+    modules: Modules,
     /// The device whose primary context this has retained, unless the context is borrowed.
-    primary: Option<Device>,
+    primary: Option<c_int>,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which the context is current.
@@ -46,7 +47,7 @@ impl Restore {
 impl Drop for Restore {
     fn drop(&mut self) {
         // SAFETY: this was the thread's context a moment ago.
-        unsafe { ffi::cuCtxSetCurrent(self.0) };
+        _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
     }
 }
 
@@ -62,54 +63,99 @@ fn enter(context: CUcontext) -> Result<Option<Restore>> {
     Ok(Some(previous))
 }
 
-/// Only for queries of a driver that has started: `cust` knows all the codes that those give.
-fn from_cust<T>(call: &'static str, result: CudaResult<T>) -> Result<T> {
-    result.map_err(|error| Error::Driver { call, code: error as u32, message: error.to_string() })
-}
-
-fn describe(device: Device) -> Result<DeviceInfo> {
-    let get = |attribute| from_cust("cuDeviceGetAttribute", device.get_attribute(attribute));
-    let mut shared_bytes = 0;
-    let attribute = ffi::DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
-    // SAFETY: the pointer is to a local.
-    unsafe { call!(cuDeviceGetAttribute(&mut shared_bytes, attribute, device.as_raw())) }?;
+/// All but its clusters.
+fn describe(device: c_int) -> Result<DeviceInfo> {
+    let get = |attribute| {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
+    };
+    let mut name = [0; 256];
+    // SAFETY: the buffer is longer than the driver is told.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr(), 255, device)) }?;
     Ok(DeviceInfo {
-        name: from_cust("cuDeviceGetName", device.name())?,
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
         compute_capability: (
-            get(DeviceAttribute::ComputeCapabilityMajor)? as u32,
-            get(DeviceAttribute::ComputeCapabilityMinor)? as u32,
+            get(ffi::DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            get(ffi::DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         ),
-        multiprocessors: get(DeviceAttribute::MultiprocessorCount)? as usize,
-        shared_bytes_per_block: shared_bytes as usize,
+        multiprocessors: get(ffi::DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+        shared_bytes_per_block: get(ffi::DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+            as usize,
         is_emulator: false,
+        clusters: [0; MAX_CLUSTER_BLOCKS],
     })
 }
 
 impl Cuda {
     /// Opens a GPU's primary context.
-    pub fn open(ordinal: usize) -> Result<(Self, DeviceInfo)> {
-        // SAFETY: it takes no pointer.
-        unsafe { call!(cuInit(0)) }?;
-        let count = from_cust("cuDeviceGetCount", Device::num_devices())? as usize;
-        require!(ordinal < count, "ordinal", ordinal, "be below the number of GPUs, {count}");
-        let device = from_cust("cuDeviceGet", Device::get_device(ordinal as u32))?;
-        let (info, mut context) = (describe(device)?, ptr::null_mut());
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let (mut count, mut device, mut context) = (0, 0, ptr::null_mut());
+        // SAFETY: the only pointer is to a local.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }?;
+        require!(
+            ordinal < count as usize,
+            "ordinal",
+            ordinal,
+            "be below the number of GPUs, {count}"
+        );
         // SAFETY: the pointer is to a local.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device.as_raw())) }?;
-        Ok((Self { context, modules: Mutex::default(), primary: Some(device) }, info))
+        unsafe { call!(cuDeviceGet(&mut device, ordinal as c_int)) }?;
+        let info = describe(device)?;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        Self { context, info, modules: Modules::new(), primary: Some(device) }.count_clusters()
     }
 
     /// # Safety
     /// `context` must be null, or outlive the result.
-    pub unsafe fn adopt(context: *mut c_void) -> Result<(Self, DeviceInfo)> {
+    pub unsafe fn adopt(context: *mut c_void) -> Result<Self> {
         require!(!context.is_null(), "context", context, "not be null");
-        let context = context.cast();
-        let _entered = enter(context)?;
-        let mut ordinal = 0;
+        let (_entered, mut device) = (enter(context)?, 0);
         // SAFETY: the pointer is to a local.
-        unsafe { call!(cuCtxGetDevice(&mut ordinal)) }?;
-        let info = describe(from_cust("cuDeviceGet", Device::get_device(ordinal as u32))?)?;
-        Ok((Self { context, modules: Mutex::default(), primary: None }, info))
+        unsafe { call!(cuCtxGetDevice(&mut device)) }?;
+        Self { context, info: describe(device)?, modules: Modules::new(), primary: None }
+            .count_clusters()
+    }
+
+    /// Keeps an adopted primary context alive.
+    #[cfg(feature = "cust")]
+    pub fn retained(mut self) -> Result<Self> {
+        let (_entered, mut device) = (self.enter()?, 0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuCtxGetDevice(&mut device)) }?;
+        // SAFETY: the pointer is to a field.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut self.context, device)) }?;
+        self.primary = Some(device);
+        Ok(self)
+    }
+
+    /// A cluster must fit in one group of SMs, and only the driver knows how large those are.
+    fn count_clusters(mut self) -> Result<Self> {
+        self.info.clusters[0] = self.info.multiprocessors as u32;
+        if !Target::Sm90.runs_on(self.info.compute_capability) {
+            return Ok(self);
+        }
+        // Any kernel will do, if each of its blocks needs an SM to itself.
+        let (_entered, shared_bytes) = (self.enter()?, self.info.shared_bytes_per_block);
+        let function = self.modules.function(&COUNT.entry, Target::Sm80, shared_bytes)?;
+        for (blocks, clusters) in (2..).zip(&mut self.info.clusters[1..]) {
+            let size =
+                LaunchAttribute::new(ffi::LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[blocks, 1, 1]);
+            let config = LaunchConfig {
+                grid: [blocks, 1, 1],
+                block: [COUNT.entry.threads, 1, 1],
+                shared_bytes: shared_bytes as u32,
+                stream: ptr::null_mut(),
+                attributes: &size,
+                attribute_count: 1,
+            };
+            let mut count = 0;
+            // SAFETY: the function is loaded, and the pointers are to locals.
+            unsafe { call!(cuOccupancyMaxActiveClusters(&mut count, function, &config)) }?;
+            *clusters = count as u32;
+        }
+        Ok(self)
     }
 
     fn enter(&self) -> Result<Option<Restore>> {
@@ -120,16 +166,20 @@ impl Cuda {
 impl Drop for Cuda {
     fn drop(&mut self) {
         if let Ok(_entered) = self.enter() {
-            lock(&self.modules).unload();
+            self.modules.unload();
         }
         if let Some(device) = self.primary {
             // SAFETY: `open` retained it, and nothing of ours is left in it.
-            unsafe { ffi::cuDevicePrimaryCtxRelease_v2(device.as_raw()) };
+            _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(device)) };
         }
     }
 }
 
 impl Driver for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let _entered = self.enter()?;
         let mut address = 0;
@@ -145,7 +195,7 @@ impl Driver for Cuda {
     unsafe fn free(&self, address: u64) {
         if let Ok(_entered) = self.enter() {
             // SAFETY: the caller's promise.
-            unsafe { ffi::cuMemFree_v2(address) };
+            _ = unsafe { call!(cuMemFree_v2(address)) };
         }
     }
 
@@ -175,6 +225,6 @@ impl Driver for Cuda {
     }
 
     unsafe fn queue(self: Arc<Self>, borrowed: Option<*mut c_void>) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::CudaQueue::new(self, borrowed.map(<*mut c_void>::cast))?))
+        Ok(Box::new(queue::CudaQueue::new(self, borrowed)?))
     }
 }

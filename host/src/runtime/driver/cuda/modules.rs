@@ -1,75 +1,90 @@
-//! The shipped PTX, loaded a module at a time on first use.
+//! The shipped PTX, loaded a kernel at a time on first use.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::Mutex;
 
-use ferromamba_kernels::entry::{Entry, Module};
+use ferromamba_kernels::entry::{self, Entry};
+use ferromamba_kernels::isa::target::Target;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
 use super::ffi::{self, CUfunction, CUmodule, call};
+use crate::runtime::lock;
 use crate::{Error, Result};
 
-fn compressed_ptx(module: Module) -> &'static [u8] {
-    macro_rules! shipped {
-        ($name:literal) => {
-            include_bytes!(concat!("../../../../ptx/", $name, ".ptx.zlib")).as_slice()
-        };
-    }
-    ferromamba_kernels::each_module!(shipped)[module as usize]
-}
+/// Each build's file name, and its compressed text.
+static SHIPPED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
-struct Function {
-    handle: CUfunction,
+struct Loaded {
+    module: CUmodule,
+    function: CUfunction,
     /// The most shared memory that it has been allowed so far.
     shared_bytes: usize,
 }
 
 /// What one context has loaded. That context must be current for every method.
-#[derive(Default)]
-pub struct Modules {
-    modules: HashMap<Module, CUmodule>,
-    functions: HashMap<&'static str, Function>,
-}
+///
+/// Each kernel has its own lock, so that loading one holds up no launch of another.
+pub struct Modules(HashMap<&'static str, Mutex<Option<Loaded>>>);
 
 impl Modules {
-    /// A kernel's handle, ready to be launched with `shared_bytes`.
-    pub fn function(&mut self, entry: &Entry, shared_bytes: usize) -> Result<CUfunction> {
-        if !self.functions.contains_key(entry.name) {
-            let module = self.module(entry.module)?;
-            let name = CString::new(entry.name).expect("an identifier has no NUL");
-            let mut handle = ptr::null_mut();
-            // SAFETY: the module is loaded, and the pointers are to locals.
-            unsafe { call!(cuModuleGetFunction(&mut handle, module, name.as_ptr())) }?;
-            self.functions.insert(entry.name, Function { handle, shared_bytes: 0 });
-        }
-        let function = self.functions.get_mut(entry.name).expect("inserted above");
-        if shared_bytes > function.shared_bytes {
-            let attribute = ffi::FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function's module is loaded.
-            unsafe { call!(cuFuncSetAttribute(function.handle, attribute, shared_bytes as i32)) }?;
-            function.shared_bytes = shared_bytes;
-        }
-        Ok(function.handle)
+    pub fn new() -> Self {
+        Self(entry::ALL.iter().map(|entry| (entry.name, Mutex::default())).collect())
     }
 
-    fn module(&mut self, module: Module) -> Result<CUmodule> {
-        if let Some(&handle) = self.modules.get(&module) {
-            return Ok(handle);
+    /// A kernel's handle, ready to be launched with `shared_bytes`.
+    pub fn function(
+        &self,
+        entry: &Entry,
+        target: Target,
+        shared_bytes: usize,
+    ) -> Result<CUfunction> {
+        match &mut *lock(&self.0[entry.name]) {
+            Some(loaded) => loaded.allow(shared_bytes),
+            none => none.insert(Loaded::new(entry, target)?).allow(shared_bytes),
         }
-        let ptx = decompress_to_vec_zlib(compressed_ptx(module)).expect("the shipped PTX is whole");
-        let handle = compile(&CString::new(ptx).expect("PTX has no NUL"))?;
-        self.modules.insert(module, handle);
-        Ok(handle)
     }
 
     pub fn unload(&mut self) {
-        self.functions.clear();
-        for (_, module) in self.modules.drain() {
-            // SAFETY: no handle to its functions is left.
-            unsafe { ffi::cuModuleUnload(module) };
-        }
+        self.0.clear();
     }
+}
+
+impl Loaded {
+    fn new(entry: &Entry, target: Target) -> Result<Self> {
+        let module = compile(&ptx(entry, target))?;
+        let mut loaded = Self { module, function: ptr::null_mut(), shared_bytes: 0 };
+        let name = CString::new(entry.name).expect("an identifier has no NUL");
+        // SAFETY: the module is loaded, and the pointers are to locals.
+        unsafe { call!(cuModuleGetFunction(&mut loaded.function, module, name.as_ptr())) }?;
+        Ok(loaded)
+    }
+
+    fn allow(&mut self, shared_bytes: usize) -> Result<CUfunction> {
+        if shared_bytes > self.shared_bytes {
+            let attribute = ffi::FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: the function's module is loaded.
+            unsafe { call!(cuFuncSetAttribute(self.function, attribute, shared_bytes as i32)) }?;
+            self.shared_bytes = shared_bytes;
+        }
+        Ok(self.function)
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: a function's handle is used only while its `Modules` is borrowed.
+        _ = unsafe { call!(cuModuleUnload(self.module)) };
+    }
+}
+
+fn ptx(entry: &Entry, target: Target) -> CString {
+    let name = format!("{}.{}.ptx", target.name(), entry.name);
+    let (_, compressed) =
+        SHIPPED.iter().find(|file| file.0 == name).expect("every build is shipped");
+    let text = decompress_to_vec_zlib(compressed).expect("the shipped PTX is whole");
+    CString::new(text).expect("PTX has no NUL")
 }
 
 fn compile(ptx: &CStr) -> Result<CUmodule> {
@@ -94,4 +109,20 @@ fn compile(ptx: &CStr) -> Result<CUmodule> {
             format!("{message} (the driver must support CUDA 12.4) {}", log.to_string_lossy());
     }
     result.map(|()| module)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_build_is_shipped_for_its_own_target() {
+        for entry in entry::ALL {
+            for &target in entry.targets {
+                let text = ptx(entry, target).into_string().unwrap();
+                assert!(text.contains(&format!(".target {}\n", target.name())));
+                assert!(text.contains(&format!(".entry {}(", entry.name)));
+            }
+        }
+    }
 }

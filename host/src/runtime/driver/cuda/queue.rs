@@ -5,6 +5,8 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ferromamba_kernels::isa::target::Target;
+
 use super::Cuda;
 use super::ffi::{self, CUevent, CUgraphExec, CUstream, LaunchAttribute, LaunchConfig, call};
 use crate::Result;
@@ -49,14 +51,14 @@ impl Drop for CudaQueue {
     fn drop(&mut self) {
         if let (true, Ok(_entered)) = (self.is_owned, self.cuda.enter()) {
             // SAFETY: the stream is ours. The driver lets its work finish.
-            unsafe { ffi::cuStreamDestroy_v2(self.stream) };
+            _ = unsafe { call!(cuStreamDestroy_v2(self.stream)) };
         }
     }
 }
 
 impl Queue for CudaQueue {
     fn raw(&self) -> *mut c_void {
-        self.stream.cast()
+        self.stream
     }
 
     unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()> {
@@ -94,7 +96,9 @@ impl Queue for CudaQueue {
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let _entered = self.cuda.enter()?;
-        let function = lock(&self.cuda.modules).function(launch.entry, launch.shared_bytes)?;
+        let target = launch.target(&self.cuda.info)?;
+        let function = self.cuda.modules.function(launch.entry, target, launch.shared_bytes)?;
+        let is_early = launch.early && target >= Target::Sm90;
         let attributes = [
             LaunchAttribute::new(ffi::LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]),
             LaunchAttribute::new(
@@ -103,7 +107,7 @@ impl Queue for CudaQueue {
             ),
         ];
         let wanted =
-            &attributes[usize::from(!launch.early)..1 + usize::from(launch.cluster_blocks > 1)];
+            &attributes[usize::from(!is_early)..1 + usize::from(launch.cluster_blocks > 1)];
         let config = LaunchConfig {
             grid: [launch.blocks, 1, 1],
             block: [launch.threads, 1, 1],
@@ -137,7 +141,7 @@ impl Queue for CudaQueue {
         unsafe {
             call!(cuStreamEndCapture(self.stream, &mut graph))?;
             let result = call!(cuGraphInstantiateWithFlags(&mut exec, graph, 0));
-            ffi::cuGraphDestroy(graph);
+            _ = call!(cuGraphDestroy(graph));
             result?;
         }
         Ok(Box::new(CudaGraph { cuda: self.cuda.clone(), exec: Mutex::new(exec) }))
@@ -173,7 +177,7 @@ impl Recording for CudaGraph {
         let _entered = self.cuda.enter()?;
         let exec = lock(&self.exec);
         // SAFETY: the caller's promise.
-        unsafe { call!(cuGraphLaunch(*exec, queue.raw().cast())) }
+        unsafe { call!(cuGraphLaunch(*exec, queue.raw())) }
     }
 }
 
@@ -181,7 +185,7 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         if let Ok(_entered) = self.cuda.enter() {
             // SAFETY: the graph is ours. The driver lets a replay in flight finish.
-            unsafe { ffi::cuGraphExecDestroy(*lock(&self.exec)) };
+            _ = unsafe { call!(cuGraphExecDestroy(*lock(&self.exec))) };
         }
     }
 }
@@ -208,6 +212,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is ours.
-        unsafe { ffi::cuEventDestroy_v2(self.0) };
+        _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
     }
 }

@@ -4,17 +4,18 @@ use core::ops::Range;
 
 use super::{Layout, MAX_FUSED_TOKENS, Params, QUANTIZER_WARPS};
 use crate::isa::thread::{self, WARP};
+use crate::isa::wgmma::Element;
 use crate::isa::{memory, sync, tma, warp};
 use crate::ops::fp8::BLOCK;
 use crate::ops::fp8::scale::{Rule, encode_eight};
-use crate::ops::gemm::{Corner, Problem, ScaleSource};
+use crate::ops::gemm::{Corner, Problem, ScaleSource, depth};
 use crate::tile::global::unpack_eight;
 use crate::tile::pipeline::Turn;
 use crate::tile::reduce::amax_of_eight;
 use crate::tile::{Smem, Tile, reduce};
 
-impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
-    Smem<Layout<TOKENS, FEATURES, STAGES>>
+impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<E, TOKENS, FEATURES, STAGES>>
 {
     /// # Safety
     /// As for [`super::run`].
@@ -24,18 +25,17 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         params: &Params,
         corner: Corner,
         k_blocks: Range<u32>,
-        depth: u32,
     ) {
         let mut turn = Turn::FIRST;
         for k_block in k_blocks {
             self.empty().wait_previous_lap(turn);
             let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
-            let k = k_block * depth;
+            let k = k_block * depth::<E>();
             // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
             unsafe {
                 if warp::elect() {
-                    let activation_bytes = if FUSED { 0 } else { size_of::<Tile<TOKENS>>() };
-                    full.arrive_expecting(size_of::<Tile<FEATURES>>() + activation_bytes);
+                    let activation_bytes = if FUSED { 0 } else { size_of::<Tile<E, TOKENS>>() };
+                    full.arrive_expecting(size_of::<Tile<E, FEATURES>>() + activation_bytes);
                     let (weights, activations) =
                         (operands.weights().address(), operands.activations().address());
                     tma::load(weights, &params.weights, [k, corner.feature], full.address());

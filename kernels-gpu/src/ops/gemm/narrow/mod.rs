@@ -20,11 +20,12 @@ mod outputs;
 use outputs::{Outputs, TokenSums};
 
 use super::{
-    Accumulator, Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, start_block,
+    Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, is_scaled, start_block,
 };
 use crate::abi::Array;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
+use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
@@ -62,9 +63,9 @@ pub struct Params {
 }
 
 shared_layout! {
-    struct Layout<const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
+    struct Layout<type E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
         /// Afterwards, the block's sums.
-        operands: [Operands<TOKENS, FEATURES>; STAGES],
+        operands: [Operands<E, TOKENS, FEATURES>; STAGES],
         scales: [Scales<TOKENS>; STAGES],
         full: [Barrier; STAGES],
         empty: [Barrier; STAGES],
@@ -73,41 +74,41 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
-    Layout<TOKENS, FEATURES, STAGES>,
+pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
+    Layout<E, TOKENS, FEATURES, STAGES>,
 );
 
 /// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is their product over 128. The grid has a
-/// cluster for each tile. The operands are e4m3 if `SCALED`, and bf16 if not.
+/// cluster for each tile.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with no size 0, `n` and `k` multiples of 8, and the
 /// output's rows dense and aligned to 8 bytes.
 #[inline(always)]
 pub unsafe fn run<
+    E: Element,
     const TOKENS: usize,
     const FEATURES: usize,
     const REGISTERS: usize,
     const STAGES: usize,
     const TEAMS: u32,
-    const SCALED: bool,
     const FUSED: bool,
 >(
     params: &Params,
 ) where
-    [f32; REGISTERS]: Accumulator,
+    [f32; REGISTERS]: Accumulator<E>,
 {
     const {
         assert!(TOKENS * FEATURES == 128 * REGISTERS);
         assert!(TOKENS == 64 || TOKENS < 64 && FEATURES == 64 && TEAMS == 1);
         assert!(
             size_of::<[TokenSums<FEATURES>; TOKENS]>()
-                <= size_of::<[Operands<TOKENS, FEATURES>; STAGES]>()
+                <= size_of::<[Operands<E, TOKENS, FEATURES>; STAGES]>()
         );
         // A stage keeps its team, which so sees every phase of its barriers.
         assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2));
     };
-    let (problem, shared) = (&params.problem, Smem::<Layout<TOKENS, FEATURES, STAGES>>::whole());
+    let (problem, shared) = (&params.problem, Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole());
     let (warp, math_warps) = (warp::uniform(thread::index() / WARP), TEAMS * WARPGROUP / WARP);
     let (rank, split) = (thread::cluster_rank(), thread::cluster_blocks());
     let (tile, down) = (thread::block() / split, problem.m.div_ceil(TOKENS as u32));
@@ -117,7 +118,11 @@ pub unsafe fn run<
 
     shared.scales().init();
     if thread::index() == WARP {
-        shared.full().init(if SCALED { 1 + WARP + u32::from(FUSED) } else { 1 });
+        shared.full().init(if const { is_scaled::<E>() } {
+            1 + WARP + u32::from(FUSED)
+        } else {
+            1
+        });
         shared.empty().init(WARPGROUP / WARP);
         mbarrier::fence_init();
     } else if warp == math_warps && warp::elect() {
@@ -135,14 +140,14 @@ pub unsafe fn run<
         let source = ScaleSource::new(problem, corner, k_blocks.start);
         if warp == math_warps && warp::elect() {
             for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + EARLY_K_BLOCKS) {
-                tma::prefetch(&params.weights, [k_block * depth(SCALED), corner.feature]);
+                tma::prefetch(&params.weights, [k_block * depth::<E>(), corner.feature]);
             }
         }
         sync::grid_dependency_wait();
         let count = k_blocks.end - k_blocks.start;
         if warp == math_warps {
-            shared.load_operands::<FUSED>(params, corner, k_blocks, depth(SCALED));
-        } else if SCALED && warp == math_warps + 1 {
+            shared.load_operands::<FUSED>(params, corner, k_blocks);
+        } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
             shared.load_scales(problem, source, count);
         } else if FUSED && warp > math_warps {
             shared.quantize(params, k_blocks, warp - math_warps - 2);
@@ -150,15 +155,15 @@ pub unsafe fn run<
         let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
         if warp < math_warps {
             let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
-            let sums = shared.multiply::<REGISTERS, TEAMS, SCALED>(corner, count, team, seat);
+            let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, team, seat);
             shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
         }
         shared.store_outputs(&outputs, split);
     }
 }
 
-impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
-    Smem<Layout<TOKENS, FEATURES, STAGES>>
+impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<E, TOKENS, FEATURES, STAGES>>
 {
     /// Whether weights are `wgmma`'s rows. Tokens are if they fill them: a thread then needs only two
     /// of their scales.
@@ -166,7 +171,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
 
     /// A team's sums over its share of `k_blocks`.
     #[inline(always)]
-    fn multiply<const REGISTERS: usize, const TEAMS: u32, const SCALED: bool>(
+    fn multiply<const REGISTERS: usize, const TEAMS: u32>(
         self,
         corner: Corner,
         k_blocks: u32,
@@ -174,7 +179,7 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
         seat: Seat,
     ) -> [f32; REGISTERS]
     where
-        [f32; REGISTERS]: Accumulator,
+        [f32; REGISTERS]: Accumulator<E>,
     {
         let (mut sums, mut k_block, mut turn) = ([0.0; REGISTERS], team, Turn::after(team));
         while warp::uniform(k_block) < k_blocks {
@@ -183,16 +188,12 @@ impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
                 (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
             let (mut partial, release) =
                 (wgmma::unset(), || self.empty().of(turn).arrive_as_warp());
-            let into = if SCALED { &mut partial } else { &mut sums };
+            let into = if const { is_scaled::<E>() } { &mut partial } else { &mut sums };
             let product = match Self::SWAPS {
-                true => {
-                    start_block::<SCALED, _, _, _>(into, operands.weights(), operands.activations())
-                }
-                false => {
-                    start_block::<SCALED, _, _, _>(into, operands.activations(), operands.weights())
-                }
+                true => start_block(into, operands.weights(), operands.activations()),
+                false => start_block(into, operands.activations(), operands.weights()),
             };
-            if !SCALED {
+            if !const { is_scaled::<E>() } {
                 product.wait::<0>();
                 release();
             } else if Self::SWAPS {

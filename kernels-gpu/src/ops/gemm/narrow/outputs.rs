@@ -5,6 +5,7 @@ use core::ops::Range;
 use super::{Layout, MAX_SPLIT};
 use crate::abi::Array;
 use crate::isa::thread::{self, WARPGROUP};
+use crate::isa::wgmma::Element;
 use crate::isa::{math, memory, sync};
 use crate::ops::gemm::{Corner, Problem};
 use crate::tile::Smem;
@@ -17,8 +18,8 @@ const MATH_BARRIER: u32 = 1;
 #[repr(C)]
 pub struct TokenSums<const FEATURES: usize>([f32; FEATURES], [f32; 4]);
 
-impl<const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
-    Smem<Layout<TOKENS, FEATURES, STAGES>>
+impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
+    Smem<Layout<E, TOKENS, FEATURES, STAGES>>
 {
     #[inline(always)]
     fn sum(self, token: u32, feature: u32) -> Smem<f32> {

@@ -8,7 +8,7 @@ use core::array;
 use super::notes::{CarrierOrder, task, then};
 use super::state::Rows;
 use super::{Layout, Params, STEPS};
-use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::wgmma::{Bf16, RegisterAccumulator};
 use crate::isa::{math, sync, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::{Recipient, Turn};
@@ -29,7 +29,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     pub(super) unsafe fn carry<const STATE: usize>(self, params: &Params, seat: Seat)
     where
-        [f32; STATE]: Bf16Accumulator,
+        [f32; STATE]: RegisterAccumulator<Bf16>,
     {
         let (mut count, mut state, recipient) =
             (0, [0.0; STATE], Recipient::new(params.partition.sharers));
@@ -100,7 +100,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         seat: Seat,
     ) -> CarrierOrder
     where
-        [f32; STATE]: Bf16Accumulator,
+        [f32; STATE]: RegisterAccumulator<Bf16>,
     {
         let mut inputs = self.read_inputs(Turn::after(*count), seat);
         loop {

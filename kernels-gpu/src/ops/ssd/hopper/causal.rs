@@ -5,7 +5,7 @@
 
 use super::writer::Sums;
 use super::{CHUNK, ChunkTile, STEPS};
-use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::wgmma::RegisterAccumulator;
 use crate::isa::{math, warp};
 use crate::tile::fragment::{Fragment, Seat};
 use crate::tile::{Smem, product, scalar, unrolled};

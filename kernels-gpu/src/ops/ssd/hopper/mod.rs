@@ -55,7 +55,7 @@ pub use state::map_spec as states_map_spec;
 use super::Problem;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::Bf16Accumulator;
+use crate::isa::wgmma::{Bf16, RegisterAccumulator};
 use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
@@ -73,7 +73,7 @@ const WARPS: u32 = WARPGROUP / WARP;
 /// Products that it takes to sum over a chunk's tokens, or over one panel of the state's columns.
 const STEPS: usize = 4;
 
-type ChunkTile = Tile<{ CHUNK as usize }>;
+type ChunkTile = Tile<Bf16, { CHUNK as usize }>;
 
 /// Threads in a block that has this many writers.
 pub const fn threads(writers: u32) -> u32 {
@@ -115,7 +115,7 @@ shared_layout! {
     /// A writer's own tiles.
     struct Desk<const PANELS: usize> {
         /// S as its chunk finds it.
-        state: [Tile<{ STRIP as usize }>; PANELS],
+        state: [Tile<Bf16, { STRIP as usize }>; PANELS],
         /// Y on its way out.
         out: ChunkTile,
     }
@@ -159,7 +159,7 @@ pub unsafe fn run<
 >(
     params: &Params,
 ) where
-    [f32; STATE]: Bf16Accumulator,
+    [f32; STATE]: RegisterAccumulator<Bf16>,
 {
     const { assert!(STATE == 32 * PANELS && STAGES <= WARPS as usize && STAGES.is_multiple_of(WRITERS)) };
     let shared = Smem::<Layout<PANELS, STAGES, WRITERS>>::whole();

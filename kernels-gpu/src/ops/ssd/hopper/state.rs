@@ -14,7 +14,7 @@ use crate::tile::global::{pack, unpack};
 use crate::tile::{ROW_BYTES, Smem, Tile, reduce, unrolled};
 
 /// A strip as it is stored, with a tile for each *line* of [`ROW_BYTES`] in its rows.
-pub type Staged = [Tile<{ STRIP as usize }>; 0];
+pub type Staged = [Tile<u8, { STRIP as usize }>; 0];
 
 /// The map of a pool's states, by byte of a row, row, head and slot. A box is one tile of a strip, and
 /// has zeros past the headdim.

@@ -5,7 +5,7 @@ use bytemuck::Zeroable;
 use super::mix::{MixNotes, Mixed};
 use super::notes::WriterOrder;
 use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS, causal};
-use crate::isa::wgmma::{self, Bf16Accumulator};
+use crate::isa::wgmma::{self, Accumulator};
 use crate::isa::{math, memory, sync, tma, warp};
 use crate::ops::ssd::Problem;
 use crate::tile::fragment::{self, Fragment, Seat};

@@ -1,0 +1,283 @@
+//! Every kernel. A new type or shape is one row of its family, and a new card one more target.
+
+use core::marker::PhantomData;
+
+use super::rows::{ByDstate, ByState, Element, Narrow, Prefill, Wide};
+use super::{Entry, Family, Kernel};
+use crate::abi::DType::{BF16, F8E4M3, F16, F32, I8};
+use crate::isa::target::Target;
+use crate::ops::fp8::weights;
+use crate::ops::gemm::{self, narrow, wide};
+use crate::ops::rowwise::{self, tuned};
+use crate::ops::ssd::decode::{self, Step, plain, replay};
+use crate::ops::ssd::{self, hopper};
+use crate::ops::{align, commit, conv, convert, probe, slots, tokens};
+use crate::recurrence::{THREADS, moves};
+
+const GENERAL: &[Target] = &[Target::Sm80];
+const TUNED: &[Target] = &[Target::Sm90, Target::Sm80];
+const HOPPER: &[Target] = &[Target::Sm90a];
+
+table! {
+    kernels {
+        COPY_SLOT = copy_slot(slots::CopyParams) {
+            body: slots::copy, targets: GENERAL, threads: slots::THREADS, resident_blocks: 4,
+        }
+        TRANSFER_STATES = transfer_states(slots::TransferParams) {
+            body: slots::transfer, targets: GENERAL, threads: slots::THREADS, resident_blocks: 4,
+        }
+        NOTE_MARKS = note_marks(slots::MarksParams) {
+            body: slots::note_marks, targets: GENERAL, threads: slots::THREADS, resident_blocks: 4,
+        }
+        COUNT = count(u64) {
+            body: slots::count, targets: GENERAL, threads: 32, resident_blocks: 1,
+        }
+        QUANTIZE_STATES = quantize_states(convert::Params) {
+            body: convert::quantize, targets: GENERAL, threads: convert::THREADS, resident_blocks: 4,
+        }
+        DEQUANTIZE_STATES = dequantize_states(convert::Params) {
+            body: convert::dequantize, targets: GENERAL, threads: convert::THREADS, resident_blocks: 4,
+        }
+
+        SSD_GENERAL = ssd_general(ssd::general::Params) {
+            body: ssd::general::run, targets: GENERAL, threads: ssd::general::THREADS, resident_blocks: 2,
+            shared: ssd::general::Shared,
+        }
+        FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) {
+            body: ssd::fold::before_prefill, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+            shared: decode::general::Shared,
+        }
+        DECODE_GENERAL = decode_general(Step) {
+            body: decode::general::run, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+            shared: decode::general::Shared,
+        }
+        COMMIT_GENERAL = commit_general(commit::Params) {
+            body: commit::run::<0, 0>, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+            shared: decode::general::Shared,
+        }
+        SETTLE = settle(moves::SettleParams) {
+            body: moves::settle, targets: TUNED, threads: THREADS, resident_blocks: 4,
+        }
+        ALIGN = align_requests(align::AlignParams) {
+            body: align::align, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+        }
+
+        CONV_GENERAL = conv_general(conv::Params) {
+            body: conv::general, targets: GENERAL, threads: conv::THREADS, resident_blocks: 4,
+        }
+        CONV_COMMIT = conv_commit(conv::commit::Params) {
+            body: conv::commit::run, targets: GENERAL, threads: conv::THREADS, resident_blocks: 8,
+        }
+        CONV_PREFILL = conv_prefill(conv::Params) {
+            body: conv::tuned::<true>, targets: TUNED, threads: conv::THREADS, resident_blocks: 3,
+        }
+        CONV_UPDATE = conv_update(conv::Params) {
+            body: conv::tuned::<false>, targets: TUNED, threads: conv::THREADS, resident_blocks: 4,
+        }
+        CONV_STEP = conv_step(conv::Params) {
+            body: conv::step::run, targets: TUNED, threads: conv::THREADS, resident_blocks: 6,
+        }
+
+        ROWWISE_GENERAL = rowwise_general(rowwise::Problem) {
+            body: rowwise::general::run, targets: GENERAL, threads: rowwise::general::THREADS, resident_blocks: 4,
+            shared: rowwise::Shared,
+        }
+        MAXIMA_GENERAL = maxima_general(rowwise::Problem) {
+            body: rowwise::general::maxima, targets: GENERAL, threads: rowwise::general::THREADS, resident_blocks: 4,
+            shared: rowwise::Shared,
+        }
+        QUANTIZE = quantize(tuned::Params) {
+            body: tuned::plain, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        RMS_NORM = rms_norm(tuned::Params) {
+            body: tuned::rms_norm, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        SILU_MUL = silu_mul(tuned::Params) {
+            body: tuned::silu_mul, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        GATED_NORM = gated_norm(tuned::Params) {
+            body: tuned::gated_norm, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        MAXIMA = maxima(tuned::Params) {
+            body: tuned::maxima, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        QUANTIZE_WEIGHTS = quantize_weights(weights::Params) {
+            body: weights::run, targets: GENERAL, threads: weights::THREADS, resident_blocks: 4,
+            shared: rowwise::Shared,
+        }
+        GEMM_GENERAL = gemm_general(gemm::Problem) {
+            body: gemm::general::run, targets: GENERAL, threads: gemm::general::THREADS, resident_blocks: 2,
+            shared: gemm::general::Shared,
+        }
+
+        PICK_ROWS = pick_rows(tokens::PickParams) {
+            body: tokens::pick_rows, targets: GENERAL, threads: tokens::THREADS, resident_blocks: 1,
+        }
+        ARGMAX = argmax(tokens::ArgmaxParams) {
+            body: tokens::argmax, targets: GENERAL, threads: tokens::THREADS, resident_blocks: 1,
+            shared: tokens::Shared,
+        }
+
+        PROBE_BARRIER = probe_barrier(probe::Params) {
+            body: probe::barrier_between_branches, targets: TUNED, threads: probe::THREADS, resident_blocks: 1,
+            shared: probe::Shared,
+        }
+        PROBE_LANES = probe_lanes(probe::Params) {
+            body: probe::lanes, targets: TUNED, threads: probe::THREADS, resident_blocks: 1,
+            shared: probe::Shared,
+        }
+        PROBE_TILES = probe_tiles(probe::Params) {
+            body: probe::tiles, targets: HOPPER, threads: probe::THREADS, resident_blocks: 1,
+            shared: probe::Shared,
+        }
+        PROBE_PEAK = probe_peak(probe::Params) {
+            body: probe::peak, targets: HOPPER, threads: probe::THREADS, resident_blocks: 2,
+            shared: probe::Shared,
+        }
+    }
+
+    /// Prefill.
+    family SSD_HOPPER: Prefill(hopper::Params) {
+        body: hopper::run::<{ ROW.dstate / 64 }, { ROW.dstate / 2 }, { ROW.stages }, { ROW.writers }>,
+        targets: HOPPER, threads: hopper::threads(ROW.writers as u32), resident_blocks: 1,
+        shared: hopper::Shared<{ ROW.dstate / 64 }, { ROW.stages }, { ROW.writers }>,
+    } = [
+        ssd_hopper_64 { dstate: 64, stages: 4, writers: 2 },
+        ssd_hopper_128 { dstate: 128, stages: 4, writers: 2 },
+        ssd_hopper_256 { dstate: 256, stages: 2, writers: 1 },
+    ]
+
+    /// The plain step.
+    family DECODE: ByDstate(Step) {
+        body: plain::run::<{ ROW.dstate }>, targets: TUNED, threads: THREADS, resident_blocks: 4,
+    } = [
+        decode_64 { dstate: 64 },
+        decode_128 { dstate: 128 },
+        decode_256 { dstate: 256 },
+    ]
+
+    /// The replay and verify steps.
+    family REPLAY: ByState(Step) {
+        body: replay::run::<{ ROW.state as u32 }, { ROW.dstate as usize / 32 }>,
+        targets: TUNED, threads: THREADS, resident_blocks: ROW.resident_blocks,
+        sm80_resident_blocks: ROW.sm80_resident_blocks(), shared: replay::Shared,
+    } = [
+        replay_64_f32 { dstate: 64, state: F32, resident_blocks: 3 },
+        replay_64_bf16 { dstate: 64, state: BF16, resident_blocks: 4 },
+        replay_64_f16 { dstate: 64, state: F16, resident_blocks: 3 },
+        replay_64_i8 { dstate: 64, state: I8, resident_blocks: 3 },
+        replay_64_e4m3 { dstate: 64, state: F8E4M3, resident_blocks: 3 },
+        replay_128_f32 { dstate: 128, state: F32, resident_blocks: 3 },
+        replay_128_bf16 { dstate: 128, state: BF16, resident_blocks: 4 },
+        replay_128_f16 { dstate: 128, state: F16, resident_blocks: 3 },
+        replay_128_i8 { dstate: 128, state: I8, resident_blocks: 4 },
+        replay_128_e4m3 { dstate: 128, state: F8E4M3, resident_blocks: 4 },
+        replay_256_f32 { dstate: 256, state: F32, resident_blocks: 2 },
+        replay_256_bf16 { dstate: 256, state: BF16, resident_blocks: 2 },
+        replay_256_f16 { dstate: 256, state: F16, resident_blocks: 2 },
+        replay_256_i8 { dstate: 256, state: I8, resident_blocks: 2 },
+        replay_256_e4m3 { dstate: 256, state: F8E4M3, resident_blocks: 2 },
+    ]
+
+    /// Commit and materialize.
+    family COMMIT: ByState(commit::Params) {
+        body: commit::run::<{ ROW.state as u32 }, { ROW.dstate as usize / 32 }>,
+        targets: TUNED, threads: THREADS, resident_blocks: ROW.resident_blocks,
+        sm80_resident_blocks: ROW.sm80_resident_blocks(),
+    } = [
+        commit_64_f32 { dstate: 64, state: F32, resident_blocks: 3 },
+        commit_64_bf16 { dstate: 64, state: BF16, resident_blocks: 4 },
+        commit_64_f16 { dstate: 64, state: F16, resident_blocks: 3 },
+        commit_64_i8 { dstate: 64, state: I8, resident_blocks: 4 },
+        commit_64_e4m3 { dstate: 64, state: F8E4M3, resident_blocks: 4 },
+        commit_128_f32 { dstate: 128, state: F32, resident_blocks: 3 },
+        commit_128_bf16 { dstate: 128, state: BF16, resident_blocks: 3 },
+        commit_128_f16 { dstate: 128, state: F16, resident_blocks: 3 },
+        commit_128_i8 { dstate: 128, state: I8, resident_blocks: 4 },
+        commit_128_e4m3 { dstate: 128, state: F8E4M3, resident_blocks: 4 },
+        commit_256_f32 { dstate: 256, state: F32, resident_blocks: 2 },
+        commit_256_bf16 { dstate: 256, state: BF16, resident_blocks: 2 },
+        commit_256_f16 { dstate: 256, state: F16, resident_blocks: 2 },
+        commit_256_i8 { dstate: 256, state: I8, resident_blocks: 2 },
+        commit_256_e4m3 { dstate: 256, state: F8E4M3, resident_blocks: 2 },
+    ]
+
+    /// The product for few tokens.
+    family GEMM_NARROW: Narrow(narrow::Params) {
+        body: narrow::run::<
+            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features },
+            { ROW.tokens * ROW.features / 128 }, { ROW.stages }, { ROW.teams }, { ROW.is_fused },
+        >,
+        targets: HOPPER, threads: narrow::threads(ROW.teams, ROW.is_fused),
+        resident_blocks: ROW.resident_blocks,
+        shared: narrow::Shared<
+            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages },
+        >,
+    } = [
+        gemm_narrow_8 {
+            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_16 {
+            operands: F8E4M3, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_32 {
+            operands: F8E4M3, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_64 {
+            operands: F8E4M3, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, is_fused: false,
+        },
+        gemm_narrow_64_deep {
+            operands: F8E4M3, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, is_fused: false,
+        },
+        gemm_narrow_64x192 {
+            operands: F8E4M3, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+        },
+        gemm_narrow_8_fused {
+            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: true,
+        },
+        gemm_narrow_8_bf16 {
+            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_16_bf16 {
+            operands: BF16, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_32_bf16 {
+            operands: BF16, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, is_fused: false,
+        },
+        gemm_narrow_64_bf16 {
+            operands: BF16, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, is_fused: false,
+        },
+        gemm_narrow_64_deep_bf16 {
+            operands: BF16, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, is_fused: false,
+        },
+        gemm_narrow_64x192_bf16 {
+            operands: BF16, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+        },
+    ]
+
+    /// The product for many tokens.
+    family GEMM_WIDE: Wide(wide::Params) {
+        body: wide::run::<
+            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features },
+            { ROW.features / 2 }, { ROW.stages },
+        >,
+        targets: HOPPER, threads: wide::THREADS, resident_blocks: 1,
+        shared: wide::Shared<
+            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages },
+        >,
+    } = [
+        gemm_wide_256x128 { operands: F8E4M3, tokens: 256, features: 128, stages: 3, block_ns: 760 },
+        gemm_wide_128x192 { operands: F8E4M3, tokens: 128, features: 192, stages: 4, block_ns: 570 },
+        gemm_wide_128x128 { operands: F8E4M3, tokens: 128, features: 128, stages: 5, block_ns: 530 },
+        gemm_wide_128x64 { operands: F8E4M3, tokens: 128, features: 64, stages: 8, block_ns: 320 },
+        gemm_wide_256x128_bf16 { operands: BF16, tokens: 256, features: 128, stages: 3, block_ns: 760 },
+        gemm_wide_128x192_bf16 { operands: BF16, tokens: 128, features: 192, stages: 4, block_ns: 570 },
+        gemm_wide_128x128_bf16 { operands: BF16, tokens: 128, features: 128, stages: 5, block_ns: 530 },
+        gemm_wide_128x64_bf16 { operands: BF16, tokens: 128, features: 64, stages: 8, block_ns: 320 },
+    ]
+}
