@@ -30,11 +30,14 @@ class Recipe:
     saved_as: torch.dtype
     prompt_tokens: int
     shard_size: str = "5GB"
+    as_mamba_ssm: bool = False
 
 
 SMALL = {"vocab_size": 96, "hidden_size": 32, "initializer_range": 0.1}
 HYBRID = SMALL | {"intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
 IBM = HYBRID | {"num_hidden_layers": 2, "mamba_n_heads": 8, "mamba_d_state": 16}
+FALCON = IBM | {"num_hidden_layers": 1, "mamba_d_ssm": 48, "ssm_in_multiplier": 1.25}
+FALCON |= {"ssm_multipliers": [0.7, 1.5, 2.0, 1.2, 0.4], "ssm_out_multiplier": 0.3}
 RECIPES = {
     # The tuned kernels' sizes, with two groups and a limit that the step sizes do meet.
     "mamba2": Recipe(
@@ -92,6 +95,52 @@ RECIPES = {
         torch.bfloat16,
         prompt_tokens=20,
     ),
+    "falcon_h1": Recipe(
+        partial(transformers.FalconH1Config, **FALCON, mamba_proj_bias=True),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
+    "falcon_h1_normed": Recipe(
+        partial(
+            transformers.FalconH1Config,
+            **FALCON,
+            mamba_n_groups=8,
+            mamba_rms_norm=True,
+            mamba_norm_before_gate=False,
+            projectors_bias=True,
+        ),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
+    "zamba2": Recipe(
+        partial(
+            transformers.Zamba2Config,
+            **HYBRID,
+            num_hidden_layers=2,
+            layers_block_type=["mamba", "hybrid"],
+            mamba_d_state=16,
+            mamba_ngroups=2,
+            adapter_rank=1,
+            time_step_min=0.02,
+        ),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
+    "mamba_ssm": Recipe(
+        partial(
+            transformers.Mamba2Config,
+            **SMALL,
+            num_hidden_layers=2,
+            num_heads=4,
+            head_dim=16,
+            state_size=16,
+            n_groups=1,
+            tie_word_embeddings=True,
+        ),
+        torch.float16,
+        prompt_tokens=20,
+        as_mamba_ssm=True,
+    ),
     "mamba2-130m": Recipe(
         partial(
             transformers.Mamba2Config,
@@ -120,6 +169,28 @@ def save_random(recipe: Recipe, folder: Path) -> None:
     (folder / "generation_config.json").unlink(missing_ok=True)
 
 
+def resave_as_mamba_ssm(folder: Path) -> None:
+    """Replaces a Mamba2 model's files with those that the `mamba_ssm` package would have."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    config = model.config
+    weights = {k.replace("embeddings", "embedding"): v for k, v in model.state_dict().items()}
+    keys = {
+        "d_model": config.hidden_size,
+        "d_intermediate": 0,
+        "n_layer": config.num_hidden_layers,
+        "vocab_size": config.vocab_size - 5,
+        "pad_vocab_size_multiple": 16,
+        "ssm_cfg": {"layer": "Mamba2", "headdim": config.head_dim, "d_state": config.state_size},
+        "attn_layer_idx": [],
+        "rms_norm": True,
+        "residual_in_fp32": True,
+        "tie_embeddings": True,
+    }
+    torch.save(weights, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    (folder / "config.json").write_text(json.dumps(keys, indent=2) + "\n")
+
+
 def run(folder: Path, dtype: torch.dtype, tokens: Tensor, prompt_tokens: int) -> dict[str, Tensor]:
     """The logits, and each mixer's input and output, for every token."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
@@ -132,7 +203,7 @@ def run(folder: Path, dtype: torch.dtype, tokens: Tensor, prompt_tokens: int) ->
 
     for name, module in model.named_modules():
         if hasattr(module, "A_log"):
-            module.register_forward_hook(partial(record, name.split(".")[-2]), with_kwargs=True)
+            module.register_forward_hook(partial(record, name.split(".")[2]), with_kwargs=True)
 
     cache_name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
     cache = None
@@ -157,6 +228,8 @@ def write_case(name: str, root: Path) -> None:
         narrow = run(folder, torch.bfloat16, tokens, recipe.prompt_tokens)["logits"]
         params["bf16_logits_error"] = float((narrow - logits).norm() / logits.norm())
         tensors |= {"tokens": tokens.int(), "logits": logits}
+    if recipe.as_mamba_ssm:
+        resave_as_mamba_ssm(folder)
     metadata = {
         "op": "checkpoint",
         "peer": f"transformers {transformers.__version__}",

@@ -38,13 +38,14 @@ command=${1:-}
 shift || true
 case $command in
 test)
-    "${suite[@]}" "$@"
+    "${suite[@]}" --skip ::alone:: "$@"
+    [ $# -gt 0 ] || "${suite[@]}" ::alone:: --test-threads=1
     "$ours/cudarc"
     "$ours/cust"
     ;;
 sanitize)
     compute-sanitizer --tool "${1:-memcheck}" --error-exitcode 1 --report-api-errors no \
-        "${suite[@]}" "${@:2}"
+        "${suite[@]}" --skip ::alone:: "${@:2}"
     ;;
 transformers)
     models=$(mktemp -d)

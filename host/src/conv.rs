@@ -12,7 +12,7 @@ use ferromamba_kernels::entry::{CONV_GENERAL, CONV_PREFILL, CONV_STEP, CONV_UPDA
 use ferromamba_kernels::ops::conv::{Params, States, TUNED_LANE, TUNED_WIDTH, WARPS, step};
 use ferromamba_kernels::recurrence::MAX_TOKENS;
 
-use crate::cache::{Layer, LayerMut};
+use crate::cache::{Cursors, Layer, LayerMut, Part, needs_aligned_parts};
 use crate::recurrence::Batch;
 use crate::recurrence::packing::{Rows, decode_options, note_marks, prefill_options};
 use crate::runtime::driver::Launch;
@@ -83,7 +83,7 @@ impl<'a> ConvPrefill<'a> {
 
 impl<'a> ConvUpdate<'a> {
     /// Describes the call, with one token for each row. `x` and `out` are `[tokens, channels]`, of
-    /// the conv state's type, and `state_indices` is `[batch]`, i32 or i64.
+    /// the conv state's type, and `state_indices` is `[batch]`, i32, u32 or i64.
     pub fn new(
         x: View<'a>,
         filter: Filter<'a>,
@@ -102,8 +102,9 @@ impl<'a> ConvUpdate<'a> {
         Self(Call { speculative, ..self.0 })
     }
 
-    /// `[batch]`, i32 or i64: first moves this many of the last step's pending inputs into the
-    /// history. It is for speculating with neither of those ops.
+    /// `[batch]`, i32, u32 or i64: first moves this many of the last step's pending inputs into the
+    /// history. It is for speculating with neither of those ops. If the state
+    /// [drops its oldest input](crate::cache::ConvConfig::drops_oldest), the least count is 1, as after a prefill.
     pub fn accepted(self, counts: View<'a>) -> Self {
         Self(Call { accepted: Some(counts), ..self.0 })
     }
@@ -148,10 +149,17 @@ impl<'a> Call<'a> {
         require!(has_room, "layer", config, "have room in its conv state to speculate");
         let ring = &self.layer.config().replay;
         require!(
-            self.accepted.is_none() || ring.is_none(),
+            self.accepted.is_none()
+                || ring.as_ref().is_none_or(|ring| ring.cursors != Cursors::Own),
             "accepted",
             ring,
-            "go with no ring, since `Accept` moves a ring's conv state"
+            "go with no ring that has its own cursors, since `Accept` moves a ring's conv state"
+        );
+        require!(
+            !self.speculative || !config.drops_oldest || self.accepted.is_some(),
+            "accepted",
+            format_args!("none"),
+            "be given, since the conv state drops its oldest input"
         );
         let [tokens, _] = extents("x", &self.x, ["tokens", "channels"])?;
         let room = if self.speculative { config.max_tokens } else { MAX_TOKENS as usize };
@@ -186,7 +194,7 @@ impl<'a> Call<'a> {
             Some(kernel) => Launch::new(kernel, blocks(TUNED_LANE)?, params).early(),
             None => Launch::new(&CONV_GENERAL, blocks(1)?, params),
         };
-        let marks = note_marks(&params.packing, params.pool, Marked::Conv);
+        let marks = note_marks(&params.packing, params.pool, Marked::Conv)?;
         // SAFETY: `bind` checked every array, and the tuned kernel has accepted the call. `out` and
         // the layer, which are all that is written, are borrowed mutably.
         Ok(unsafe { planner.finish(marks.into_iter().chain([launch]).collect()) })
@@ -200,11 +208,26 @@ fn tuned(device: &Device, params: &Params) -> Verdict<&'static Kernel<Params>> {
         channels.is_multiple_of(TUNED_LANE),
         "it takes a multiple of {TUNED_LANE} channels, not {channels}"
     );
-    needs_aligned_rows("x", &params.x, 16).and(needs_aligned_rows("out", &params.out, 16))?;
-    let kernel = match params.packing.max_tokens {
-        0 => &CONV_PREFILL,
-        _ if step::takes(params) => &CONV_STEP,
-        _ => &CONV_UPDATE,
+    decline_unless!(
+        params.states.is_whole_lanes(),
+        "it takes a conv state that is dense in its channels"
+    );
+    needs_aligned_parts(&params.pool.pages, &[Part::Conv])?;
+    let family = match params.packing.max_tokens {
+        0 => CONV_PREFILL,
+        _ if step::takes(params) => CONV_STEP,
+        _ => CONV_UPDATE,
     };
-    first_on(device, [kernel])
+    let reaches = |bytes: u32| {
+        needs_aligned_rows("x", &params.x, bytes.into()).and(needs_aligned_rows(
+            "out",
+            &params.out,
+            bytes.into(),
+        ))
+    };
+    family.iter().map(|(row, _)| row.row_bytes).min().map_or(Ok(()), reaches)?;
+    first_on(
+        device,
+        family.iter().filter(|(row, _)| reaches(row.row_bytes).is_ok()).map(|&(_, kernel)| kernel),
+    )
 }

@@ -1,9 +1,9 @@
 //! Normalisation.
 
-use ferromamba_kernels::ops::rowwise::{Problem, Producer};
+use ferromamba_kernels::ops::rowwise::{Mode, Problem, Producer};
 
 use crate::runtime::error::require;
-use crate::runtime::plan::{ACTIVATIONS, Planner};
+use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT, Planner};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 
 /// The general kernel keeps a value for each group in shared memory.
@@ -67,6 +67,8 @@ pub struct GatedNorm<'a> {
     weight: View<'a>,
     epsilon: f32,
     group_size: Option<usize>,
+    /// Each row's sum, and how many columns that is over.
+    squares: Option<(View<'a>, usize)>,
     pub(crate) tier: Option<Tier>,
 }
 
@@ -74,12 +76,28 @@ impl<'a> GatedNorm<'a> {
     /// Describes the call. `z` is `[.., columns]` and `weight` is `[columns]`, of one float type. `x` is
     /// like `z`, or f32.
     pub fn new(x: View<'a>, z: View<'a>, weight: View<'a>, epsilon: f32) -> Self {
-        Self { x, z, weight, epsilon, group_size: None, tier: None }
+        Self { x, z, weight, epsilon, group_size: None, squares: None, tier: None }
     }
 
     /// Takes a mean over each group of this many columns, instead of over the row.
     pub fn group_size(self, columns: usize) -> Self {
         Self { group_size: Some(columns), ..self }
+    }
+
+    /// Checks the first phase of a norm whose one group is spread over several shards. It leaves in
+    /// `squares`, `[rows]` of f32, the sum of `h²` over this shard's columns. Add those up over the shards.
+    pub fn plan_squares(self, squares: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
+        let (mut planner, tier) = (Planner::new(stream), self.tier);
+        let problem = self.squares(squares.into_view(), MAX_COUNT).bind(&mut planner)?;
+        let launches =
+            rowwise::launches(&mut planner, Problem { mode: Mode::Squares, ..problem }, tier)?;
+        // SAFETY: every array was checked, and `squares` is borrowed mutably.
+        Ok(unsafe { planner.finish(launches) })
+    }
+
+    /// Makes this the second phase, whose mean is of `squares` over all the shards' `columns`.
+    pub fn squares(self, squares: View<'a>, columns: usize) -> Self {
+        Self { squares: Some((squares, columns)), ..self }
     }
 
     /// Uses this kernel or fails, instead of choosing.
@@ -109,7 +127,19 @@ impl<'a> GatedNorm<'a> {
             size,
             "divide the {columns} columns into at most {MAX_GROUPS} groups"
         );
+        let (squares, mean_columns) =
+            self.squares.map_or((None, size), |(sums, all)| (Some(sums), all));
+        require!(
+            squares.is_none() || size == columns_wide,
+            "group_size",
+            size,
+            "be the whole row for a norm in two phases"
+        );
+        let counts = size.min(columns_wide)..=MAX_COUNT;
+        require!(counts.contains(&mean_columns), "columns", mean_columns, "be in {counts:?}");
         Ok(Problem {
+            squares: planner.optional("squares", squares, [rows], &[DType::F32])?,
+            mean_columns: mean_columns as u32,
             second: planner.array("z", self.z.as_matrix("z")?, [rows, columns], &[dtype])?,
             norm_group: size.min(problem.norm_group as usize) as u32,
             producer: Producer::GatedNorm,

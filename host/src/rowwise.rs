@@ -2,7 +2,8 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{
-    GATED_NORM, MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL, SILU_MUL,
+    GATED_NORM, GATED_NORM_SHARD, MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL,
+    SILU_MUL,
 };
 use ferromamba_kernels::ops::rowwise::tuned::{self, MAX_THREADS, MAX_UNITS, UNIT};
 use ferromamba_kernels::ops::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
@@ -30,11 +31,13 @@ pub fn read<'a>(planner: &mut Planner<'a>, x: View<'a>) -> Result<Problem> {
         scales: Array::ABSENT,
         given: Array::ABSENT,
         bound: Array::ABSENT,
+        squares: Array::ABSENT,
         rows,
         padded_rows: rows,
         columns,
         group: 0,
         norm_group: columns.max(1),
+        mean_columns: columns.max(1),
         given_len: 0,
         epsilon: 0.0,
         producer: Producer::Plain,
@@ -63,6 +66,11 @@ pub fn launches(
         Producer::Plain => &QUANTIZE,
         Producer::RmsNorm => &RMS_NORM,
         Producer::SiluMul => &SILU_MUL,
+        Producer::GatedNorm
+            if problem.squares.is_present() || !has_aligned_rows(&problem.second, 16) =>
+        {
+            &GATED_NORM_SHARD
+        }
         Producer::GatedNorm => &GATED_NORM,
     };
     let device = planner.stream().device();
@@ -159,7 +167,9 @@ fn tuned_accepts(problem: &Problem) -> Verdict {
             || has_aligned_rows(array, u64::from(UNIT) * array.dtype.size_bytes().min(2) as u64)
     };
     decline_unless!(
-        [x, second, out].iter().all(holds_units)
+        [x, out].iter().all(holds_units)
+            && (holds_units(&second)
+                || problem.producer == Producer::GatedNorm && has_aligned_rows(&second, 4))
             && (!weight.is_present() || has_aligned_rows(&weight, 16)),
         "every row must be dense, and aligned to {UNIT} elements"
     );

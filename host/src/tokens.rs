@@ -20,7 +20,7 @@ pub struct PickRows<'a> {
 
 impl<'a> PickRows<'a> {
     /// Describes the call. `table` and `out` are matrices of any float types, and `indices` is
-    /// `[rows]`, i32 or i64.
+    /// `[rows]`, i32, u32 or i64.
     pub fn new(table: View<'a>, indices: View<'a>, out: ViewMut<'a>) -> Self {
         Self { table, indices, out: out.into_view() }
     }

@@ -4,14 +4,10 @@ use std::panic::{self, AssertUnwindSafe};
 
 use cudarc::driver::sys;
 use ferromamba::cache::{CacheConfig, StateCache};
-use ferromamba::harness::ssd::{Case, Model, Placement};
+use ferromamba::harness::ssd::{Case, Placement};
 use ferromamba::{DType, Error, Stream, Tensor};
 
-use crate::support::{device, stream};
-
-fn small_case() -> Case {
-    Case::random(Model::new(2, 64, 128, 1), &[70, 3], 1, 0)
-}
+use crate::support::{device, small_case, stream};
 
 #[test]
 fn a_capture_runs_nothing_until_it_is_replayed() {

@@ -3,6 +3,9 @@
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
+use ferromamba::harness::HostTensor;
+use ferromamba::harness::accuracy::{Bound, Comparison};
+use ferromamba::harness::ssd::{Case, Model};
 use ferromamba::{Card, Device, Error, Fault, Result, Stream, Tensor, Tier};
 use proptest::test_runner::{Config, RngSeed};
 
@@ -48,8 +51,25 @@ pub fn fixtures(folder: &str) -> PathBuf {
     std::env::var_os("FERROMAMBA_SUITE").map_or(in_checkout, PathBuf::from).join(folder)
 }
 
+pub fn small_case() -> Case {
+    Case::random(Model::new(2, 64, 128, 1), &[70, 3], 1, 0)
+}
+
 pub fn vector(stream: &Stream, values: &[i32]) -> Tensor {
     Tensor::from_slice(stream, &[values.len()], values).unwrap()
+}
+
+pub fn download(stream: &Stream, tensor: &Tensor) -> HostTensor {
+    HostTensor::download(stream, tensor.view()).unwrap()
+}
+
+/// Asserts that a layer's outputs are within this many of its bounds.
+#[track_caller]
+pub fn assert_close(out: &HostTensor, expected: &HostTensor, layer_bounds: f64) {
+    let bound = layer_bounds * Bound::LAYER;
+    Comparison::by_row(out, expected)
+        .check("out", Bound { whole: bound, slice: 2.0 * bound }, None)
+        .unwrap();
 }
 
 /// A property test's settings: a fixed seed, and five times the cases on a GPU.

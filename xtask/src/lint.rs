@@ -4,13 +4,14 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::machine::{link_root, scratch};
-use crate::{layers, ptx, tools};
+use crate::{layers, ptx, safety, tools};
 
 const DENY: [&str; 3] = ["--", "--deny", "warnings"];
 
 pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     layers::check(sh)?;
+    safety::check(sh)?;
     let _linking = sh.push_env("CUDA_LIBRARY_PATH", link_root(sh)?);
     cmd!(sh, "cargo clippy --locked --workspace --all-targets --all-features {DENY...}").run()?;
     // The library as a dependent gets it, without the features that the tests turn on.

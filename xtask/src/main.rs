@@ -7,6 +7,7 @@ mod machine;
 mod outside;
 mod pack;
 mod ptx;
+mod safety;
 mod tools;
 
 use std::path::PathBuf;
@@ -32,7 +33,7 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Runs rustfmt, clippy, rustdoc, ruff and mypy, and checks the layers.
+    /// Runs rustfmt, clippy, rustdoc, ruff and mypy, and checks the layers and the `unsafe` blocks.
     Lint,
     /// Compiles the kernels to the PTX that the library ships.
     BuildPtx {

@@ -1,8 +1,10 @@
 //! The shape of a cache.
 
-use super::{ConvConfig, ReplayConfig, not_dense};
+use ferromamba_kernels::abi::Header;
+
+use super::{ConvConfig, Cursors, Part, ReplayConfig, not_dense};
 use crate::runtime::error::require;
-use crate::runtime::plan::{MAX_COUNT, STATES};
+use crate::runtime::plan::{CODED, MAX_COUNT, STATES};
 use crate::runtime::tensor::Layout;
 use crate::{DType, Result, ViewMut};
 
@@ -11,6 +13,18 @@ const SLOT_ALIGN_BYTES: usize = 256;
 /// More slots than any device has memory for, at the size of a real model's.
 const MAX_SLOTS: usize = 1 << 24;
 const MAX_LAYERS: usize = 1 << 16;
+
+/// Every part, in the order of their discriminants.
+pub(super) const PARTS: [Part; 8] = [
+    Part::Header,
+    Part::RingSteps,
+    Part::RingX,
+    Part::RingB,
+    Part::Scales,
+    Part::Conv,
+    Part::State,
+    Part::RoundingCounter,
+];
 
 /// What a [`StateCache`](super::StateCache) holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +105,40 @@ impl CacheConfig {
         Self { model: Some(name.into()), ..self }
     }
 
+    /// The parts that each layer has, with their types and shapes: what [`LayerMut::over`](super::LayerMut::over) takes.
+    pub fn parts(&self) -> Result<Vec<(Part, DType, Vec<usize>)>> {
+        self.check()?;
+        let describe = |part| self.shape_of(part).map(|(dtype, shape)| (part, dtype, shape));
+        Ok(PARTS.into_iter().filter_map(describe).collect())
+    }
+
+    pub(super) fn shape_of(&self, part: Part) -> Option<(DType, Vec<usize>)> {
+        let (slots, [heads, headdim, dstate], ring) =
+            (self.slots, self.state_shape, self.replay.as_ref());
+        match part {
+            Part::Header => (self.cursors() == Cursors::Own)
+                .then(|| (DType::I64, vec![slots, size_of::<Header>() / 8])),
+            Part::RingSteps => ring.map(|ring| (DType::F32, vec![slots, heads, ring.rows()])),
+            Part::RingX => ring.map(|ring| (ring.dtype, vec![slots, heads, ring.rows(), headdim])),
+            Part::RingB => {
+                ring.map(|ring| (ring.dtype, vec![slots, ring.groups, ring.rows(), dstate]))
+            }
+            Part::Scales => {
+                CODED.contains(&self.dtype).then(|| (DType::F32, vec![slots, heads, headdim]))
+            }
+            Part::Conv => self
+                .conv
+                .as_ref()
+                .map(|conv| (conv.dtype, vec![slots, conv.columns(), conv.channels])),
+            Part::State => Some((self.dtype, vec![slots, heads, headdim, dstate])),
+            _ => self.stochastic_rounding.map(|_| (DType::I64, vec![1])),
+        }
+    }
+
+    pub(crate) fn cursors(&self) -> Cursors {
+        self.replay.as_ref().map_or(Cursors::Own, |ring| ring.cursors)
+    }
+
     pub(super) fn state_bytes(&self) -> usize {
         self.state_shape.iter().product::<usize>() * self.dtype.size_bytes()
     }
@@ -113,7 +161,14 @@ impl CacheConfig {
         require!(can_round, "dtype", dtype, "be F16, I8 or F8E4M3 for stochastic rounding");
         self.replay.iter().try_for_each(|replay| replay.check(state_shape[0]))?;
         self.conv.iter().try_for_each(ConvConfig::check)?;
-        if let (Some(replay), Some(conv)) = (&self.replay, &self.conv) {
+        if let (Some(replay), Some(conv), Cursors::Own) = (&self.replay, &self.conv, self.cursors())
+        {
+            require!(
+                !conv.drops_oldest,
+                "conv",
+                conv,
+                "keep its whole history, since `Accept` may keep no token"
+            );
             let step = replay.max_tokens;
             require!(
                 conv.max_tokens >= step,
@@ -151,6 +206,12 @@ impl CacheConfig {
     /// Checks that a caller's memory is what this describes.
     pub(super) fn check_layers(&self, layers: &[ViewMut<'_>]) -> Result<()> {
         self.check()?;
+        require!(
+            !CODED.contains(&self.dtype),
+            "dtype",
+            self.dtype,
+            "have no scales, which these layers have no room for: use `over_layers`"
+        );
         require!(layers.len() == self.layers, "layers", layers.len(), "number {}", self.layers);
         let [heads, headdim, dstate] = self.state_shape;
         let (shape, dtype) = ([self.slots, heads, headdim, dstate], self.dtype);

@@ -25,7 +25,7 @@ pub struct QuantizeStates<'a> {
 
 impl<'a> QuantizeStates<'a> {
     /// Describes the call. `states` is `[rows, heads, headdim, dstate]` of any float type, each
-    /// state dense, and `state_indices` is `[batch]`, i32 or i64.
+    /// state dense, and `state_indices` is `[batch]`, i32, u32 or i64.
     pub fn new(states: View<'a>, state_indices: View<'a>, layer: LayerMut<'a>) -> Self {
         Self {
             conversion: Conversion { layer: layer.0, state_indices, states },
@@ -33,7 +33,7 @@ impl<'a> QuantizeStates<'a> {
         }
     }
 
-    /// `[batch]`, i32 or i64: the row of `states` that each entry takes, instead of its own.
+    /// `[batch]`, i32, u32 or i64: the row of `states` that each entry takes, instead of its own.
     pub fn source_indices(self, indices: View<'a>) -> Self {
         Self { source_indices: Some(indices), ..self }
     }
@@ -59,7 +59,7 @@ pub struct DequantizeStates<'a> {
 }
 
 impl<'a> DequantizeStates<'a> {
-    /// Describes the call. `state_indices` is `[batch]`, i32 or i64, and `states` is
+    /// Describes the call. `state_indices` is `[batch]`, i32, u32 or i64, and `states` is
     /// `[batch, heads, headdim, dstate]` of any float type, each state dense.
     pub fn new(layer: Layer<'a>, state_indices: View<'a>, states: ViewMut<'a>) -> Self {
         Self {
@@ -76,6 +76,7 @@ impl<'a> DequantizeStates<'a> {
     /// Checks the call.
     pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
         let (mut planner, batch) = (Planner::new(stream), self.conversion.batch()?);
+        self.conversion.layer.check_not_linear()?;
         let selector =
             planner.optional("has_initial_states", self.has_initial_states, [batch], FLAGS)?;
         self.conversion.plan(planner, &DEQUANTIZE_STATES, selector, batch)

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::runtime::error::require;
 use crate::{Error, Result};
 
 /// A claim on one slot of one cache. Once the slot is freed, using the handle is an error, even if
@@ -14,6 +15,45 @@ pub struct Slot {
     cache: u64,
     index: usize,
     generation: u64,
+}
+
+/// Names a slot: a [`Slot`], or for a caller that hands slots out itself, a plain `usize`.
+pub trait SlotId: Copy + sealed::Sealed {}
+
+impl SlotId for Slot {}
+impl SlotId for usize {}
+
+mod sealed {
+    pub trait Sealed {
+        /// The index, if it is that of a slot which may be used.
+        fn index(self, slots: &super::Slots) -> crate::Result<usize>;
+    }
+}
+
+impl sealed::Sealed for Slot {
+    fn index(self, slots: &Slots) -> Result<usize> {
+        let Self { cache, index, generation } = self;
+        if cache != slots.cache {
+            Err(Error::ForeignSlot { index })
+        } else if generation != slots.generations[index] {
+            Err(Error::StaleSlot { index })
+        } else {
+            Ok(index)
+        }
+    }
+}
+
+impl sealed::Sealed for usize {
+    fn index(self, slots: &Slots) -> Result<usize> {
+        let count = slots.capacity + usize::from(slots.null_slot.is_some());
+        require!(
+            self < count && Some(self) != slots.null_slot,
+            "slot",
+            self,
+            "be below {count}, and not the null slot"
+        );
+        Ok(self)
+    }
 }
 
 /// Which tokens a state has seen.
@@ -93,23 +133,17 @@ impl Slots {
     }
 
     #[cfg(feature = "checkpoint")]
-    pub fn note(&self, slot: Slot) -> Result<Option<Note>> {
+    pub fn note(&self, slot: impl SlotId) -> Result<Option<Note>> {
         Ok(self.notes.get(&self.index(slot)?).copied())
     }
 
     /// The index of a live slot.
-    pub fn index(&self, Slot { cache, index, generation }: Slot) -> Result<usize> {
-        if cache != self.cache {
-            Err(Error::ForeignSlot { index })
-        } else if generation != self.generations[index] {
-            Err(Error::StaleSlot { index })
-        } else {
-            Ok(index)
-        }
+    pub fn index(&self, slot: impl SlotId) -> Result<usize> {
+        slot.index(self)
     }
 
     /// The indices of live, distinct slots.
-    pub fn indices(&self, slots: &[Slot]) -> Result<Vec<i32>> {
+    pub fn indices(&self, slots: &[impl SlotId]) -> Result<Vec<i32>> {
         let mut seen = HashSet::with_capacity(slots.len());
         let distinct = |&slot| match self.index(slot)? {
             index if seen.insert(index) => Ok(index as i32),

@@ -18,7 +18,7 @@ use crate::{Plan, Result, Stream, View, ViewMut};
 pub struct Gather<'a>(Transfer<'a>);
 
 impl<'a> Gather<'a> {
-    /// Describes the call. `state_indices` is `[batch]`, i32 or i64.
+    /// Describes the call. `state_indices` is `[batch]`, i32, u32 or i64.
     pub fn new(layer: Layer<'a>, state_indices: View<'a>, states: ViewMut<'a>) -> Self {
         let states = states.into_view();
         Self(Transfer { layer, state_indices, states, has_initial_states: None, to_pool: false })
@@ -42,7 +42,7 @@ impl<'a> Gather<'a> {
 pub struct Scatter<'a>(Transfer<'a>);
 
 impl<'a> Scatter<'a> {
-    /// Describes the call. `state_indices` is `[batch]`, i32 or i64.
+    /// Describes the call. `state_indices` is `[batch]`, i32, u32 or i64.
     pub fn new(states: View<'a>, state_indices: View<'a>, layer: LayerMut<'a>) -> Self {
         let layer = layer.0;
         Self(Transfer { layer, state_indices, states, has_initial_states: None, to_pool: true })
@@ -75,6 +75,9 @@ impl<'a> Transfer<'a> {
             dtype,
             "hold floats (`QuantizeStates` and `DequantizeStates` take 8 bits)"
         );
+        if !self.to_pool {
+            self.layer.check_not_linear()?;
+        }
         let dense = bind_dense(&mut planner, self.states, batch, self.layer)?;
         let pool = self.layer.bind(&mut planner)?;
         let elements = heads * headdim * dstate;

@@ -1,10 +1,12 @@
 //! The parameters of FP8 linear layers.
 
+use std::borrow::Cow;
+
 use safetensors::Dtype;
 
 use super::quantization::Scheme;
 use super::shard::Stored;
-use super::{Checkpoint, tensor_error};
+use super::{Checkpoint, Cut, tensor_error};
 use crate::fp8::{BLOCK, LinearParams, QuantizedTensor, WeightScaling};
 use crate::runtime::error::require;
 use crate::{DType, Result, Stream, Tensor};
@@ -18,8 +20,9 @@ const ATTENTION_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale"
 const ZERO_POINTS: [&str; 2] = ["weight_zero_point", "input_zero_point"];
 
 /// One projection as it is stored.
-struct Part<'a> {
+struct Stacked<'a> {
     weight: Stored<'a>,
+    codes: Cow<'a, [u8]>,
     n: usize,
     k: usize,
     scaling: WeightScaling,
@@ -28,6 +31,53 @@ struct Part<'a> {
     input_scale: Option<f32>,
     input_scale_ub: Option<f32>,
     ue8m0: bool,
+}
+
+impl Stacked<'_> {
+    /// Some of its codes as they are, with the cut's factors in their scales.
+    fn cut(self, cut: &Cut) -> Result<Self> {
+        let ([n, k], rows) = (cut.shape(), Vec::from_iter(cut.each_row()));
+        let (scaling, scales) = match self.scaling {
+            WeightScaling::Block => {
+                let columns = cut.columns.start / BLOCK..cut.columns.end.div_ceil(BLOCK);
+                let is_alike = |block: &[(usize, f32)]| {
+                    block
+                        .iter()
+                        .all(|row| (row.0 / BLOCK, row.1) == (block[0].0 / BLOCK, block[0].1))
+                };
+                if !rows.chunks(BLOCK).all(is_alike) || !cut.columns.start.is_multiple_of(BLOCK) {
+                    return Err(self
+                        .weight
+                        .error(format!("be sharded and multiplied in whole blocks of {BLOCK}")));
+                }
+                let blocks: Vec<_> = rows
+                    .iter()
+                    .step_by(BLOCK)
+                    .map(|&(row, factor)| (row / BLOCK..row / BLOCK + 1, factor))
+                    .collect();
+                let cut = Cut {
+                    whole: cut.whole.map(|extent| extent.div_ceil(BLOCK)),
+                    rows: blocks,
+                    columns,
+                };
+                (WeightScaling::Block, cut.apply(&self.scales, |scale, factor| scale * factor))
+            }
+            _ => (
+                WeightScaling::PerChannel,
+                rows.iter()
+                    .map(|&(row, factor)| self.scales[row % self.scales.len()] * factor)
+                    .collect(),
+            ),
+        };
+        Ok(Self {
+            codes: cut.apply(&self.codes, |code, _| code).into(),
+            n,
+            k,
+            scaling,
+            scales,
+            ..self
+        })
+    }
 }
 
 impl Checkpoint {
@@ -47,15 +97,34 @@ impl Checkpoint {
         require!(!layers.is_empty(), "layers", layers, "name at least one layer");
         let parts = layers.iter().map(|layer| self.part(layer)).collect::<Result<Vec<_>>>()?;
         self.check_stacking(layers, &parts)?;
+        Self::upload(stream, &parts)
+    }
+
+    /// Uploads part of an FP8 layer without its bias. The layer multiplies its inputs by `input_factor`,
+    /// which is among the cut's factors.
+    pub(super) fn cut_linear(
+        &self,
+        stream: &Stream,
+        layer: &str,
+        cut: &Cut,
+        input_factor: f32,
+    ) -> Result<LinearParams> {
+        let mut part = Stacked { bias: None, ..self.part(layer)? };
+        if !cut.is_whole() {
+            part = part.cut(cut)?;
+        }
+        [part.input_scale, part.input_scale_ub] =
+            [part.input_scale, part.input_scale_ub].map(|value| Some(value? / input_factor.abs()));
+        Self::upload(stream, &[part])
+    }
+
+    fn upload(stream: &Stream, parts: &[Stacked<'_>]) -> Result<LinearParams> {
         let (n, k) = (parts.iter().map(|part| part.n).sum::<usize>(), parts[0].k);
 
         let mut codes = Tensor::zeros(stream, DType::F8E4M3, &[n, k])?;
         let mut start = 0;
-        for part in &parts {
-            codes
-                .view_mut()
-                .narrow(0, start..start + part.n)?
-                .write_bytes(stream, part.weight.bytes)?;
+        for part in parts {
+            codes.view_mut().narrow(0, start..start + part.n)?.write_bytes(stream, &part.codes)?;
             start += part.n;
         }
         let (weight_scaling, scales_shape) = match (parts[0].scaling, parts.len()) {
@@ -65,16 +134,17 @@ impl Checkpoint {
             (WeightScaling::PerTensor, 1) => (WeightScaling::PerTensor, vec![1]),
             _ => (WeightScaling::PerChannel, vec![n]),
         };
-        let scales_of = |part: &Part<'_>| match (part.scaling, weight_scaling) {
+        let scales_of = |part: &Stacked<'_>| match (part.scaling, weight_scaling) {
             (WeightScaling::PerTensor, WeightScaling::PerChannel) => part.scales.repeat(part.n),
             _ => part.scales.clone(),
         };
         let scales: Vec<_> = parts.iter().flat_map(scales_of).collect();
         let bias = parts.iter().any(|part| part.bias.is_some()).then(|| {
-            let of_part = |part: &Part<'_>| part.bias.clone().unwrap_or_else(|| vec![0.0; part.n]);
+            let of_part =
+                |part: &Stacked<'_>| part.bias.clone().unwrap_or_else(|| vec![0.0; part.n]);
             Tensor::from_slice(stream, &[n], &parts.iter().flat_map(of_part).collect::<Vec<_>>())
         });
-        let largest = |of: fn(&Part<'_>) -> Option<f32>| {
+        let largest = |of: fn(&Stacked<'_>) -> Option<f32>| {
             let value = parts.iter().filter_map(of).reduce(f32::max);
             value.map(|value| Tensor::from_slice(stream, &[1], &[value])).transpose()
         };
@@ -91,8 +161,9 @@ impl Checkpoint {
         })
     }
 
-    fn check_stacking(&self, layers: &[&str], parts: &[Part<'_>]) -> Result<()> {
-        let (first, is_block) = (&parts[0], |part: &Part<'_>| part.scaling == WeightScaling::Block);
+    fn check_stacking(&self, layers: &[&str], parts: &[Stacked<'_>]) -> Result<()> {
+        let (first, is_block) =
+            (&parts[0], |part: &Stacked<'_>| part.scaling == WeightScaling::Block);
         for (index, (layer, part)) in layers.iter().zip(parts).enumerate() {
             if part.k != first.k {
                 return Err(part
@@ -109,7 +180,7 @@ impl Checkpoint {
                     .weight
                     .error(format!("have a multiple of {BLOCK} rows, to be stacked")));
             }
-            let optional: [(_, fn(&Part<'_>) -> _); 2] = [
+            let optional: [(_, fn(&Stacked<'_>) -> _); 2] = [
                 ("input_scale", |part| part.input_scale),
                 ("input_scale_ub", |part| part.input_scale_ub),
             ];
@@ -128,7 +199,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn part(&self, layer: &str) -> Result<Part<'_>> {
+    fn part(&self, layer: &str) -> Result<Stacked<'_>> {
         let scheme = self.quantization()?.scheme(layer)?.unwrap_or_default();
         let find = |names: &[&str]| {
             names
@@ -180,8 +251,9 @@ impl Checkpoint {
             true => bias.floats(),
             false => Err(bias.error(format!("have the shape [{n}]"))),
         });
-        Ok(Part {
+        Ok(Stacked {
             weight,
+            codes: weight.bytes.into(),
             n,
             k,
             scaling,

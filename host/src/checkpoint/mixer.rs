@@ -1,9 +1,11 @@
 //! Mamba2 mixers.
 
+use std::ops::Range;
+
 use safetensors::Dtype;
 
 use super::families::{Architecture, Conventions, Keys};
-use super::{Checkpoint, file_error};
+use super::{Checkpoint, Cut, file_error};
 use crate::fp8::LinearParams;
 use crate::mixer::{Mamba2Mixer, MixerConfig, MixerWeights, Projection};
 use crate::runtime::error::require;
@@ -23,6 +25,8 @@ pub struct LoadOptions {
     pub fp8: bool,
     /// As in [`MixerConfig`].
     pub batch_invariant: bool,
+    /// Under tensor parallelism, the rank and how many there are.
+    pub shard: Option<(usize, usize)>,
 }
 
 impl LoadOptions {
@@ -40,11 +44,16 @@ impl LoadOptions {
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
         Self { batch_invariant, ..self }
     }
+
+    /// Loads only this rank's [shard](MixerConfig::shard). The output projection's bias goes to rank 0.
+    pub fn shard(self, rank: usize, ranks: usize) -> Self {
+        Self { shard: Some((rank, ranks)), ..self }
+    }
 }
 
 impl Checkpoint {
     /// Which of the model's layers have a Mamba2 mixer. The model must be Mamba2 (Codestral Mamba is
-    /// one), Nemotron-H, Granite 4.0-H or Bamba.
+    /// one), Nemotron-H, Granite 4.0-H, Bamba, Falcon-H1 or Zamba2.
     pub fn mixer_layers(&self) -> Result<Vec<usize>> {
         Ok(self.architecture(Conventions::default())?.layers)
     }
@@ -57,97 +66,141 @@ impl Checkpoint {
         layer: usize,
         options: LoadOptions,
     ) -> Result<Mamba2Mixer> {
-        let Architecture { mixer, layers, attribute, has_conv_bias, has_projection_bias } =
-            self.architecture(options.conventions)?;
+        let architecture = self.architecture(options.conventions)?;
+        let Architecture { layers, attributes, has_conv_bias, has_biases, has_norm, .. } =
+            &architecture;
         require!(layers.contains(&layer), "layer", layer, "be one with a mixer: {layers:?}");
-        let prefix = format!("{}layers.{layer}.{attribute}.", self.trunk());
-        self.check_all_used(&prefix, |name| {
-            let is_projection = name.starts_with("in_proj.") || name.starts_with("out_proj.");
-            let always = ["A_log", "D", "dt_bias", "conv1d.weight", "norm.weight"];
-            match name {
-                "conv1d.bias" => has_conv_bias,
-                "in_proj.bias" | "out_proj.bias" => has_projection_bias,
-                _ => is_projection || always.contains(&name),
-            }
+        let prefix_of = |attribute| format!("{}layers.{layer}.{attribute}.", self.trunk());
+        let prefix = attributes
+            .iter()
+            .map(prefix_of)
+            .find(|prefix| self.contains(&format!("{prefix}A_log")));
+        let prefix = prefix.unwrap_or_else(|| prefix_of(&attributes[0]));
+        self.check_all_used(&prefix, |name| match name {
+            "A_log" | "D" | "dt_bias" | "conv1d.weight" => true,
+            "norm.weight" => *has_norm,
+            "conv1d.bias" => *has_conv_bias,
+            "in_proj.bias" => has_biases[0],
+            "out_proj.bias" => has_biases[1],
+            _ => name.starts_with("in_proj.") || name.starts_with("out_proj."),
         })?;
-        let config = MixerConfig { batch_invariant: options.batch_invariant, ..mixer };
-        self.mixer_at(stream, &prefix, config, [has_conv_bias, has_projection_bias], options.fp8)
+        self.mixer_at(stream, &prefix, &architecture, options)
     }
 
     pub(crate) fn mixer_at(
         &self,
         stream: &Stream,
         prefix: &str,
-        config: MixerConfig,
-        [has_conv_bias, has_projection_bias]: [bool; 2],
-        fp8: bool,
+        architecture: &Architecture,
+        options: LoadOptions,
     ) -> Result<Mamba2Mixer> {
-        let (heads, channels, inner) =
-            (config.state_shape[0], config.conv_channels(), config.inner());
-        let floats = |name: &str, shape: &[usize], dtype| {
-            self.floats(stream, &format!("{prefix}{name}"), shape, dtype)
+        let &Architecture {
+            mixer: ref whole,
+            has_conv_bias,
+            has_biases,
+            has_norm,
+            input_factor,
+            factors,
+            ..
+        } = architecture;
+        let (rank, ranks) = options.shard.unwrap_or((0, 1));
+        require!(rank < ranks, "rank", rank, "be below the {ranks} ranks");
+        let config =
+            MixerConfig { batch_invariant: options.batch_invariant, ..whole.shard(ranks)? };
+
+        // Each of z, x, B, C and dt has this many rows of the projection, and the rank a share of them.
+        let sizes = |config: &MixerConfig| {
+            let by_group = config.groups * config.state_shape[2];
+            [config.inner(), config.inner(), by_group, by_group, config.state_shape[0]]
         };
-        let projection = |name: &str, shape| {
-            self.projection(stream, &format!("{prefix}{name}"), shape, has_projection_bias, fp8)
+        let (all, own) = (sizes(whole), sizes(&config));
+        let cut = |segments: Range<usize>, factors: [f32; 5], columns: usize| {
+            let rows = segments.clone().map(|index| {
+                let start = all[segments.start..index].iter().sum::<usize>()
+                    + rank * own[index] % all[index];
+                (start..start + own[index], factors[index])
+            });
+            Cut::rows_of([all[segments.clone()].iter().sum(), columns], &Vec::from_iter(rows))
         };
-        let a_log = floats("A_log", &[heads], DType::F32)?.view().to_vec::<f32>(stream)?;
+        let (inner, channels, heads) = (0..1, 1..4, 4..5);
+        let name = |name: &str| format!("{prefix}{name}");
+        let vector = |own: &str, segments: &Range<usize>, dtype| {
+            self.cut_floats(stream, &name(own), &cut(segments.clone(), [1.0; 5], 1), 1, dtype)
+        };
+
+        let a_log = vector("A_log", &heads, DType::F32)?.view().to_vec::<f32>(stream)?;
+        let every_row = |columns| Cut::rows_of([whole.hidden, columns], &[(0..whole.hidden, 1.0)]);
+        let in_cuts = (
+            cut(0..5, factors, whole.hidden).times(input_factor),
+            has_biases[0].then(|| cut(0..5, factors, 1)),
+        );
+        let out_cuts = (
+            Cut { columns: rank * own[0]..(rank + 1) * own[0], ..every_row(all[0]) },
+            (has_biases[1] && rank == 0).then(|| every_row(1)),
+        );
         let weights = MixerWeights {
-            conv_weight: floats("conv1d.weight", &[channels, config.conv_width], DType::BF16)?,
+            conv_weight: self.cut_floats(
+                stream,
+                &name("conv1d.weight"),
+                &cut(channels.clone(), [1.0; 5], config.conv_width),
+                2,
+                DType::BF16,
+            )?,
             conv_bias: has_conv_bias
-                .then(|| floats("conv1d.bias", &[channels], DType::BF16))
+                .then(|| vector("conv1d.bias", &channels, DType::BF16))
                 .transpose()?,
             a: Tensor::from_slice(
                 stream,
-                &[heads],
-                &a_log.iter().map(|log| -log.exp()).collect::<Vec<_>>(),
+                &[a_log.len()],
+                &Vec::from_iter(a_log.iter().map(|log| -log.exp())),
             )?,
-            d: floats("D", &[heads], DType::F32)?,
-            dt_bias: floats("dt_bias", &[heads], DType::F32)?,
-            norm_weight: floats("norm.weight", &[inner], DType::BF16)?,
-            in_proj: projection("in_proj", [config.projected(), config.hidden])?,
-            out_proj: projection("out_proj", [config.hidden, inner])?,
+            d: vector("D", &heads, DType::F32)?,
+            dt_bias: vector("dt_bias", &heads, DType::F32)?,
+            norm_weight: has_norm
+                .then(|| vector("norm.weight", &inner, DType::BF16))
+                .transpose()?,
+            in_proj: self.projection(
+                stream,
+                &name("in_proj"),
+                in_cuts,
+                input_factor,
+                options.fp8,
+            )?,
+            out_proj: self.projection(stream, &name("out_proj"), out_cuts, 1.0, options.fp8)?,
         };
         Mamba2Mixer::new(stream.device(), config, weights)
     }
 
+    /// Part of a layer's weight, and of its bias if that is wanted.
     fn projection(
         &self,
         stream: &Stream,
         layer: &str,
-        shape: [usize; 2],
-        has_bias: bool,
+        (cut, of_bias): (Cut, Option<Cut>),
+        input_factor: f32,
         fp8: bool,
     ) -> Result<Projection> {
         let name = format!("{layer}.weight");
-        let bias = has_bias
-            .then(|| self.floats(stream, &format!("{layer}.bias"), &shape[..1], DType::F32))
+        let bias = of_bias
+            .map(|cut| self.cut_floats(stream, &format!("{layer}.bias"), &cut, 1, DType::F32))
             .transpose()?;
         let stored = self.get(&name)?;
-        let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
-        if is_float {
+        if matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16) {
             self.check_all_used(&format!("{layer}."), |name| ["weight", "bias"].contains(&name))?;
         } else {
             // Another format is better refused by its name than by its shape.
             self.quantization()?.scheme(layer)?;
         }
-        let mut params = match (stored.stored_as == Dtype::F8_E4M3, fp8) {
-            (true, _) if stored.shape != shape => {
-                return Err(stored.error(format!("have the shape {shape:?}")));
+        let dense = || self.cut_floats(stream, &name, &cut, 2, DType::BF16);
+        let params = match (stored.stored_as == Dtype::F8_E4M3, fp8) {
+            (true, _) if stored.shape != cut.whole => {
+                return Err(stored.error(format!("have the shape {:?}", cut.whole)));
             }
-            (true, _) => self.linear(stream, &[layer])?,
-            (false, true) => LinearParams::quantize(
-                stream,
-                self.floats(stream, &name, &shape, DType::BF16)?.view(),
-            )?,
-            (false, false) => {
-                return Ok(Projection::Dense(
-                    self.floats(stream, &name, &shape, DType::BF16)?,
-                    bias,
-                ));
-            }
+            (true, _) => self.cut_linear(stream, layer, &cut, input_factor)?,
+            (false, true) => LinearParams::quantize(stream, dense()?.view())?,
+            (false, false) => return Ok(Projection::Dense(dense()?, bias)),
         };
-        params.bias = bias;
-        Ok(Projection::Fp8(Box::new(params)))
+        Ok(Projection::Fp8(Box::new(LinearParams { bias, ..params })))
     }
 
     /// What the names of the tensors before the model's head start with.

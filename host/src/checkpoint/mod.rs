@@ -1,5 +1,6 @@
 //! Weights from safetensors files, laid out as Hugging Face saves them.
 
+mod cut;
 mod families;
 mod json;
 mod linear;
@@ -10,8 +11,11 @@ mod shard;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use cut::Cut;
+#[cfg(feature = "cli")]
+pub(crate) use families::Architecture;
 pub use families::Conventions;
-use half::{bf16, f16};
+use half::bf16;
 pub(crate) use json::Json;
 pub use mixer::LoadOptions;
 use quantization::Quantization;
@@ -44,7 +48,8 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a safetensors file, or a folder of them with an optional index and `config.json`.
+    /// Opens a safetensors file, or a folder of them with an optional index and `config.json`. A folder with
+    /// none may have a `pytorch_model.bin`, which is read whole, and runs no code.
     /// Every header is checked against its file's size.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -84,8 +89,9 @@ impl Checkpoint {
         Ok(tensor)
     }
 
-    /// Uploads a float tensor as `dtype`. It must have `shape`, axes of one element aside, and that is
+    /// Uploads a float vector or matrix as bf16 or f32. It must have `shape`, axes of one element aside, and that is
     /// checked before anything is allocated.
+    #[cfg(feature = "cli")]
     pub(crate) fn floats(
         &self,
         stream: &Stream,
@@ -93,7 +99,26 @@ impl Checkpoint {
         shape: &[usize],
         dtype: DType,
     ) -> Result<Tensor> {
-        let stored = self.get(name)?;
+        let whole = [shape[0], shape[1..].iter().product()];
+        self.cut_floats(
+            stream,
+            name,
+            &Cut::rows_of(whole, &[(0..whole[0], 1.0)]),
+            shape.len(),
+            dtype,
+        )
+    }
+
+    /// Uploads part of a float matrix, or if `rank` is 1 of a vector.
+    fn cut_floats(
+        &self,
+        stream: &Stream,
+        name: &str,
+        cut: &Cut,
+        rank: usize,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        let (stored, shape) = (self.get(name)?, &cut.whole[..rank]);
         let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
         if !is_float
             || stored
@@ -104,19 +129,20 @@ impl Checkpoint {
         {
             return Err(stored.error(format!("be F32, BF16 or F16, of {shape:?}")));
         }
-        let mut tensor = Tensor::zeros(stream, dtype, shape)?;
+        let mut tensor = Tensor::zeros(stream, dtype, &cut.shape()[..rank])?;
         let mut view = tensor.view_mut();
         match dtype {
-            _ if stored.dtype()? == dtype => view.write_bytes(stream, stored.bytes),
+            _ if cut.is_whole() && stored.dtype()? == dtype => {
+                view.write_bytes(stream, stored.bytes)
+            }
             DType::BF16 => view.copy_from_slice(
                 stream,
-                &stored.floats()?.into_iter().map(bf16::from_f32).collect::<Vec<_>>(),
+                &cut.apply(&stored.floats()?, |value, factor| bf16::from_f32(value * factor)),
             ),
-            DType::F16 => view.copy_from_slice(
+            _ => view.copy_from_slice(
                 stream,
-                &stored.floats()?.into_iter().map(f16::from_f32).collect::<Vec<_>>(),
+                &cut.apply(&stored.floats()?, |value, factor| value * factor),
             ),
-            _ => view.copy_from_slice(stream, &stored.floats()?),
         }?;
         Ok(tensor)
     }
@@ -201,7 +227,10 @@ fn safetensors_in(folder: &Path) -> Result<BTreeSet<PathBuf>> {
         name.ends_with(".safetensors") && !name.starts_with('.')
     };
     let files: BTreeSet<_> = paths.filter(is_shard).collect();
-    if files.is_empty() {
+    let pickled = folder.join("pytorch_model.bin");
+    if files.is_empty() && pickled.exists() {
+        Ok([pickled].into())
+    } else if files.is_empty() {
         Err(file_error(folder, "the folder has no .safetensors file"))
     } else {
         Ok(files)

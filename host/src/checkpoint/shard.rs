@@ -1,4 +1,4 @@
-//! One safetensors file.
+//! One file of weights.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -15,19 +15,48 @@ use crate::{DType, Error, Result};
 /// The header's length comes first, as a `u64`.
 const LENGTH_BYTES: usize = 8;
 
+/// A safetensors file's.
+#[derive(Debug)]
+enum Bytes {
+    Mapped(Mmap),
+    /// Made from PyTorch's format.
+    Converted(Vec<u8>),
+}
+
+impl Bytes {
+    fn open(path: &Path) -> Result<Self> {
+        if path.extension().is_some_and(|extension| extension == "bin") {
+            let converted = anamnesis::parse_pth(path).and_then(|file| file.to_safetensors_bytes());
+            return converted.map(Self::Converted).map_err(|error| file_error(path, error));
+        }
+        // SAFETY: the map is only read, and `Checkpoint` asks that its files be left alone.
+        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        map.map(Self::Mapped).map_err(|error| file_error(path, error))
+    }
+}
+
+impl std::ops::Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Converted(bytes) => bytes,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Shard {
     pub path: PathBuf,
-    map: Mmap,
+    map: Bytes,
     header: Metadata,
     data_start: usize,
 }
 
 impl Shard {
     pub fn open(path: PathBuf) -> Result<Self> {
-        // SAFETY: the map is only read, and `Checkpoint` asks that its files be left alone.
-        let map = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.map_err(|error| file_error(&path, error))?;
+        let map = Bytes::open(&path)?;
         match SafeTensors::read_metadata(&map) {
             Ok((header_bytes, header)) => {
                 Ok(Self { path, map, header, data_start: LENGTH_BYTES + header_bytes })

@@ -5,11 +5,11 @@ pub mod wide;
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_GENERAL, GEMM_NARROW, GEMM_WIDE};
-use ferromamba_kernels::isa::tensor_map::TensorMap;
+use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 use ferromamba_kernels::ops::gemm::{self, Problem, general};
 
 use crate::runtime::driver::{Launch, card};
-use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
+use crate::runtime::plan::{Verdict, decline_unless, grid, needs_aligned_rows, suits_tma};
 use crate::{DType, Device, Result};
 
 /// The general kernel, which needs nothing of the problem's arrays.
@@ -24,11 +24,12 @@ pub fn tuned_runs_on(capability: (u32, u32)) -> Verdict {
     entries.into_iter().try_for_each(|entry| card::target_on(entry, capability).map(drop))
 }
 
-/// What both tuned kernels need of a layer, so that its rows can be aligned to 16 bytes.
+/// What both tuned kernels need of a layer, so that its operands' rows can be aligned to 16 bytes, and its
+/// outputs' to 4.
 pub fn tuned_takes(n: usize, k: usize, operands: DType) -> Verdict {
     let unit = 16 / operands.size_bytes();
     decline_unless!(k.is_multiple_of(unit), "k must be a multiple of {unit}, not {k}");
-    decline_unless!(n.is_multiple_of(8), "n must be a multiple of 8, not {n}");
+    decline_unless!(n.is_multiple_of(2), "n must be even, not {n}");
     Ok(())
 }
 
@@ -36,7 +37,12 @@ pub fn tuned_takes(n: usize, k: usize, operands: DType) -> Verdict {
 pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
     suits_tma(x, &problem.activations)?;
     suits_tma(weight, &problem.weights)?;
-    suits_tma("out", &problem.out)
+    let stride = problem.out.stride_bytes[0];
+    decline_unless!(
+        stride < TensorMapSpec::STRIDE_LIMIT_BYTES,
+        "`out` has rows {stride} bytes apart"
+    );
+    needs_aligned_rows("out", &problem.out, 4)
 }
 
 fn encode(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<TensorMap> {

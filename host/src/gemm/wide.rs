@@ -1,6 +1,7 @@
 //! The kernel for many tokens, and its choice of tile.
 
 use ferromamba_kernels::entry::{GEMM_WIDE, Wide};
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{Problem, wide};
 
 use super::encode;
@@ -52,7 +53,10 @@ pub fn launch(device: &Device, problem: Problem, forced_tile: Option<[u32; 2]>) 
     let params = wide::Params {
         activations: encode(device, &problem.activations, [m, k], tokens / cluster[1])?,
         weights: encode(device, &problem.weights, [n, k], features / cluster[0])?,
-        out: encode(device, &problem.out, [m, n], wide::OUT_BOX_ROWS)?,
+        out: match problem.has_whole_runs(16) {
+            true => encode(device, &problem.out, [m, n], wide::OUT_BOX_ROWS)?,
+            false => TensorMap::ABSENT,
+        },
         problem,
         cluster,
         steps: [down / cluster[0], across / cluster[1]],

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::cache::StateCache;
@@ -16,9 +16,12 @@ use crate::{DType, Graph, Stream, Tensor, View, ViewMut};
 /// What `config.json` says of the model around the mixers.
 #[derive(Deserialize)]
 struct Keys {
-    model_type: String,
+    /// `mamba_ssm`'s own format has none.
+    model_type: Option<String>,
     vocab_size: Option<usize>,
+    #[serde(alias = "tie_embeddings")]
     tie_word_embeddings: Option<bool>,
+    pad_vocab_size_multiple: Option<usize>,
 }
 
 /// The weights.
@@ -41,11 +44,12 @@ impl Model {
     ) -> Result<Self> {
         let (layers, keys, trunk) =
             (checkpoint.mixer_layers()?, checkpoint.config::<Keys>()?, checkpoint.trunk());
-        ensure!(
-            keys.model_type == "mamba2",
-            "only pure Mamba2 models can generate: {} also has layers of other kinds",
-            keys.model_type
-        );
+        let family = keys.model_type.as_deref();
+        if let Some(other) = family.filter(|&family| family != "mamba2") {
+            anyhow::bail!(
+                "only pure Mamba2 models can generate: {other} also has layers of other kinds"
+            );
+        }
         let (mut mixers, mut norms) = (Vec::new(), Vec::new());
         for &layer in &layers {
             progress(layer, layers.len());
@@ -54,7 +58,17 @@ impl Model {
         }
         norms.push(format!("{trunk}norm_f.weight"));
 
-        let shape = [keys.vocab_size.unwrap_or(32_768), mixers[0].config().hidden];
+        let vocabulary = match family {
+            Some(_) => Some(keys.vocab_size.unwrap_or(32_768)),
+            None => keys
+                .vocab_size
+                .unwrap_or(50_277)
+                .checked_next_multiple_of(keys.pad_vocab_size_multiple.unwrap_or(8)),
+        };
+        let shape = [
+            vocabulary.context("`vocab_size` cannot be padded to `pad_vocab_size_multiple`")?,
+            mixers[0].config().hidden,
+        ];
         let load =
             |name: &str, shape: &[usize]| checkpoint.floats(stream, name, shape, DType::BF16);
         // Older files have the second name, and a tied pair may be saved under the third.
@@ -166,16 +180,12 @@ impl<'a> Engine<'a> {
     /// Runs a step, which the caller then finishes. Gives the likeliest token after each of the last
     /// `outputs[row]` tokens of each row.
     pub fn step(&mut self, rows: &[Row<'_>], outputs: &[usize]) -> Result<Vec<u32>> {
-        let continues = |row: &Row<'_>| {
-            row.tokens.len() <= self.limits.row_tokens
-                && self.batcher.tokens(row.request).is_ok_and(|done| !done.is_empty())
-        };
         // Padding to a power of two of whole rows keeps the graphs few.
-        let row_tokens =
-            if rows.iter().all(|row| row.tokens.len() == 1) { 1 } else { self.limits.row_tokens };
+        let needed = self.batcher.shape(rows)?;
+        let row_tokens = if needed.row_tokens == 1 { 1 } else { self.limits.row_tokens };
         let padded = StepShape::default()
             .decode(rows.len().next_power_of_two().min(self.limits.requests), row_tokens);
-        let is_graph = rows.iter().all(continues)
+        let is_graph = needed.prefill_rows == 0
             && padded.tokens() <= self.limits.outputs.min(self.limits.step_tokens);
         let step = self.batcher.begin(rows, is_graph.then_some(padded))?;
 

@@ -120,7 +120,7 @@ impl CaseFile {
             .map(|flags| flags.to_f32().into_iter().map(|flag| u8::from(flag != 0.0)).collect()))
     }
 
-    /// A vector of i32 or i64.
+    /// A vector of i32, u32 or i64.
     pub fn indices(&self, name: &str) -> Result<Vec<i32>> {
         let tensor = self.of_rank(name, 1)?;
         match tensor.dtype {
@@ -128,7 +128,7 @@ impl CaseFile {
             DType::I64 => (tensor.to_vec::<i64>().into_iter().map(i32::try_from))
                 .collect::<Result<_, _>>()
                 .with_context(|| format!("`{name}` has a value that is out of range")),
-            other => bail!("`{name}` must be i32 or i64, not {other}"),
+            other => bail!("`{name}` must be i32, u32 or i64, not {other}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::case_file::CaseFile;
 use super::conv::download_pool;
 use super::{HostTensor, Random};
 use crate::cache::StateCache;
-use crate::checkpoint::{Checkpoint, Conventions, LoadOptions};
+use crate::checkpoint::{Architecture, Checkpoint, Conventions, LoadOptions};
 use crate::fp8::LinearParams;
 use crate::generate::{Engine, Limits, Model};
 use crate::mixer::{
@@ -53,7 +53,7 @@ pub fn random_mixer(
         dt_bias: random
             .uniform(DType::F32, &[heads], |u| (1e-3 * 100f32.powf(u)).exp_m1().ln())
             .upload(stream)?,
-        norm_weight: random.normal(DType::BF16, &[inner], 1.0, 0.25).upload(stream)?,
+        norm_weight: Some(random.normal(DType::BF16, &[inner], 1.0, 0.25).upload(stream)?),
         out_proj,
     };
     Mamba2Mixer::new(stream.device(), config.clone(), weights)
@@ -186,12 +186,12 @@ pub fn check_mixer_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measured
     (config.conv_width, config.epsilon, config.norm_groups) =
         (params.conv_kernel, params.layer_norm_epsilon, 1);
     config.check()?;
+    let architecture = Architecture::new(config, Vec::new(), params.use_conv_bias, params.use_bias);
     let mixer = Checkpoint::open(&file.path)?.mixer_at(
         stream,
         "",
-        config,
-        [params.use_conv_bias, params.use_bias],
-        false,
+        &architecture,
+        LoadOptions::default(),
     )?;
     let (prompt, steps) = (file.of_rank("prefill_input", 2)?, file.of_rank("decode_input", 2)?);
     let is_valid =

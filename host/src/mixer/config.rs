@@ -22,6 +22,8 @@ pub struct MixerConfig {
     pub epsilon: f32,
     /// How many means the gated norm takes in a row.
     pub norm_groups: usize,
+    /// How many shards share the norm's one mean, of which this is one.
+    pub norm_shards: usize,
     /// Bounds on the step size in prefill rows.
     pub prefill_dt_limit: [f32; 2],
     /// Bounds on the step size in decode rows.
@@ -42,6 +44,7 @@ impl MixerConfig {
             conv_width: 4,
             epsilon: 1e-5,
             norm_groups: groups,
+            norm_shards: 1,
             prefill_dt_limit: [0.0, f32::INFINITY],
             decode_dt_limit: [0.0, f32::INFINITY],
             batch_invariant: false,
@@ -53,6 +56,34 @@ impl MixerConfig {
         CacheConfig::new(layers, slots, self.state_shape)
             .replay(ReplayConfig::new(self.groups).max_tokens(max_tokens))
             .conv(ConvConfig::new(self.conv_channels(), self.conv_width).max_tokens(max_tokens))
+    }
+
+    /// What each of `ranks` has under tensor parallelism: its share of the heads, and of the groups. A
+    /// lone group is copied to every rank, and its norm then has two phases.
+    pub fn shard(&self, ranks: usize) -> Result<Self> {
+        let [heads, headdim, dstate] = self.state_shape;
+        require!(
+            ranks > 0 && heads.is_multiple_of(ranks),
+            "ranks",
+            ranks,
+            "divide the {heads} heads"
+        );
+        let share = |groups: usize| {
+            require!(
+                groups == 1 || groups.is_multiple_of(ranks),
+                "ranks",
+                ranks,
+                "divide the {groups} groups"
+            );
+            Ok(groups.div_ceil(ranks))
+        };
+        Ok(Self {
+            state_shape: [heads / ranks, headdim, dstate],
+            groups: share(self.groups)?,
+            norm_groups: share(self.norm_groups)?,
+            norm_shards: self.norm_shards * if self.norm_groups == 1 { ranks } else { 1 },
+            ..self.clone()
+        })
     }
 
     /// Columns of z, and of x.
@@ -107,6 +138,13 @@ impl MixerConfig {
             "need a projection of {counts:?} columns"
         );
         self.cache_config(1, 1, 1).check()?;
+        let shards = 1..=if self.norm_groups == 1 { MAX_COUNT / self.inner() } else { 1 };
+        require!(
+            shards.contains(&self.norm_shards),
+            "norm_shards",
+            self.norm_shards,
+            "be in {shards:?}"
+        );
         let divides = self.norm_groups > 0 && self.inner().is_multiple_of(self.norm_groups);
         require!(divides, "norm_groups", self.norm_groups, "divide the {} channels", self.inner());
         require!(

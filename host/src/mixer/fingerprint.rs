@@ -2,7 +2,7 @@
 
 use blake3::{Hash, Hasher};
 
-use super::{Mamba2Mixer, MixerConfig};
+use super::{Mamba2Mixer, MixerConfig, MixerWeights};
 use crate::cache::StateCache;
 use crate::{Result, Stream, Tensor};
 
@@ -33,9 +33,10 @@ impl Mamba2Mixer {
         let mut hasher = Hasher::new();
         hasher.update(&(norm_groups as u64).to_le_bytes()).update(&epsilon.to_le_bytes());
         hasher.update(bytemuck::bytes_of(&[prefill_dt_limit, decode_dt_limit]));
-        let own = [&self.conv_weight, &self.a, &self.d, &self.dt_bias, &self.norm_weight];
-        let projections = [&self.in_proj, &self.out_proj].into_iter().flat_map(|own| own.tensors());
-        for view in own.into_iter().chain(&self.conv_bias).chain(projections).map(Tensor::view) {
+        let MixerWeights { in_proj, conv_weight, conv_bias, a, d, dt_bias, norm_weight, out_proj } =
+            &self.weights;
+        let own = [conv_weight, a, d, dt_bias].into_iter().chain(norm_weight).chain(conv_bias);
+        for view in own.chain(in_proj.tensors()).chain(out_proj.tensors()).map(Tensor::view) {
             let mut bytes = vec![0; view.layout.len() * view.dtype().size_bytes()];
             view.read_bytes(stream, &mut bytes)?;
             hasher.update(blake3::hash(&bytes).as_bytes());

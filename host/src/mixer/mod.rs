@@ -7,16 +7,19 @@
 //! ```
 //!
 //! A [`Batcher`] turns plain requests into steps. For each: [`Batcher::begin`], every layer's
-//! [`Mamba2Mixer::plan`], sampling, and [`Batcher::finish`], or else [`Batcher::abort`].
+//! [`Mamba2Mixer::plan`], sampling, and [`Batcher::finish`], or else [`Batcher::abort`]. An engine
+//! with its own tables runs a [`Core`] between its own projections instead.
 
 mod batcher;
 mod config;
+mod core;
 #[cfg(feature = "checkpoint")]
 mod fingerprint;
 mod prefixes;
 mod progress;
 mod projection;
 mod request;
+mod rows;
 mod step;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,15 +29,15 @@ pub use config::{BatcherConfig, MixerConfig};
 pub use projection::Projection;
 use projection::Projector;
 pub use request::{Request, Row};
+pub use rows::{DecodeRows, PrefillRows};
+use step::Activations;
 pub use step::{Step, StepShape};
 
+pub use self::core::{Core, CoreWeights};
 use crate::cache::LayerMut;
-use crate::conv::{ConvPrefill, ConvUpdate, Filter};
-use crate::norm::GatedNorm;
 use crate::runtime::error::require;
 use crate::runtime::plan::FLOATS;
-use crate::ssd::{Decode, Inputs, Prefill};
-use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
+use crate::{DType, Device, Error, Plan, Result, Stream, Tensor, View, ViewMut};
 
 /// A mixer's parameters, under their names in `transformers`. With `inner = heads * headdim` and
 /// `channels = inner + 2 * groups * dstate`:
@@ -52,10 +55,24 @@ pub struct MixerWeights {
     pub d: Tensor,
     /// `[heads]`.
     pub dt_bias: Tensor,
-    /// `[inner]` of bf16.
-    pub norm_weight: Tensor,
+    /// `[inner]` of bf16. With none, the outputs are gated and not normalised.
+    pub norm_weight: Option<Tensor>,
     /// `[hidden, inner]`.
     pub out_proj: Projection,
+}
+
+impl MixerWeights {
+    /// All but the projections.
+    pub fn core(&self) -> CoreWeights<'_> {
+        CoreWeights {
+            conv_weight: self.conv_weight.view(),
+            conv_bias: self.conv_bias.as_ref().map(Tensor::view),
+            a: self.a.view(),
+            d: self.d.view(),
+            dt_bias: self.dt_bias.view(),
+            norm_weight: self.norm_weight.as_ref().map(Tensor::view),
+        }
+    }
 }
 
 /// One Mamba2 layer with its weights. Activations are bf16, and decode is by ReplaySSM.
@@ -66,22 +83,9 @@ pub struct Mamba2Mixer {
     #[cfg(feature = "checkpoint")]
     fingerprint: std::sync::OnceLock<blake3::Hash>,
     config: MixerConfig,
+    weights: MixerWeights,
     in_proj: Projector,
-    conv_weight: Tensor,
-    conv_bias: Option<Tensor>,
-    a: Tensor,
-    d: Tensor,
-    dt_bias: Tensor,
-    norm_weight: Tensor,
     out_proj: Projector,
-}
-
-/// One region of a step's tokens, on its way from the projection to the norm.
-struct Region<'a> {
-    xbc: View<'a>,
-    convolved: View<'a>,
-    inputs: Inputs<'a>,
-    scanned: View<'a>,
 }
 
 impl Mamba2Mixer {
@@ -89,16 +93,16 @@ impl Mamba2Mixer {
     pub fn new(device: &Device, config: MixerConfig, weights: MixerWeights) -> Result<Self> {
         config.check()?;
         let MixerWeights { in_proj, conv_weight, conv_bias, a, d, dt_bias, norm_weight, out_proj } =
-            weights;
+            &weights;
         let (heads, channels, inner) =
             (config.state_shape[0], config.conv_channels(), config.inner());
         let expected: [(_, _, &[usize], _); 6] = [
-            ("conv_weight", Some(&conv_weight), &[channels, config.conv_width], FLOATS),
+            ("conv_weight", Some(conv_weight), &[channels, config.conv_width], FLOATS),
             ("conv_bias", conv_bias.as_ref(), &[channels], FLOATS),
-            ("a", Some(&a), &[heads], &[DType::F32]),
-            ("d", Some(&d), &[heads], FLOATS),
-            ("dt_bias", Some(&dt_bias), &[heads], FLOATS),
-            ("norm_weight", Some(&norm_weight), &[inner], &[DType::BF16]),
+            ("a", Some(a), &[heads], &[DType::F32]),
+            ("d", Some(d), &[heads], FLOATS),
+            ("dt_bias", Some(dt_bias), &[heads], FLOATS),
+            ("norm_weight", norm_weight.as_ref(), &[inner], &[DType::BF16]),
         ];
         for (argument, tensor, shape, dtypes) in expected {
             let Some(view) = tensor.map(Tensor::view) else { continue };
@@ -130,13 +134,8 @@ impl Mamba2Mixer {
             #[cfg(feature = "checkpoint")]
             fingerprint: Default::default(),
             config,
+            weights,
             in_proj,
-            conv_weight,
-            conv_bias,
-            a,
-            d,
-            dt_bias,
-            norm_weight,
             out_proj,
         })
     }
@@ -146,9 +145,15 @@ impl Mamba2Mixer {
         &self.config
     }
 
+    /// Its weights, for a caller that runs the stages itself.
+    pub fn weights(&self) -> &MixerWeights {
+        &self.weights
+    }
+
     /// Plans this layer's part of the step that `batcher` has begun, on the batcher's stream. `layer` is
     /// this mixer's place among those that the batcher was made with. It can run once in each step.
     /// `x` and `out` are `[step's tokens, hidden]`. Rows of `out` that no request has are unspecified.
+    /// A shard's `out` is its share of a sum over the ranks.
     ///
     /// A graph that captures the launch serves every later step of the same [`StepShape`].
     pub fn plan<'a>(
@@ -159,107 +164,123 @@ impl Mamba2Mixer {
         layer: usize,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
-        let (config, batcher) = (&self.config, &*batcher);
-        let (step, buffers, turn) = batcher.current(self, layer, stream)?;
-        let (layer, shape) = (batcher.cache().layer(layer)?, step.shape);
-        let expected = [shape.tokens(), config.hidden];
-        for (argument, view) in [("x", x), ("out", out.view())] {
-            require!(
-                view.shape() == expected,
-                argument,
-                view.shape(),
-                "have the step's shape, {expected:?}"
-            );
-        }
-        // Each op below writes what only later ones read, and the batcher is borrowed mutably.
-        let write = ViewMut::new;
-        let filter = Filter {
-            weight: self.conv_weight.view(),
-            bias: self.conv_bias.as_ref().map(Tensor::view),
-            silu: true,
-        };
-        let mut plan = turn.then(self.in_proj.plan(
-            x,
-            write(buffers.projected),
-            write(buffers.workspace),
-            stream,
-        )?);
-
-        if shape.decode_rows > 0 {
-            let Region { xbc, convolved, inputs, scanned } =
-                self.region(&buffers, 0..shape.decode_tokens)?;
-            let (rows, [min, max]) = (step.decode, config.decode_dt_limit);
-            let conv =
-                ConvUpdate::new(xbc, filter, rows.state_indices, LayerMut(layer), write(convolved));
-            let scan = Decode::replay(inputs, rows.state_indices, LayerMut(layer), write(scanned));
-            // Rows of one token need no bounds, and are faster without.
-            let (conv, scan) =
-                match shape.row_tokens == 1 && shape.decode_tokens == shape.decode_rows {
-                    true => (conv, scan),
-                    false => (conv.cu_seqlens(rows.cu_seqlens), scan.cu_seqlens(rows.cu_seqlens)),
-                };
-            let conv = conv.tokens(shape.row_tokens).speculative(shape.speculates());
-            let scan = scan.tokens(shape.row_tokens).accept_all(!shape.speculates());
-            let scan = scan
-                .d(self.d.view())
-                .dt_bias(self.dt_bias.view())
-                .dt_softplus(true)
-                .dt_limit(min, max);
-            plan = plan.then(conv.plan(stream)?).then(scan.plan(stream)?);
-        }
-        if shape.prefill_rows > 0 {
-            let Region { xbc, convolved, inputs, scanned } =
-                self.region(&buffers, shape.decode_tokens..shape.tokens())?;
-            let [min, max] = config.prefill_dt_limit;
-            let conv =
-                ConvPrefill::new(xbc, filter, step.prefill, LayerMut(layer), write(convolved));
-            let scan = Prefill::new(inputs, step.prefill, LayerMut(layer), write(scanned));
-            let conv = conv.has_initial_states(step.continues).snapshots(step.snapshots);
-            let scan = scan
-                .has_initial_states(step.continues)
-                .snapshots(step.snapshots)
-                .cuts_at_padding(config.batch_invariant);
-            let scan = scan
-                .d(self.d.view())
-                .dt_bias(self.dt_bias.view())
-                .dt_softplus(true)
-                .dt_limit(min, max);
-            plan = plan.then(conv.plan(stream)?).then(scan.plan(stream)?);
-        }
-
-        let z = buffers.projected.narrow(1, 0..config.inner())?;
-        let norm = GatedNorm::new(buffers.scanned, z, self.norm_weight.view(), config.epsilon)
-            .group_size(config.inner() / config.norm_groups);
-        Ok(plan.then(self.out_proj.plan_after(norm, out, write(buffers.workspace), stream)?))
+        let (core, buffers, turn) = self.core(batcher, layer, stream)?;
+        let scanned = core.scanned(stream)?;
+        let last = self.plan_out_proj(&core, None, out, buffers.workspace, stream)?;
+        Ok(turn
+            .then(self.plan_in_proj(x, &buffers, stream)?)
+            .then(core.plan_scan(ViewMut::new(scanned), stream)?)
+            .then(last))
     }
 
-    fn region<'a>(
+    /// The first half of [`Self::plan`], for a shard whose norm is [shared](MixerConfig::norm_shards). It
+    /// leaves in `squares`, `[step's tokens]` of f32, what the ranks must add up.
+    pub fn plan_squares<'a>(
         &'a self,
-        buffers: &step::Activations<'a>,
-        tokens: std::ops::Range<usize>,
-    ) -> Result<Region<'a>> {
-        let (config, [heads, headdim, dstate]) = (&self.config, self.config.state_shape);
-        let (inner, channels, by_group) =
-            (config.inner(), config.conv_channels(), [config.groups, dstate]);
-        let [projected, convolved, scanned] =
-            [buffers.projected, buffers.convolved, buffers.scanned]
-                .map(|all| all.narrow(0, tokens.clone()));
-        let (projected, convolved) = (projected?, convolved?);
-        let part = |start: usize, extents: [usize; 2]| {
-            convolved.narrow(1, start..start + extents[0] * extents[1])?.unflatten(1, &extents)
-        };
-        let inputs = Inputs {
-            x: part(0, [heads, headdim])?,
-            dt: projected.narrow(1, inner + channels..config.projected())?,
-            a: self.a.view(),
-            b: part(inner, by_group)?,
-            c: part(inner + config.groups * dstate, by_group)?,
-        };
-        Ok(Region {
-            xbc: projected.narrow(1, inner..inner + channels)?,
-            convolved,
-            inputs,
-            scanned: scanned?.unflatten(1, &[heads, headdim])?,
-        })
+        x: View<'a>,
+        squares: ViewMut<'a>,
+        batcher: &'a mut Batcher<'_>,
+        layer: usize,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let (core, buffers, turn) = self.core(batcher, layer, stream)?;
+        let (scanned, squares) = (core.scanned(stream)?, squares.into_view());
+        let norm = core.norm(scanned, Some(squares))?;
+        let norm =
+            norm.ok_or_else(|| Error::invalid("mixer", "have a norm", format_args!("none")))?;
+        let scan = core.plan_scan(ViewMut::new(scanned), stream)?;
+        Ok(turn
+            .then(self.plan_in_proj(x, &buffers, stream)?)
+            .then(scan)
+            .then(norm.plan_squares(ViewMut::new(squares), stream)?))
+    }
+
+    /// The second half, given the sum of the ranks' `squares`. It must come before the next layer's first.
+    pub fn plan_output<'a>(
+        &'a self,
+        squares: View<'a>,
+        out: ViewMut<'a>,
+        batcher: &'a mut Batcher<'_>,
+        layer: usize,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let (core, buffers, _) = self.core(batcher, layer, stream)?;
+        self.plan_out_proj(&core, Some(squares), out, buffers.workspace, stream)
+    }
+
+    /// The core for the batcher's step, its buffers, and the plan that the step's launches must follow.
+    /// The caller has the batcher mutably, and each stage writes what only later ones read.
+    fn core<'a>(
+        &'a self,
+        batcher: &'a Batcher<'_>,
+        layer: usize,
+        stream: &'a Stream,
+    ) -> Result<(Core<'a>, Activations<'a>, Plan<'a>)> {
+        let (step, buffers, turn) = batcher.current(self, layer, stream)?;
+        let (layer, shape) = (LayerMut(batcher.cache().layer(layer)?), step.shape);
+        let mut core = Core::new(
+            &self.config,
+            self.weights.core(),
+            buffers.projected,
+            layer,
+            ViewMut::new(buffers.core),
+        );
+        if shape.decode_rows > 0 {
+            let rows = DecodeRows::new(step.decode.state_indices)
+                .tokens(shape.row_tokens)
+                .pending(shape.speculates());
+            // Rows of one token need no bounds, and are faster without.
+            let is_dense = shape.row_tokens == 1 && shape.decode_tokens == shape.decode_rows;
+            core = core.decode(
+                shape.decode_tokens,
+                if is_dense { rows } else { rows.cu_seqlens(step.decode.cu_seqlens) },
+            );
+        }
+        if shape.prefill_rows > 0 {
+            core = core.prefill(
+                shape.prefill_tokens,
+                PrefillRows::new(step.prefill, step.continues).snapshots(step.snapshots),
+            );
+        }
+        Ok((core, buffers, turn))
+    }
+
+    fn check_shape(&self, argument: &'static str, view: View<'_>, tokens: usize) -> Result<()> {
+        let expected = [tokens, self.config.hidden];
+        require!(
+            view.shape() == expected,
+            argument,
+            view.shape(),
+            "have the step's shape, {expected:?}"
+        );
+        Ok(())
+    }
+
+    fn plan_in_proj<'a>(
+        &'a self,
+        x: View<'a>,
+        buffers: &Activations<'a>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        self.check_shape("x", x, buffers.projected.shape()[0])?;
+        let [projected, workspace] = [buffers.projected, buffers.workspace].map(ViewMut::new);
+        self.in_proj.plan(&self.weights.in_proj, x, projected, workspace, stream)
+    }
+
+    fn plan_out_proj<'a>(
+        &'a self,
+        core: &Core<'a>,
+        squares: Option<View<'a>>,
+        out: ViewMut<'a>,
+        workspace: View<'a>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let (weights, scanned, workspace) =
+            (&self.weights.out_proj, core.scanned(stream)?, ViewMut::new(workspace));
+        self.check_shape("out", out.view(), scanned.shape()[0])?;
+        match core.norm(scanned, squares)? {
+            Some(norm) => self.out_proj.plan_after(weights, norm, out, workspace, stream),
+            None => self.out_proj.plan(weights, scanned, out, workspace, stream),
+        }
     }
 }

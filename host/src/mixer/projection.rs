@@ -18,99 +18,98 @@ pub enum Projection {
     Fp8(Box<LinearParams>),
 }
 
-/// A projection with its kernels chosen.
-#[derive(Debug)]
-pub(super) enum Projector {
-    Dense { weight: Tensor, bias: Option<Tensor>, batch_invariant: bool },
-    Fp8(Box<LinearParams>, Linear),
-}
-
-impl Projector {
-    pub fn new(
-        device: &Device,
-        argument: &'static str,
-        projection: Projection,
-        shape: [usize; 2],
-        batch_invariant: bool,
-    ) -> Result<Self> {
-        let (weight, dtype) = match &projection {
-            Projection::Dense(weight, _) => (weight.view(), DType::BF16),
-            Projection::Fp8(params) => (params.weight.codes.view(), DType::F8E4M3),
-        };
-        let found = (weight.dtype(), weight.shape());
-        require!(found == (dtype, &shape[..]), argument, found, "be {dtype:?} of {shape:?}");
-        Ok(match projection {
-            Projection::Dense(weight, bias) => Self::Dense { weight, bias, batch_invariant },
-            Projection::Fp8(params) => {
-                let layer = Linear::new(device, params.config().batch_invariant(batch_invariant))?;
-                Self::Fp8(params, layer)
-            }
-        })
-    }
-
+impl Projection {
     #[cfg(feature = "checkpoint")]
-    pub fn tensors(&self) -> Vec<&Tensor> {
+    pub(super) fn tensors(&self) -> Vec<&Tensor> {
         match self {
-            Self::Dense { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
-            Self::Fp8(params, _) => {
+            Self::Dense(weight, bias) => [weight].into_iter().chain(bias).collect(),
+            Self::Fp8(params) => {
                 let optional = [&params.bias, &params.input_scale, &params.input_scale_ub];
                 let weight = [&params.weight.codes, &params.weight.scales];
                 weight.into_iter().chain(optional.into_iter().flatten()).collect()
             }
         }
     }
+}
+
+/// A projection's choice of kernels. Its methods take the projection that it was made for.
+#[derive(Debug)]
+pub(super) struct Projector {
+    fp8: Option<Linear>,
+    /// Input features.
+    k: usize,
+    batch_invariant: bool,
+}
+
+impl Projector {
+    pub fn new(
+        device: &Device,
+        argument: &'static str,
+        projection: &Projection,
+        shape: [usize; 2],
+        batch_invariant: bool,
+    ) -> Result<Self> {
+        let (weight, dtype) = match projection {
+            Projection::Dense(weight, _) => (weight.view(), DType::BF16),
+            Projection::Fp8(params) => (params.weight.codes.view(), DType::F8E4M3),
+        };
+        let found = (weight.dtype(), weight.shape());
+        require!(found == (dtype, &shape[..]), argument, found, "be {dtype:?} of {shape:?}");
+        let fp8 = match projection {
+            Projection::Dense(..) => None,
+            Projection::Fp8(params) => {
+                Some(Linear::new(device, params.config().batch_invariant(batch_invariant))?)
+            }
+        };
+        Ok(Self { fp8, k: shape[1], batch_invariant })
+    }
+
+    fn linear(&self) -> &Linear {
+        self.fp8.as_ref().expect("it was made for an FP8 projection")
+    }
 
     /// Room for the input of `tokens` rows, quantised or not.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
-        match self {
-            Self::Dense { weight, .. } => {
-                Ok(tokens.saturating_mul(weight.view().shape()[1] * DType::BF16.size_bytes()))
-            }
-            Self::Fp8(_, layer) => layer.workspace_bytes(tokens),
-        }
+        let dense = tokens.saturating_mul(self.k * DType::BF16.size_bytes());
+        self.fp8.as_ref().map_or(Ok(dense), |layer| layer.workspace_bytes(tokens))
     }
 
     pub fn plan<'a>(
         &'a self,
+        projection: &'a Projection,
         x: View<'a>,
         out: ViewMut<'a>,
         workspace: ViewMut<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
-        match self {
-            Self::Dense { weight, bias, batch_invariant } => {
-                let op = DenseLinear::new(x, weight.view(), out).batch_invariant(*batch_invariant);
+        match projection {
+            Projection::Dense(weight, bias) => {
+                let op =
+                    DenseLinear::new(x, weight.view(), out).batch_invariant(self.batch_invariant);
                 if let Some(bias) = bias { op.bias(bias.view()) } else { op }.plan(stream)
             }
-            Self::Fp8(params, layer) => layer.plan(params.weights(), x, out, workspace, stream),
+            Projection::Fp8(params) => {
+                self.linear().plan(params.weights(), x, out, workspace, stream)
+            }
         }
     }
 
     /// Projects a norm's result, which for FP8 is never stored in bf16.
     pub fn plan_after<'a>(
         &'a self,
+        projection: &'a Projection,
         norm: GatedNorm<'a>,
         out: ViewMut<'a>,
         workspace: ViewMut<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
-        match self {
-            Self::Dense { weight, .. } => {
-                let (workspace, shape) =
-                    (workspace.into_view(), [out.view().shape()[0], weight.view().shape()[1]]);
-                let layout = Layout::dense(DType::BF16, &shape)?;
-                let workspace = workspace.narrow(0, 0..layout.len() * DType::BF16.size_bytes())?;
-                let normed = workspace.bytes_as(layout);
-                Ok(norm.plan(ViewMut::new(normed), stream)?.then(self.plan(
-                    normed,
-                    out,
-                    ViewMut::new(workspace),
-                    stream,
-                )?))
-            }
-            Self::Fp8(params, layer) => {
-                layer.plan_gated(params.weights(), norm, out, workspace, stream)
-            }
+        if let Projection::Fp8(params) = projection {
+            return self.linear().plan_gated(params.weights(), norm, out, workspace, stream);
         }
+        let layout = Layout::dense(DType::BF16, &[out.view().shape()[0], self.k])?;
+        let workspace = workspace.into_view().narrow(0, 0..layout.bytes())?;
+        let normed = workspace.bytes_as(layout);
+        let product = self.plan(projection, normed, out, ViewMut::new(workspace), stream)?;
+        Ok(norm.plan(ViewMut::new(normed), stream)?.then(product))
     }
 }

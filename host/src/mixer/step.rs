@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Mamba2Mixer, MixerConfig};
-use crate::runtime::tensor::Layout;
+use crate::runtime::tensor::{Layout, staging};
 use crate::ssd::{Batch, Snapshots};
 use crate::{DType, Result, Stream, Tensor, View};
 
@@ -136,8 +136,8 @@ pub(super) struct Views<'a> {
 /// What passes between a layer's ops, with a row for each of a step's tokens.
 pub(super) struct Activations<'a> {
     pub projected: View<'a>,
-    pub convolved: View<'a>,
-    pub scanned: View<'a>,
+    /// Bytes for the core.
+    pub core: View<'a>,
     /// Bytes for either projection.
     pub workspace: View<'a>,
 }
@@ -148,8 +148,7 @@ pub(super) struct Buffers {
     /// `[TABLES, len]`.
     tables: Tensor,
     projected: Tensor,
-    convolved: Tensor,
-    scanned: Tensor,
+    core: Tensor,
     workspace: Tensor,
 }
 
@@ -162,18 +161,15 @@ impl Buffers {
     ) -> Result<Self> {
         let config = &mixers[0].config;
         // Rows start on 128 bytes, whatever the number of heads.
-        let matrix = |columns: usize| {
-            Tensor::zeros(stream, DType::BF16, &[tokens, columns.next_multiple_of(64)])
-        };
+        let width = config.projected().next_multiple_of(64);
         let mut projections = mixers.iter().flat_map(|mixer| [&mixer.in_proj, &mixer.out_proj]);
         let bytes = projections.try_fold(0, |most, projection| {
             projection.workspace_bytes(tokens).map(|bytes| bytes.max(most))
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
-            projected: matrix(config.projected())?,
-            convolved: matrix(config.conv_channels())?,
-            scanned: matrix(config.inner())?,
+            projected: Tensor::zeros(stream, DType::BF16, &[tokens, width])?,
+            core: Tensor::zeros(stream, DType::U8, &[config.workspace_bytes(tokens)])?,
             workspace: Tensor::zeros(stream, DType::U8, &[bytes])?,
         })
     }
@@ -186,7 +182,7 @@ impl Buffers {
     pub fn upload(&mut self, stream: &Stream, tables: &Tables) -> Result<()> {
         let values: Vec<_> =
             (0..TABLES).flat_map(|table| tables.padded(table, self.table_len() + 1)).collect();
-        self.tables.view_mut().copy_from_slice(stream, &values)
+        staging::upload(stream, &[self.tables.view()], bytemuck::cast_slice(&values))
     }
 
     pub fn views(&self, shape: StepShape) -> Result<Views<'_>> {
@@ -210,12 +206,13 @@ impl Buffers {
     }
 
     pub fn activations(&self, config: &MixerConfig, tokens: usize) -> Result<Activations<'_>> {
-        let part =
-            |matrix, columns| Tensor::view(matrix).narrow(0, 0..tokens)?.narrow(1, 0..columns);
         Ok(Activations {
-            projected: part(&self.projected, config.projected())?,
-            convolved: part(&self.convolved, config.conv_channels())?,
-            scanned: part(&self.scanned, config.inner())?,
+            projected: self
+                .projected
+                .view()
+                .narrow(0, 0..tokens)?
+                .narrow(1, 0..config.projected())?,
+            core: self.core.view(),
             workspace: self.workspace.view(),
         })
     }

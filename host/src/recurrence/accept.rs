@@ -1,6 +1,6 @@
 //! Keeping some of a step's pending tokens, for all layers at once.
 
-use super::moves::{Moves, ring_of, settle};
+use super::moves::{Moves, move_conv_states, ring_of, settle};
 use crate::cache::StateCache;
 use crate::runtime::plan::Planner;
 use crate::{Plan, Result, Stream, View};
@@ -19,7 +19,7 @@ pub struct Accept<'a> {
 }
 
 impl<'a> Accept<'a> {
-    /// Describes the call. `state_indices` and `counts` are `[batch]`, i32 or i64.
+    /// Describes the call. `state_indices` and `counts` are `[batch]`, i32, u32 or i64.
     pub fn new(cache: &'a mut StateCache<'_>, state_indices: View<'a>, counts: View<'a>) -> Self {
         Self { cache, state_indices, counts }
     }
@@ -31,9 +31,12 @@ impl<'a> Accept<'a> {
             counts: Some(self.counts),
             ..Moves::new(self.cache, ring_of(self.cache)?, self.state_indices)
         };
-        let rows = moves.bind(&mut planner)?;
-        let launches = moves.move_conv_states(rows)?.into_iter().chain([settle(rows, false)?]);
+        let mut launches = Vec::new();
+        for (stack, rows) in moves.bind(&mut planner)? {
+            launches.extend(move_conv_states(&stack, rows)?);
+            launches.push(settle(rows, false)?);
+        }
         // SAFETY: the arrays were checked, and the cache, which has rings, is borrowed mutably.
-        Ok(unsafe { planner.finish(launches.collect()) })
+        Ok(unsafe { planner.finish(launches) })
     }
 }

@@ -10,7 +10,7 @@ use crate::runtime::error::require;
 use crate::runtime::plan::{INDICES, MAX_COUNT, Planner, extents};
 use crate::{DType, Plan, Result, Stream, View, ViewMut};
 
-/// Where a prefix cache keeps each request's states. The tensors are i32 or i64.
+/// Where a prefix cache keeps each request's states. The tensors are i32, u32 or i64.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocks<'a> {
     /// `[requests, width]`: column `j` is the slot for tokens `j * block_size..(j + 1) * block_size`.
@@ -51,9 +51,9 @@ impl<'a> Blocks<'a> {
 #[non_exhaustive]
 #[must_use]
 pub struct VerifiedRows<'a> {
-    /// `[rows]`, i32 or i64: as the step had them.
+    /// `[rows]`, i32, u32 or i64: as the step had them.
     pub state_indices: View<'a>,
-    /// `[rows]`, i32 or i64: each row's request, if that is not its own index. Negative is padding.
+    /// `[rows]`, i32, u32 or i64: each row's request, if that is not its own index. Negative is padding.
     pub request_indices: Option<View<'a>>,
     /// For align mode.
     pub blocks: Option<Blocks<'a>>,
@@ -96,7 +96,7 @@ pub struct Align<'a> {
 }
 
 impl<'a> Align<'a> {
-    /// Describes the call. `counts` and `idx_mapping` are `[requests]`, i32 or i64. The two outputs
+    /// Describes the call. `counts` and `idx_mapping` are `[requests]`, i32, u32 or i64. The two outputs
     /// are i32 vectors of one length.
     pub fn new(
         rows: VerifiedRows<'a>,

@@ -29,7 +29,7 @@ pub trait Recoverable<States: ?Sized> {
 /// How many tokens of each request a step kept.
 #[derive(Clone, Copy, Debug)]
 pub enum Sampled<'a> {
-    /// `[requests]`, i32 or i64.
+    /// `[requests]`, i32, u32 or i64.
     Device(View<'a>),
     /// One count for all, from a step that verified nothing. It commits nothing.
     Host(usize),

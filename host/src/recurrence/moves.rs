@@ -1,14 +1,15 @@
 //! What follows a step: which of its entries each row keeps, and in which slots.
 
-use ferromamba_kernels::abi::{Array, Pages};
+use ferromamba_kernels::abi::{Array, Pages, Part};
 use ferromamba_kernels::entry::{CONV_COMMIT, SETTLE};
 use ferromamba_kernels::ops::conv;
 use ferromamba_kernels::recurrence::THREADS;
 use ferromamba_kernels::recurrence::moves::{Rows, SettleParams};
 
 use super::{Blocks, Records};
-use crate::cache::{ReplayConfig, StateCache};
+use crate::cache::{Cursors, ReplayConfig, Stack, StateCache, needs_aligned_parts};
 use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
 use crate::runtime::plan::{INDICES, Planner, extents, grid};
 use crate::{Error, Result, View};
 
@@ -43,7 +44,30 @@ impl<'a> Moves<'a> {
         }
     }
 
-    pub fn bind(&self, planner: &mut Planner<'a>) -> Result<Rows> {
+    /// The rows, in each stack of the cache's layers.
+    pub fn bind(&self, planner: &mut Planner<'a>) -> Result<Vec<(Stack<'a>, Rows)>> {
+        let (config, cursors) = (self.cache.config(), self.entries.cursors);
+        self.cache.layer(0)?.check_not_linear()?;
+        require!(
+            cursors == Cursors::Own || self.counts.is_none(),
+            "cache",
+            cursors,
+            "have its own cursors, to accept tokens"
+        );
+        let drops_oldest = config.conv.as_ref().is_some_and(|conv| conv.drops_oldest);
+        require!(
+            !drops_oldest,
+            "cache",
+            config.conv,
+            "have conv states that keep their whole history"
+        );
+        let with_rows = |stack: Stack<'a>, planner: &mut _| {
+            self.rows(&stack, planner).map(|rows| (stack, rows))
+        };
+        self.cache.stacks(planner)?.into_iter().map(|stack| with_rows(stack, planner)).collect()
+    }
+
+    fn rows(&self, stack: &Stack<'a>, planner: &mut Planner<'a>) -> Result<Rows> {
         let [batch] = extents("state_indices", &self.state_indices, ["batch"])?;
         let requests = match (self.records, self.counts) {
             (Some(records), Some(counts)) => {
@@ -59,10 +83,10 @@ impl<'a> Moves<'a> {
         };
         let destinations = self.destination_indices.unwrap_or(self.state_indices);
         Ok(Rows {
-            pool: self.cache.layer(0)?.bind(planner)?,
+            pool: stack.pool,
             records: self
                 .records
-                .map_or(Ok(Pages::default()), |records| records.bind(planner, 0))?,
+                .map_or(Ok(Pages::default()), |records| records.bind(planner, stack.first.index))?,
             sources: planner.array("state_indices", self.state_indices, [batch], INDICES)?,
             destinations: planner.array("destination_indices", destinations, [batch], INDICES)?,
             counts: planner.optional("counts", self.counts, [requests], INDICES)?,
@@ -76,21 +100,22 @@ impl<'a> Moves<'a> {
             computed,
             status: planner.stream().status(),
             batch,
-            layer_count: self.cache.config().layers as u32,
+            layer_count: stack.count,
             requests,
             table_width,
             block_size,
         })
     }
+}
 
-    /// The launch that does to the conv states what the fold does to the others, if there are any.
-    pub fn move_conv_states(&self, rows: Rows) -> Result<Option<Launch>> {
-        let Some(states) = self.cache.layer(0)?.bind_conv() else { return Ok(None) };
-        let params = conv::commit::Params { rows, states };
-        let blocks =
-            grid("state_indices", &[rows.layer_count, rows.batch, params.blocks_per_row()])?;
-        Ok(Some(Launch::new(&CONV_COMMIT, blocks, params)))
-    }
+/// The launch that does to the conv states what the fold does to the others, if there are any.
+pub fn move_conv_states(stack: &Stack<'_>, rows: Rows) -> Result<Option<Launch>> {
+    let Some(states) = stack.first.bind_conv() else { return Ok(None) };
+    let are_aligned =
+        states.is_whole_lanes() && needs_aligned_parts(&rows.pool.pages, &[Part::Conv]).is_ok();
+    let params = conv::commit::Params { rows, states, are_aligned };
+    let blocks = grid("state_indices", &[rows.layer_count, rows.batch, params.blocks_per_row()])?;
+    Ok(Some(Launch::new(&CONV_COMMIT, blocks, params)))
 }
 
 /// The launch that moves the cursors, after all those that read them.

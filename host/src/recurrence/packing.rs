@@ -1,6 +1,6 @@
 //! How a call's tokens are packed into rows, for the ops that run over slots.
 
-use ferromamba_kernels::abi::{Array, Marked, Pool};
+use ferromamba_kernels::abi::{Array, Marked, Part, Pool};
 use ferromamba_kernels::entry::NOTE_MARKS;
 use ferromamba_kernels::ops::slots::{MarksParams, THREADS};
 use ferromamba_kernels::recurrence::schedule::Packing;
@@ -10,7 +10,7 @@ use crate::runtime::error::require;
 use crate::runtime::plan::{FLAGS, INDICES, Planner, extents};
 use crate::{Result, View};
 
-/// How tokens are packed into sequences, and where their states are. Both are i32 or i64, and are
+/// How tokens are packed into sequences, and where their states are. Both are i32, u32 or i64, and are
 /// read on the device, so a replayed graph sees their new values.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
@@ -21,7 +21,7 @@ pub struct Batch<'a> {
     pub state_indices: View<'a>,
 }
 
-/// States to store on the way through the sequences, for prefix caching. All three are i32 or i64.
+/// States to store on the way through the sequences, for prefix caching. All three are i32, u32 or i64.
 ///
 /// An entry whose offset is not positive, or whose slot is padding, is left out.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +58,7 @@ macro_rules! prefill_options {
             self
         }
 
-        /// `[batch]`, i32 or i64: stores the last states in these slots instead, so that several rows
+        /// `[batch]`, i32, u32 or i64: stores the last states in these slots instead, so that several rows
         /// can start from one. A row is padding if either of its indices is.
         pub fn destination_indices(mut self, indices: View<$a>) -> Self {
             self.$($rows).+.destination_indices = Some(indices);
@@ -163,8 +163,14 @@ impl<'a> Rows<'a> {
 }
 
 /// The launch that must come before a prefill of the `marked` part, if that has no flags.
-pub fn note_marks(packing: &Packing, pool: Pool, marked: Marked) -> Option<Launch> {
+pub fn note_marks(packing: &Packing, pool: Pool, marked: Marked) -> Result<Option<Launch>> {
     let params = MarksParams { pool, indices: packing.sources, batch: packing.batch, marked };
     let is_needed = packing.max_tokens == 0 && !packing.has_initial_states.is_present();
-    is_needed.then(|| Launch::new(&NOTE_MARKS, packing.batch.div_ceil(THREADS), params))
+    require!(
+        !is_needed || pool.pages.has(Part::Header),
+        "has_initial_states",
+        format_args!("none"),
+        "be given for a layer with no header"
+    );
+    Ok(is_needed.then(|| Launch::new(&NOTE_MARKS, packing.batch.div_ceil(THREADS), params)))
 }

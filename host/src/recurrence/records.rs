@@ -67,6 +67,6 @@ impl Records {
     }
 
     pub(crate) fn bind<'a>(&'a self, planner: &mut Planner<'a>, layer: usize) -> Result<Pages> {
-        self.pages.bind(planner, "records", layer)
+        self.pages.bind_records(planner, layer, self.entries.max_tokens as u32)
     }
 }

@@ -1,8 +1,10 @@
 //! A GPU or the emulator.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, thread};
+
+use ferromamba_kernels::entry;
 
 use crate::runtime::driver::{Driver, Queue};
 use crate::{DeviceInfo, Error, Result};
@@ -32,7 +34,7 @@ impl Device {
     /// The context must outlive the device and everything made from it.
     #[cfg(feature = "cuda")]
     pub unsafe fn from_raw_context(context: *mut std::ffi::c_void) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the context outlives the device.
         Self::new(unsafe { crate::runtime::driver::cuda::Cuda::adopt(context) }?)
     }
 
@@ -90,6 +92,28 @@ impl Device {
         self.0.driver.info()
     }
 
+    /// Has the driver compile every kernel that this card can run, on all the host's cores. Otherwise
+    /// each is compiled at its first launch.
+    pub fn warm_up(&self) -> Result<()> {
+        let next = AtomicUsize::new(0);
+        let load_some = || {
+            let mut entries =
+                std::iter::from_fn(|| entry::ALL.get(next.fetch_add(1, Ordering::Relaxed)));
+            entries.try_for_each(|entry| {
+                let target = self.info().target(entry, entry.shared_bytes);
+                target.map_or(Ok(()), |target| self.driver().load(entry, target))
+            })
+        };
+        thread::scope(|scope| {
+            let cores =
+                thread::available_parallelism().map_or(1, usize::from).min(entry::ALL.len());
+            let threads: Vec<_> = (0..cores).map(|_| scope.spawn(load_some)).collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().expect("loading does not panic"))
+        })
+    }
+
     /// How much of its memory this library holds: tensors, caches and streams' own.
     #[cfg(feature = "cli")]
     #[doc(hidden)]
@@ -119,7 +143,7 @@ impl Device {
     /// The memory must be from [`Self::allocate`], and nothing may use it any more.
     pub(crate) unsafe fn free(&self, address: u64, bytes: usize) {
         self.0.allocated_bytes.fetch_sub(bytes, Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory is this driver's, and no work uses it.
         unsafe { self.driver().free(address) };
     }
 }

@@ -1,6 +1,7 @@
 //! What all ops share: checking arguments, choosing a kernel, and the result of both.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ferromamba_kernels::abi::Array;
@@ -18,7 +19,7 @@ pub(crate) const STATES: &[DType] =
 /// The types of state that have scales.
 pub(crate) const CODED: &[DType] = &[DType::I8, DType::F8E4M3];
 pub(crate) const ACTIVATIONS: &[DType] = &[DType::BF16, DType::F16];
-pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
+pub(crate) const INDICES: &[DType] = &[DType::I32, DType::U32, DType::I64];
 pub(crate) const CODES: &[DType] = &[DType::F8E4M3];
 pub(crate) const SCALES: &[DType] = &[DType::F32];
 pub(crate) const FLAGS: &[DType] = &[DType::U8];
@@ -83,7 +84,7 @@ impl Plan<'_> {
 
     /// Enqueues these of its kernels, whatever its gates say, to time them.
     #[cfg(feature = "cli")]
-    pub(crate) fn launch_some(&self, kernels: std::ops::Range<usize>) -> Result<()> {
+    pub(crate) fn launch_some(&self, kernels: Range<usize>) -> Result<()> {
         let all: Vec<_> =
             self.launches.iter().filter(|launch| launch.blocks > 0).cloned().collect();
         let needs = Needs { gates: Vec::new(), ..self.needs.clone() };
@@ -118,12 +119,14 @@ pub(crate) use decline_unless;
 pub(crate) struct Planner<'a> {
     stream: &'a Stream,
     needs: Needs,
+    /// The caller's own memory, of which the emulator must be told.
+    foreign: Vec<Range<u64>>,
     declined: Option<String>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, needs: Needs::default(), declined: None }
+        Self { stream, needs: Needs::default(), foreign: Vec::new(), declined: None }
     }
 
     pub fn stream(&self) -> &'a Stream {
@@ -134,6 +137,9 @@ impl<'a> Planner<'a> {
     pub fn keep(&mut self, argument: &'static str, view: View<'a>) -> Result<()> {
         view.check_device(argument, self.stream)?;
         self.needs.memory.extend(view.owner.cloned());
+        if view.owner.is_none() && self.stream.device().info().is_emulator {
+            self.foreign.push(view.address()..view.address() + view.layout.span_bytes());
+        }
         Ok(())
     }
 
@@ -218,7 +224,8 @@ impl<'a> Planner<'a> {
     /// # Safety
     /// Each launch must meet its kernel's contract, using only memory that this planner has seen,
     /// and writing only what the op borrows mutably.
-    pub unsafe fn finish(self, launches: Vec<Launch>) -> Plan<'a> {
+    pub unsafe fn finish(self, mut launches: Vec<Launch>) -> Plan<'a> {
+        launches.iter_mut().for_each(|launch| launch.foreign.clone_from(&self.foreign));
         Plan { stream: self.stream, launches, needs: self.needs, declined: self.declined }
     }
 }

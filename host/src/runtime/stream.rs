@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferromamba_kernels::abi::Status;
 
-use crate::runtime::driver::{Launch, Recording};
+use crate::runtime::driver::{Launch, Queue, Recording};
 use crate::runtime::memory::Allocation;
 use crate::runtime::timeline::{Idle, Needs, Timeline};
 use crate::{Device, Error, Result};
@@ -43,27 +43,30 @@ impl Stream {
         unsafe { Self::open(device, None) }
     }
 
-    /// Adopts a `CUstream`. Null is the default stream.
+    /// Adopts a `CUstream`. Null is the default stream. It may be in the middle of a capture, in any
+    /// mode: this neither touches it nor waits for it.
     ///
     /// # Safety
     /// The stream must belong to the device's context, and outlive the result. If you capture it
     /// yourself, the result and the memory that the captured ops use must outlive your graph.
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the stream is the device's, and outlives the result.
         unsafe { Self::open(device, Some(stream)) }
     }
 
     /// # Safety
     /// As for [`Self::from_raw`], if a stream is given.
     unsafe fn open(device: &Device, borrowed: Option<*mut c_void>) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: a borrowed stream is the device's, and outlives the result.
         let timeline = Timeline::new(unsafe { device.driver().clone().queue(borrowed) }?);
-        let status = allocate_zeroed(device, &timeline, SCRATCH_OFFSET + SCRATCH_BYTES)?;
+        let status = Allocation::new(device, SCRATCH_OFFSET + SCRATCH_BYTES)?;
+        // SAFETY: the table starts the allocation.
+        unsafe { device.spare_queue().zero_fresh(status.block.address, Status::BYTES) }?;
         Ok(Self(Arc::new(Shared { device: device.clone(), timeline, status })))
     }
 
     /// The `CUstream`, for enqueueing your own work in order with this library's. The emulator's
-    /// is null.
+    /// own is null.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.timeline.raw()
     }
@@ -78,19 +81,35 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         let mut queue = self.idle_queue("synchronise")?;
         queue.wait()?;
+        let outcome = self.read_faults(&*queue);
+        if let Err(Error::SkippedRow { .. }) = outcome {
+            // SAFETY: the stream owns its table.
+            unsafe { queue.zero(&[self.status().0], Status::BYTES) }?;
+        }
+        outcome
+    }
+
+    /// What [`Self::synchronize`] would report of the work that has run so far. It waits for none, works
+    /// during a capture, and leaves the report in place.
+    pub fn poll(&self) -> Result<()> {
+        self.read_faults(self.device().spare_queue())
+    }
+
+    fn read_faults(&self, queue: &dyn Queue) -> Result<()> {
         let read = |words: usize| {
             let mut words = vec![0u64; words];
             // SAFETY: the stream owns its table, which has at least this many words.
             unsafe { queue.read(&[self.status().0], bytemuck::cast_slice_mut(&mut words)) }?;
             Ok::<_, Error>(words)
         };
-        let Some((row, fault)) = Status::decode(read(1)?[0]) else { return Ok(()) };
-        let entries = read(Status::BYTES / 8)?.into_iter().skip(1).filter_map(Status::decode);
+        let Some(first) = Status::decode(read(1)?[0]) else { return Ok(()) };
+        // While kernels run, the first word may be ahead of the others, or behind them.
+        let entries =
+            read(Status::BYTES / 8)?.into_iter().filter_map(Status::decode).chain([first]);
         let mut rows: Vec<_> = entries.map(|(row, fault)| (row as usize, fault)).collect();
-        rows.sort_unstable_by_key(|&(row, _)| row);
-        // SAFETY: as above.
-        unsafe { queue.zero(&[self.status().0], Status::BYTES) }?;
-        Err(Error::SkippedRow { row: row as usize, fault, rows })
+        rows.sort_by_key(|&(row, _)| row);
+        rows.dedup_by_key(|&mut (row, _)| row);
+        Err(Error::SkippedRow { row: rows[0].0, fault: rows[0].1, rows })
     }
 
     /// Records what `enqueue` launches on this stream, instead of running it. Other threads that use
@@ -121,7 +140,12 @@ impl Stream {
     }
 
     pub(crate) fn allocate_zeroed(&self, bytes: usize) -> Result<Arc<Allocation>> {
-        allocate_zeroed(self.device(), &self.0.timeline, bytes)
+        let mut queue = self.idle_queue("allocate")?;
+        // It has no users yet, so it may be dropped under the lock.
+        let allocation = Allocation::new(self.device(), bytes)?;
+        // SAFETY: that is the allocation's whole extent.
+        unsafe { queue.zero_fresh(allocation.block.address, bytes) }?;
+        queue.wait().map(|()| allocation)
     }
 
     /// The address of memory that one plan's launches can pass values through.
@@ -136,18 +160,9 @@ impl Stream {
     /// # Safety
     /// As for [`Timeline::enqueue`].
     pub(crate) unsafe fn enqueue(&self, launches: &[Launch], needs: &Needs) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the launches meet their contracts, with only foreign memory or that of `needs`.
         unsafe { self.0.timeline.enqueue(launches, needs) }
     }
-}
-
-fn allocate_zeroed(device: &Device, timeline: &Timeline, bytes: usize) -> Result<Arc<Allocation>> {
-    let mut queue = timeline.idle("allocate")?;
-    // It has no users yet, so it may be dropped under the lock.
-    let allocation = Allocation::new(device, bytes)?;
-    // SAFETY: that is the allocation's whole extent.
-    unsafe { queue.zero_fresh(allocation.block.address, bytes) }?;
-    queue.wait().map(|()| allocation)
 }
 
 impl fmt::Debug for Stream {

@@ -168,7 +168,7 @@ impl Timeline {
         needs.memory.iter().for_each(|memory| memory.note_user(self));
         let enqueue = |launches: &[Launch]| {
             let mut launches = launches.iter().filter(|launch| launch.blocks > 0);
-            // SAFETY: the caller's promise. The memory now outlives this queue's work.
+            // SAFETY: the launch meets its contract, and its memory now outlives this queue's work.
             launches.try_for_each(|launch| unsafe { self.queue.launch(launch) })
         };
         if let Some((_, captured)) = &mut state.capture {

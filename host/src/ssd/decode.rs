@@ -1,6 +1,6 @@
 //! The decode op in its three forms, and its choice of kernel.
 
-use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::abi::{Array, Pages};
 use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::ssd::Problem;
 use ferromamba_kernels::ops::ssd::decode::{Form, PASS_TOKENS, Step, plain};
@@ -10,20 +10,20 @@ use ferromamba_kernels::recurrence::schedule::Packing;
 use ferromamba_kernels::recurrence::{LANE_ROWS, MAX_TOKENS, SLABS, STRIP, WARPS};
 
 use super::options::{Recurrence, recurrence_options};
-use super::{Inputs, Records, for_state, is_bf16, tuned_kernel, warp_grid};
-use crate::cache::{Layer, LayerMut};
+use super::{Inputs, Records, TUNED_PARTS, for_state, is_bf16, tuned_kernel, warp_grid};
+use crate::cache::{Cursors, Layer, LayerMut, needs_aligned_parts};
 use crate::recurrence::packing::{Rows, decode_options};
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{FLOATS, INDICES, Planner, Verdict, needs_aligned_rows};
-use crate::{Device, Plan, Result, Stream, View, ViewMut};
+use crate::{DType, Device, Plan, Result, Stream, View, ViewMut};
 
 /// How many warps of the tuned kernels an SM holds.
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
 /// Runs the [recurrence](super) for 1 to 16 tokens of each row, from its slot.
 ///
-/// `state_indices` is `[batch]`, i32 or i64, and `out` has the shape of `x`, and its type or f32.
+/// `state_indices` is `[batch]`, i32, u32 or i64, and `out` has the shape of `x`, and its type or f32.
 /// Each row has one token, unless [`tokens`](Self::tokens) says otherwise. A row with no tokens does nothing.
 ///
 /// A row whose bounds or slots are out of range is skipped: it changes nothing, and the next
@@ -36,6 +36,7 @@ pub struct Decode<'a> {
     records: Option<&'a Records>,
     token_slots: Option<[View<'a>; 2]>,
     accept_all: bool,
+    positions: Option<[View<'a>; 2]>,
 }
 
 impl<'a> Decode<'a> {
@@ -56,6 +57,7 @@ impl<'a> Decode<'a> {
     /// ReplaySSM's step, for a cache with a [ring](crate::cache::ReplayConfig). It reads the
     /// base state, and stores it only if the tokens would overfill the window. They are left
     /// *pending* until [`Accept`](super::Accept). A row whose slot still has some is skipped.
+    /// With cursors that are the caller's, it is the caller who moves them.
     pub fn replay(
         inputs: Inputs<'a>,
         state_indices: View<'a>,
@@ -84,7 +86,14 @@ impl<'a> Decode<'a> {
     }
 
     fn of(form: Form, recurrence: Recurrence<'a>) -> Self {
-        Self { recurrence, form, records: None, token_slots: None, accept_all: false }
+        Self {
+            recurrence,
+            form,
+            records: None,
+            token_slots: None,
+            accept_all: false,
+            positions: None,
+        }
     }
 
     decode_options!('a, recurrence.rows);
@@ -92,6 +101,12 @@ impl<'a> Decode<'a> {
     /// In the replay form, makes the tokens live at once, so that no `Accept` is needed.
     pub fn accept_all(self, accept_all: bool) -> Self {
         Self { accept_all, ..self }
+    }
+
+    /// For a [linear](Cursors::Linear) ring, dense `[batch]`s: the row that each token goes to, as i32 or u32,
+    /// and as u8 or i8 whether to flush. A flush includes the token, and the ring's last row always flushes.
+    pub fn positions(self, positions: View<'a>, flushes: View<'a>) -> Self {
+        Self { positions: Some([positions, flushes]), ..self }
     }
 
     /// In the plain form, `[batch]`: stores the states in these slots instead. A row is padding if
@@ -169,10 +184,17 @@ impl<'a> Decode<'a> {
             "go with the plain form, and no `token_slots`"
         );
         require!(
-            !self.accept_all || form == Form::Replay,
+            !self.accept_all || form == Form::Replay && config.cursors() == Cursors::Own,
             "accept_all",
             form,
-            "go with the replay form"
+            "go with the replay form, and a ring's own cursors"
+        );
+        let cursors = config.cursors();
+        require!(
+            self.positions.is_some() == (cursors == Cursors::Linear),
+            "positions",
+            cursors,
+            "be given for a linear ring, and for no other"
         );
         let has_ring = config.replay.is_some();
         require!(
@@ -191,6 +213,30 @@ impl<'a> Decode<'a> {
         Ok(entries.map_or(MAX_TOKENS as usize, |entries| entries.max_tokens))
     }
 
+    fn bind_appended(&self, planner: &mut Planner<'a>, problem: &Problem) -> Result<Pages> {
+        let (layer, pages, batch) =
+            (self.recurrence.layer, problem.pool.pages, problem.packing.batch);
+        if let Some(records) = self.records {
+            return records.bind(planner, layer.index);
+        }
+        let Some(([positions, flushes], ring)) = self.positions.zip(layer.config().replay.as_ref())
+        else {
+            return Ok(pages);
+        };
+        let mut dense = |argument, view: View<'a>, dtypes| {
+            require!(view.layout.dense_from() == 0, argument, view.strides(), "be dense");
+            planner.array(argument, view, [batch], dtypes).map(|array| array.address)
+        };
+        Ok(Pages {
+            lives: dense("positions", positions, &[DType::I32, DType::U32])?,
+            starts: dense("flushes", flushes, &[DType::U8, DType::I8])?,
+            ring_rows: ring.window as u32,
+            // The last row is for the token that fills the ring, which is never left live.
+            window: ring.window as u32 - 1,
+            ..pages
+        })
+    }
+
     fn bind(&self, planner: &mut Planner<'a>) -> Result<(Step, Option<Launch>)> {
         let (problem, layer) =
             (self.recurrence.bind(planner, self.check_form()?)?, self.recurrence.layer);
@@ -201,7 +247,7 @@ impl<'a> Decode<'a> {
         }
         let (dither, next_dither) = match self.form {
             Form::Verify => (Key::NONE, None),
-            _ => layer.bind_rounding(planner)?,
+            _ => layer.rounding(),
         };
         let step = Step {
             problem,
@@ -217,9 +263,7 @@ impl<'a> Decode<'a> {
                 [batch],
                 INDICES,
             )?,
-            appended: self
-                .records
-                .map_or(Ok(problem.pool.pages), |records| records.bind(planner, layer.index))?,
+            appended: self.bind_appended(planner, &problem)?,
             dither,
             form: self.form,
             accepts_all: self.accept_all,
@@ -243,6 +287,7 @@ fn tuned(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> {
     let kernel =
         tuned_kernel(device, for_state(entry::REPLAY, pool.states.dtype), sizes, LANE_ROWS)?;
     is_bf16(&step.problem)?;
+    needs_aligned_parts(&pool.pages, TUNED_PARTS)?;
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
     arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))?;
     Ok(kernel)

@@ -32,12 +32,16 @@ pub use prefill::Prefill;
 pub use recover::{Commit, Mamba2Group, Mamba2Step};
 pub use replay::Materialize;
 
+use crate::cache::Part;
 pub use crate::recurrence::{
     Accept, Align, Batch, Blocks, Coordinator, Records, Recoverable, RequestTables, Sampled,
     Snapshots, VerifiedRows,
 };
 use crate::runtime::plan::{Verdict, decline_unless, first_on, grid};
 use crate::{DType, Device, Result, View};
+
+/// What the tuned replay and fold read in wide runs, besides the states.
+const TUNED_PARTS: &[Part] = &[Part::RingX, Part::RingB, Part::Scales];
 
 /// The recurrence's required inputs. They may have any strides, such as those of column slices of
 /// one projection.

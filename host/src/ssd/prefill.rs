@@ -16,6 +16,7 @@ use crate::{Plan, Result, Stream, View, ViewMut};
 /// Each sequence starts from zero or from its slot, and its last state is stored there. An empty
 /// sequence with no initial state does nothing. A slot that is stored to is left with an empty
 /// ring; if sequences continue from slots with rings, one more launch first folds their live entries.
+/// Cursors that are the caller's are left for it to zero, and a linear ring must be empty already.
 ///
 /// A row whose bounds, slots or snapshots are out of range, or that continues from a slot with pending
 /// tokens, is skipped: it changes no state, and the next synchronisation reports
@@ -51,7 +52,7 @@ impl<'a> Prefill<'a> {
         let mut planner = Planner::new(stream);
         let mut problem = self.recurrence.bind(&mut planner, 0)?;
         let mut launches =
-            Vec::from_iter(note_marks(&problem.packing, problem.pool, Marked::State));
+            Vec::from_iter(note_marks(&problem.packing, problem.pool, Marked::State)?);
         if problem.pool.pages.ring_rows > 0 && problem.packing.has_initial_states.is_present() {
             let blocks = warp_grid(&[problem.packing.batch, problem.sizes.heads])?;
             launches.push(Launch::new(&FOLD_FOR_PREFILL, blocks, problem));

@@ -24,7 +24,7 @@ pub struct Commit<'a> {
 
 impl<'a> Commit<'a> {
     /// Describes the call. `a` is `[layers, heads]` of any float type, and `counts` is `[requests]`,
-    /// i32 or i64.
+    /// i32, u32 or i64.
     pub fn new(
         cache: &'a mut StateCache<'_>,
         records: &'a Records,

@@ -5,7 +5,8 @@ use crate::cache::StateCache;
 use crate::recurrence::moves::{Moves, ring_of};
 use crate::{Plan, Result, Stream, Tier, View};
 
-/// Folds each slot's live entries into its base state, which is then the true state.
+/// Folds each slot's live entries into its base state, which is then the true state. Shared cursors
+/// are left for the caller to zero.
 #[derive(Debug)]
 #[must_use]
 pub struct Materialize<'a> {
@@ -19,7 +20,7 @@ pub struct Materialize<'a> {
 
 impl<'a> Materialize<'a> {
     /// Describes the call. `a` is `[layers, heads]` of any float type, and `state_indices` is
-    /// `[batch]`, i32 or i64.
+    /// `[batch]`, i32, u32 or i64.
     pub fn new(cache: &'a mut StateCache<'_>, a: View<'a>, state_indices: View<'a>) -> Self {
         Self { cache, a, state_indices, destination_indices: None, accepted: None, tier: None }
     }

@@ -23,6 +23,8 @@ pub enum DType {
     I64,
     /// A byte. As a flag, anything but 0 is true, so a `bool` tensor can be passed as this.
     U8,
+    /// An unsigned 32-bit integer. As an index it is read as an i32, so `u32::MAX` is padding.
+    U32,
 }
 
 impl DType {
@@ -38,7 +40,7 @@ impl DType {
         match self {
             Self::U8 | Self::I8 | Self::F8E4M3 => 1,
             Self::BF16 | Self::F16 => 2,
-            Self::F32 | Self::I32 => 4,
+            Self::F32 | Self::I32 | Self::U32 => 4,
             Self::I64 => 8,
         }
     }
@@ -55,6 +57,7 @@ impl fmt::Display for DType {
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",
+            Self::U32 => "u32",
         })
     }
 }

@@ -1,10 +1,10 @@
-//! The start of every page: where its ring's entries are, and what last happened to its slot.
+//! The header of a page: where its ring's entries are, and what last happened to its slot.
 
 use core::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Pages;
+use super::{Cursors, Pages, Part};
 use crate::isa::memory;
 
 /// Where a ring's entries are.
@@ -14,7 +14,8 @@ pub struct Cursor {
     pub start: u32,
     /// Entries that are part of the state.
     pub live: u32,
-    /// Entries after those, from the last step, that have not been accepted or rejected.
+    /// Entries after those, from the last step, that have not been accepted or rejected. A linear ring has
+    /// none, and says here whether it must flush.
     pub pending: u32,
 }
 
@@ -58,7 +59,7 @@ pub enum Marked {
     BeforePrefill = offset_of!(Header, before_prefill) as u32,
 }
 
-/// The first bytes of a page. All zeros is an empty slot.
+/// All zeros is an empty slot.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Header {
@@ -74,59 +75,120 @@ pub struct Header {
     pub conv_pending: u32,
     /// A copy of one mark, which stays put while a prefill's blocks change the original.
     pub before_prefill: Mark,
-    /// In records, the page of the slot that the row was verified from, until it is committed.
+    /// In records, the [`Pages::id`] of the slot that the row was verified from, until it is committed.
     pub verified: u64,
 }
 
-/// Each of these needs the page to exist.
+/// Each of these needs the page to exist. With no header, a mark reads as empty and nothing is written.
 #[allow(clippy::missing_safety_doc, reason = "the comment above covers them all")]
 impl Pages {
+    /// The cursor of some bits. None can make it point outside the ring.
     #[inline(always)]
-    fn inside_ring(&self, bits: u32) -> Cursor {
+    pub fn inside_ring(&self, bits: u32) -> Cursor {
         let Cursor { start, live, pending } = Cursor::from_bits(bits);
-        Cursor { start: start.min(self.ring_rows - 1), live: live.min(self.window), pending }
+        Cursor {
+            start: start.min(self.ring_rows.saturating_sub(1)),
+            live: live.min(self.window),
+            pending,
+        }
     }
 
-    /// Reads the cursor of a page that has a ring. No bits can make it point outside that.
+    /// Starts reading the cursor of a page that has a ring, or of a row if that is linear.
+    #[inline(always)]
+    pub unsafe fn fetch_cursor(&self, index: u32) -> u32 {
+        if self.cursors == Cursors::Own {
+            // SAFETY: a ring with its own cursors has headers.
+            return unsafe { memory::atomic_load(self.at(Part::Header, index)) } as u32;
+        }
+        let entry = |table: u64, bytes: u32| {
+            // SAFETY: the caller's tables have an entry for each slot, or if they are linear for each row.
+            unsafe { memory::load_narrow(table + u64::from(bytes) * u64::from(index), bytes) }
+                .min(0xff)
+        };
+        let live = entry(self.lives, 4);
+        match self.cursors {
+            Cursors::Linear => Cursor { start: 0, live, pending: entry(self.starts, 1) },
+            _ => Cursor { start: entry(self.starts, 4), live, pending: 0 },
+        }
+        .to_bits()
+    }
+
+    /// Reads that cursor.
     #[inline(always)]
     pub unsafe fn cursor(&self, index: u32) -> Cursor {
-        // SAFETY: the caller's promise.
-        self.inside_ring(unsafe { memory::atomic_load(self.page(index)) } as u32)
+        // SAFETY: the page exists.
+        self.inside_ring(unsafe { self.fetch_cursor(index) })
     }
 
-    /// As [`Self::cursor`], as a hint while a prior kernel may still be moving it.
+    /// As [`Self::cursor`] with the ring's own, as a hint while a prior kernel may still be moving it.
     #[inline(always)]
     pub unsafe fn likely_cursor(&self, index: u32) -> Cursor {
-        // SAFETY: the caller's promise.
-        self.inside_ring(unsafe { memory::peek(self.page(index)) })
+        // SAFETY: a ring with its own cursors has headers.
+        self.inside_ring(unsafe { memory::peek(self.at(Part::Header, index)) })
+    }
+
+    /// Whether a slot's ring has entries that are neither accepted nor rejected.
+    #[inline(always)]
+    pub unsafe fn has_pending(&self, slot: u32) -> bool {
+        let has_own = self.ring_rows > 0 && self.cursors == Cursors::Own;
+        // SAFETY: the page exists, and has such a ring.
+        has_own && Cursor::from_bits(unsafe { self.fetch_cursor(slot) }).pending > 0
     }
 
     /// Counts a warp that has read the cursor, and gives how many came before it. The last may move it.
     ///
     /// The cursor and the count are one 64-bit word, to which every access is atomic. All threads
     /// agree on the order of those, so each read comes before its count and before the move, with no
-    /// fence.
+    /// fence. The page must have a header.
     #[inline(always)]
     pub unsafe fn count_reader(&self, index: u32) -> u32 {
-        // SAFETY: the caller's promise.
-        (unsafe { memory::atomic_add(self.page(index), 1 << 32) } >> 32) as u32
+        // SAFETY: that word starts the header.
+        (unsafe { memory::atomic_add(self.at(Part::Header, index), 1 << 32) } >> 32) as u32
     }
 
     /// Moves a cursor, whose start may be up to a lap too far, and leaves it no readers.
     #[inline(always)]
     pub unsafe fn set_cursor(&self, index: u32, cursor: Cursor) {
-        let laps = if cursor.start >= self.ring_rows { self.ring_rows } else { 0 };
-        let bits = Cursor { start: cursor.start - laps, ..cursor }.to_bits();
-        // SAFETY: the caller's promise.
-        unsafe { memory::atomic_store(self.page(index), bits.into()) };
+        if self.has(Part::Header) {
+            // SAFETY: that word starts the header.
+            unsafe {
+                memory::atomic_store(
+                    self.at(Part::Header, index),
+                    self.wrapped(cursor).to_bits().into(),
+                )
+            };
+        }
+    }
+
+    /// The same cursor, if its start is up to a lap too far.
+    #[inline(always)]
+    pub fn wrapped(&self, cursor: Cursor) -> Cursor {
+        let laps = if cursor.start >= self.ring_rows.max(1) { self.ring_rows } else { 0 };
+        Cursor { start: cursor.start - laps, ..cursor }
+    }
+
+    #[inline(always)]
+    unsafe fn get<T: Pod>(&self, index: u32, offset: usize) -> T {
+        // SAFETY: only a header that is there is read, at one of its fields.
+        unsafe {
+            memory::load_if(self.has(Part::Header), self.at(Part::Header, index) + offset as u64)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn set<T: Pod>(&self, index: u32, offset: usize, value: T) {
+        if self.has(Part::Header) {
+            // SAFETY: the header is there, and the offset is one of its fields'.
+            unsafe { memory::store(self.at(Part::Header, index) + offset as u64, value) };
+        }
     }
 
     /// Notes that a slot's state has been replaced, which empties its ring.
     #[inline(always)]
     pub unsafe fn note_replaced(&self, slot: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the page exists.
         unsafe {
-            memory::atomic_store(self.page(slot), 0);
+            self.set_cursor(slot, Cursor::default());
             self.set_mark(slot, Marked::State, Mark::STORED);
         }
     }
@@ -134,38 +196,38 @@ impl Pages {
     /// Reads a mark.
     #[inline(always)]
     pub unsafe fn mark(&self, slot: u32, which: Marked) -> Mark {
-        // SAFETY: the caller's promise.
-        unsafe { memory::load(self.page(slot) + which as u64) }
+        // SAFETY: the page exists.
+        unsafe { self.get(slot, which as usize) }
     }
 
     /// Writes a mark.
     #[inline(always)]
     pub unsafe fn set_mark(&self, slot: u32, which: Marked, mark: Mark) {
-        // SAFETY: the caller's promise.
-        unsafe { memory::store(self.page(slot) + which as u64, mark) };
+        // SAFETY: the page exists.
+        unsafe { self.set(slot, which as usize, mark) };
     }
 
     /// Marks a conv state as having `count` pending inputs.
     #[inline(always)]
     pub unsafe fn set_conv_pending(&self, slot: u32, count: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the page exists.
         unsafe {
             self.set_mark(slot, Marked::Conv, Mark::SPECULATED);
-            memory::store(self.page(slot) + offset_of!(Header, conv_pending) as u64, count);
+            self.set(slot, offset_of!(Header, conv_pending), count);
         }
     }
 
     /// Reads [`Header::verified`].
     #[inline(always)]
     pub unsafe fn verified(&self, row: u32) -> u64 {
-        // SAFETY: the caller's promise.
-        unsafe { memory::load(self.page(row) + offset_of!(Header, verified) as u64) }
+        // SAFETY: the page exists.
+        unsafe { self.get(row, offset_of!(Header, verified)) }
     }
 
     /// Writes [`Header::verified`].
     #[inline(always)]
-    pub unsafe fn set_verified(&self, row: u32, page: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { memory::store(self.page(row) + offset_of!(Header, verified) as u64, page) };
+    pub unsafe fn set_verified(&self, row: u32, id: u64) {
+        // SAFETY: the page exists.
+        unsafe { self.set(row, offset_of!(Header, verified), id) };
     }
 }

@@ -1,13 +1,19 @@
 //! The types that cross from the host to a kernel. Each op's own parameters are in its module.
+//!
+//! Kernel code runs only in a launch, which vouches for its parameter: every array, pool and table in that
+//! is live, and as its field says. So a function is `unsafe` only if it needs more, such as an index in
+//! range. A type that is made only after such a check, as `Sequence` is, stands for it.
 
 mod dtype;
 mod header;
+mod pages;
 mod pool;
 mod status;
 
 pub use dtype::DType;
 pub use header::{Cursor, Header, Mark, Marked};
-pub use pool::{Lookup, Pages, Pool};
+pub use pages::{Cursors, Pages, Part};
+pub use pool::{Lookup, Pool};
 pub use status::{Fault, Status};
 
 /// An array in global memory whose element type is known only at run time.

@@ -60,13 +60,10 @@ impl Status {
     pub const BYTES: usize = 8 * (1 + Self::ENTRIES as usize);
 
     /// Records a row's fault.
-    ///
-    /// # Safety
-    /// The address must be that of a live table.
     #[inline(always)]
-    pub unsafe fn report(self, fault: Fault, row: u32) {
+    pub fn report(self, fault: Fault, row: u32) {
         let word = u64::from(!row) << 32 | fault as u64;
-        // SAFETY: the caller's promise.
+        // SAFETY: a status is a live table, and the entry is one of its own.
         unsafe {
             memory::atomic_max(self.0, word);
             memory::atomic_max(self.0 + u64::from(8 + 8 * (row % Self::ENTRIES)), word);

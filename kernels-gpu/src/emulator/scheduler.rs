@@ -52,7 +52,7 @@ pub unsafe fn run(
             let stack = stack.unwrap_or_else(|| DefaultStack::new(STACK_BYTES).expect("a stack"));
             let coroutine = Coroutine::with_stack(stack, move |yielder, ()| {
                 machine::with(|machine| machine.thread().yielder = Some(NonNull::from(yielder)));
-                // SAFETY: the caller's promise.
+                // SAFETY: `body` is safe to call with `params`, as this function requires.
                 unsafe { body(params) };
                 machine::with(Machine::exit);
             });

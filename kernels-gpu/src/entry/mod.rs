@@ -7,7 +7,7 @@
 
 use core::marker::PhantomData;
 
-pub use rows::{ByDstate, ByState, Narrow, Prefill, Wide};
+pub use rows::{ByAlignment, ByDstate, ByState, Narrow, Prefill, Wide};
 pub use table::*;
 
 use crate::isa::target::Target;

@@ -3,6 +3,13 @@
 use crate::abi::DType;
 use crate::isa::wgmma::{Bf16, E4m3};
 
+/// A kernel for rows of one alignment.
+#[derive(Clone, Copy, Debug)]
+pub struct ByAlignment {
+    /// What the rows must start on multiples of.
+    pub row_bytes: u32,
+}
+
 /// A kernel for one dstate.
 #[derive(Clone, Copy, Debug)]
 pub struct ByDstate {

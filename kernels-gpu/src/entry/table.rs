@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::rows::{ByDstate, ByState, Element, Narrow, Prefill, Wide};
+use super::rows::{ByAlignment, ByDstate, ByState, Element, Narrow, Prefill, Wide};
 use super::{Entry, Family, Kernel};
 use crate::abi::DType::{BF16, F8E4M3, F16, F32, I8};
 use crate::isa::target::Target;
@@ -68,15 +68,6 @@ table! {
         CONV_COMMIT = conv_commit(conv::commit::Params) {
             body: conv::commit::run, targets: GENERAL, threads: conv::THREADS, resident_blocks: 8,
         }
-        CONV_PREFILL = conv_prefill(conv::Params) {
-            body: conv::tuned::<true>, targets: TUNED, threads: conv::THREADS, resident_blocks: 3,
-        }
-        CONV_UPDATE = conv_update(conv::Params) {
-            body: conv::tuned::<false>, targets: TUNED, threads: conv::THREADS, resident_blocks: 4,
-        }
-        CONV_STEP = conv_step(conv::Params) {
-            body: conv::step::run, targets: TUNED, threads: conv::THREADS, resident_blocks: 6,
-        }
 
         ROWWISE_GENERAL = rowwise_general(rowwise::Problem) {
             body: rowwise::general::run, targets: GENERAL, threads: rowwise::general::THREADS, resident_blocks: 4,
@@ -100,6 +91,10 @@ table! {
         }
         GATED_NORM = gated_norm(tuned::Params) {
             body: tuned::gated_norm, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
+        GATED_NORM_SHARD = gated_norm_shard(tuned::Params) {
+            body: tuned::gated_norm_shard, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
             shared: rowwise::Shared,
         }
         MAXIMA = maxima(tuned::Params) {
@@ -205,6 +200,30 @@ table! {
         commit_256_f16 { dstate: 256, state: F16, resident_blocks: 2 },
         commit_256_i8 { dstate: 256, state: I8, resident_blocks: 2 },
         commit_256_e4m3 { dstate: 256, state: F8E4M3, resident_blocks: 2 },
+    ]
+
+    /// The convolution of packed sequences.
+    family CONV_PREFILL: ByAlignment(conv::Params) {
+        body: conv::tuned::<true, { ROW.row_bytes }>, targets: TUNED, threads: conv::THREADS, resident_blocks: 3,
+    } = [
+        conv_prefill { row_bytes: 16 },
+        conv_prefill_shard { row_bytes: 4 },
+    ]
+
+    /// The convolution of a few tokens a row.
+    family CONV_UPDATE: ByAlignment(conv::Params) {
+        body: conv::tuned::<false, { ROW.row_bytes }>, targets: TUNED, threads: conv::THREADS, resident_blocks: 4,
+    } = [
+        conv_update { row_bytes: 16 },
+        conv_update_shard { row_bytes: 4 },
+    ]
+
+    /// The convolution of one token a row.
+    family CONV_STEP: ByAlignment(conv::Params) {
+        body: conv::step::run::<{ ROW.row_bytes }>, targets: TUNED, threads: conv::THREADS, resident_blocks: 6,
+    } = [
+        conv_step { row_bytes: 16 },
+        conv_step_shard { row_bytes: 4 },
     ]
 
     /// The product for few tokens.

@@ -132,7 +132,7 @@ pub unsafe fn load<T: Pod>(address: u64) -> T {
 /// If it is wanted, as for [`load`].
 #[inline(always)]
 pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
-    // SAFETY: the caller's promise.
+    // SAFETY: a value that is wanted is readable and aligned.
     if wanted { unsafe { load(address) } } else { T::zeroed() }
 }
 
@@ -337,11 +337,11 @@ pub unsafe fn atomic_store(address: u64, value: u64) {
     )
 }
 
-/// Tells the emulator that a row of the batch reads or writes the slot whose page is at `address`.
+/// Tells the emulator that a row of the batch reads or writes the slot that `id` names.
 /// It is no instruction on a GPU.
 #[inline(always)]
 #[allow(unused_variables, reason = "only the emulator keeps claims")]
-pub fn claim(address: u64, row: u32, writes: bool) {
+pub fn claim(id: u64, row: u32, writes: bool) {
     #[cfg(feature = "emulator")]
-    crate::emulator::model::global::claim(address, row, writes);
+    crate::emulator::model::global::claim(id, row, writes);
 }

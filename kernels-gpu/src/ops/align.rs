@@ -47,23 +47,26 @@ pub unsafe fn align(params: &AlignParams) {
     // Whether an index can be used. A negative one is padding, and a large one a fault.
     let is_below = |index: i64, limit: u32| {
         if index >= limit.into() {
-            // SAFETY: the caller's promise.
-            unsafe { params.status.report(Fault::IndexOutOfRange, row) };
+            params.status.report(Fault::IndexOutOfRange, row);
         }
         (0..limit.into()).contains(&index)
     };
-    // SAFETY: the caller's promise; each index is checked before use.
-    unsafe {
-        let request = params.request_indices.integer_or([row], row.into());
-        if !is_below(request, params.requests) {
-            return;
-        }
-        let at = [request as u32];
-        let output = params.idx_mapping.integer(at);
-        if is_below(output, params.outputs) {
-            let end = params.computed.integer(at).saturating_add(params.sampled.integer(at));
-            let column = ((end.max(1) - 1) / i64::from(params.block_size))
-                .min((params.table_width - 1).into());
+    // SAFETY: the row was checked against the rows.
+    let request = unsafe { params.request_indices.integer_or([row], row.into()) };
+    if !is_below(request, params.requests) {
+        return;
+    }
+    let at = [request as u32];
+    // SAFETY: the request was checked against its tables.
+    let output = unsafe { params.idx_mapping.integer(at) };
+    if is_below(output, params.outputs) {
+        // SAFETY: the same request.
+        let end = unsafe { params.computed.integer(at) }
+            .saturating_add(unsafe { params.sampled.integer(at) });
+        let column =
+            ((end.max(1) - 1) / i64::from(params.block_size)).min((params.table_width - 1).into());
+        // SAFETY: the output was checked against its tables.
+        unsafe {
             memory::store(params.columns.at([output as u32]), column as i32);
             memory::store(params.accepted.at([output as u32]), 1i32);
         }

@@ -2,11 +2,11 @@
 //! tuned kernels one strip, of one row of one layer. [`settle`](crate::recurrence::moves::settle) must follow.
 
 use crate::abi::{Array, DType, Pool};
-use crate::isa::{sync, thread, warp};
+use crate::isa::{sync, warp};
 use crate::recurrence::dither::{Dither, Key};
 use crate::recurrence::fold::{general, tuned};
 use crate::recurrence::lanes::{LaneRows, SLABS, Strip};
-use crate::recurrence::moves::{Move, Rows};
+use crate::recurrence::moves::{Move, Rows, Target};
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::row::StoredRow;
@@ -18,7 +18,7 @@ use crate::recurrence::{Sizes, warp_index};
 pub struct Params {
     /// The rows.
     pub rows: Rows,
-    /// `[layers]`: the address of each layer's states.
+    /// `[layers]`: the address of each layer's states. One layer needs none.
     pub layers: Array<1>,
     /// `[layers, heads]`.
     pub a: Array<2>,
@@ -38,7 +38,26 @@ pub struct Params {
 /// The parameter must be as its fields say, and as the tuned fold needs if that is used.
 #[inline(always)]
 pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
-    let (Params { rows, sizes, .. }, item) = (params, warp_index());
+    // The fold needs nearly every register, so a second target starts afresh.
+    let mut is_second = 0;
+    // SAFETY: the parameter is this kernel's.
+    while unsafe { store_target::<STATE, RUNS>(params, warp::opaque(warp_index()), is_second == 1) }
+    {
+        is_second = warp::opaque(1);
+    }
+}
+
+/// Stores one of a warp's targets, and says whether another follows.
+///
+/// # Safety
+/// As for [`run`], with `item` the warp's index.
+#[inline(always)]
+unsafe fn store_target<const STATE: u32, const RUNS: usize>(
+    params: &Params,
+    item: u32,
+    is_second: bool,
+) -> bool {
+    let Params { rows, sizes, .. } = params;
     let warps = if RUNS > 0 { Strip::count(sizes) } else { sizes.heads };
     let strip @ Strip { head, .. } = if RUNS > 0 {
         Strip::nth(sizes, item % warps)
@@ -50,41 +69,47 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
         sync::grid_dependency_wait();
     }
     if layer >= rows.layer_count {
-        return;
+        return false;
     }
-    // SAFETY: the caller's promise; `read` checks the rest.
-    unsafe {
-        let states = Array { address: params.layers.integer([layer]) as u64, ..rows.pool.states };
-        let pool = Pool { states, pages: rows.pool.pages.skip_layers(layer), layer, ..rows.pool };
-        let a = params.a.fetch_if(true, [layer, head]);
-        let Ok(found @ Move { source, page, cursor, last, .. }) = rows.read(layer, row) else {
-            return;
-        };
-        if RUNS > 0 && last.count > 0 {
-            let dtype = const { DType::of_state(STATE) };
-            let lane_rows = LaneRows::<RUNS>::new(&pool, sizes, source, strip, dtype);
-            for slab in 0..LaneRows::<RUNS>::slabs_at_once(dtype) {
-                lane_rows.prefetch_slab(slab as u32);
-            }
-        }
-        let ring =
-            Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, params.entry_dtype);
-        if RUNS > 0 {
-            ring.prefetch::<RUNS>(last.count, strip.start);
-        }
-        // The fold needs nearly every register, so each target is kept in a lane of its own.
-        let mut targets = found.targets();
-        let (first, second) = (targets.next().unwrap_or(last), targets.next());
-        let own = if thread::lane() == 0 { first } else { second.unwrap_or(first) };
-        let (a, mut left, mut lane) = (a.get(), 1 + u32::from(second.is_some()), 0);
-        while left > 0 {
-            let [slot, count] = [own.slot, own.count].map(|value| warp::shuffle(value, lane));
-            let history = History::new(ring, count, a);
-            store::<STATE, RUNS>(&pool, sizes, strip, [source, slot], &history, params.dither)
-                .report(rows.status, row);
-            (lane, left) = (1, left - 1);
+    // SAFETY: the layer was checked.
+    let address = unsafe { params.layers.integer_or([layer], rows.pool.states.address as i64) };
+    let pool = Pool {
+        states: Array { address: address as u64, ..rows.pool.states },
+        pages: rows.pool.pages.skip_layers(layer),
+        layer: rows.pool.layer + layer,
+        ..rows.pool
+    };
+    // SAFETY: so was the layer, and the head is a remainder by the heads.
+    let a = unsafe { params.a.fetch_if(true, [layer, head]) };
+    // SAFETY: the layer was checked, and the row is a remainder by the batch.
+    let found = unsafe { rows.read(layer, row) };
+    let Ok(found @ Move { source, page, cursor, last, .. }) = found else {
+        return false;
+    };
+    if RUNS > 0 && last.count > 0 {
+        let dtype = const { DType::of_state(STATE) };
+        let lane_rows = LaneRows::<RUNS>::new(&pool, sizes, source, strip, dtype);
+        for slab in 0..LaneRows::<RUNS>::slabs_at_once(dtype) {
+            // SAFETY: `read` checked the source, and the strip is one of the state's.
+            unsafe { lane_rows.prefetch_slab(slab as u32) };
         }
     }
+    let ring = Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, params.entry_dtype);
+    if RUNS > 0 {
+        // SAFETY: the entries are those of the move's page, within its window.
+        unsafe { ring.prefetch::<RUNS>(last.count, strip.start) };
+    }
+    let mut targets = found.targets();
+    let (first, second) = (targets.next().unwrap_or(last), targets.next());
+    let Target { slot, count } = second.filter(|_| is_second).unwrap_or(first);
+    // SAFETY: the same entries.
+    let history = unsafe { History::new(ring, count, a.get()) };
+    // SAFETY: `read` checked both slots, and the history is this head's.
+    let peak = unsafe {
+        store::<STATE, RUNS>(&pool, sizes, strip, [source, slot], &history, params.dither)
+    };
+    peak.report(rows.status, row);
+    second.is_some() && !is_second
 }
 
 /// Folds a history in. With no entries it copies the bits, so that nothing is rounded again.
@@ -100,16 +125,19 @@ pub(super) unsafe fn store<const STATE: u32, const RUNS: usize>(
     history: &History,
     key: Key,
 ) -> Peak {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if history.count == 0 {
-            let end = if RUNS > 0 { strip.end(sizes) } else { sizes.headdim };
-            for row in strip.start..if slots[0] == slots[1] { 0 } else { end } {
+    if history.count == 0 {
+        let end = if RUNS > 0 { strip.end(sizes) } else { sizes.headdim };
+        for row in strip.start..if slots[0] == slots[1] { 0 } else { end } {
+            // SAFETY: the head, its rows and both slots are in range.
+            unsafe {
                 StoredRow::new(pool, slots[0], strip.head * sizes.headdim + row, sizes.dstate)
-                    .copy_to(slots[1]);
-            }
-            Peak::NONE
-        } else if RUNS == 0 {
+                    .copy_to(slots[1])
+            };
+        }
+        Peak::NONE
+    } else if RUNS == 0 {
+        // SAFETY: the head and the slots are in range, and the history is that head's.
+        unsafe {
             general::fold(
                 pool,
                 sizes,
@@ -118,7 +146,10 @@ pub(super) unsafe fn store<const STATE: u32, const RUNS: usize>(
                 history,
                 Dither::new(key, pool.layer, slots[1]),
             )
-        } else {
+        }
+    } else {
+        // SAFETY: so is the strip, and a tuned kernel's pool is aligned and of its type.
+        unsafe {
             tuned::fold::<RUNS>(
                 (pool, sizes),
                 const { DType::of_state(STATE) },

@@ -57,13 +57,10 @@ impl Params {
         )
     }
 
-    /// # Safety
-    /// The status word must be live.
     #[inline(always)]
-    unsafe fn skip(&self, fault: Fault, entry: u32) {
+    fn skip(&self, fault: Fault, entry: u32) {
         if thread::index() == 0 {
-            // SAFETY: the caller's promise.
-            unsafe { self.status.report(fault, entry) };
+            self.status.report(fault, entry);
         }
     }
 }
@@ -73,32 +70,39 @@ impl Params {
 #[inline(always)]
 pub unsafe fn quantize(params: &Params) {
     let (Params { pool, dense, dstate, .. }, (entry, first_row)) = (params, params.place());
-    // SAFETY: the caller's promise; the slot, the source and the rows are checked before use.
-    unsafe {
-        let (index, source) =
-            (params.indices.integer([entry]), params.selector.integer_or([entry], entry.into()));
-        let slot = match pool.lookup(index) {
-            Lookup::Padding => return,
-            Lookup::OutOfRange => return params.skip(Fault::SlotOutOfRange, entry),
-            _ if !(0..params.dense_len.into()).contains(&source) => {
-                return params.skip(Fault::IndexOutOfRange, entry);
-            }
-            Lookup::Slot(slot) => slot,
-        };
-        pool.pages.claim(entry, None, Some(slot));
-        if first_row == 0 && thread::lane() == 0 {
-            pool.pages.note_replaced(slot);
+    // SAFETY: the grid has only the batch's entries.
+    let (index, source) = (unsafe { params.indices.integer([entry]) }, unsafe {
+        params.selector.integer_or([entry], entry.into())
+    });
+    let slot = match pool.lookup(index) {
+        Lookup::Padding => return,
+        Lookup::OutOfRange => return params.skip(Fault::SlotOutOfRange, entry),
+        _ if !(0..params.dense_len.into()).contains(&source) => {
+            return params.skip(Fault::IndexOutOfRange, entry);
         }
-        if !params.is_fast {
-            for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
-                let value = |column| dense.float([source as u32, row * dstate + column]);
-                StoredRow::new(pool, slot, row, *dstate).set(
-                    Dither::NONE,
-                    &mut { Peak::NONE },
-                    value,
-                );
-            }
-        } else if first_row < params.rows {
+        Lookup::Slot(slot) => slot,
+    };
+    pool.pages.claim(entry, None, Some(slot));
+    if first_row == 0 && thread::lane() == 0 {
+        // SAFETY: the slot was checked.
+        unsafe { pool.pages.note_replaced(slot) };
+    }
+    if !params.is_fast {
+        for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
+            // SAFETY: the source and the row were checked, and a row's columns are all that is
+            // asked for.
+            let value = |column| unsafe { dense.float([source as u32, row * dstate + column]) };
+            // SAFETY: the slot and the row were checked.
+            unsafe { StoredRow::new(pool, slot, row, *dstate) }.set(
+                Dither::NONE,
+                &mut { Peak::NONE },
+                value,
+            );
+        }
+    } else if first_row < params.rows {
+        // SAFETY: the source and the slot were checked, and the fast path has whole warps of
+        // rows.
+        unsafe {
             match pool.states.dtype {
                 DType::I8 => quantize_rows(params, source as u32, slot, first_row, DType::I8),
                 _ => quantize_rows(params, source as u32, slot, first_row, DType::F8E4M3),
@@ -119,7 +123,7 @@ unsafe fn quantize_rows(params: &Params, source: u32, slot: u32, first_row: u32,
     let Params { pool, dense, .. } = params;
     let mut runs = [[0; 4]; WARP_ROWS];
     for row in 0..WARP_ROWS {
-        // SAFETY: the caller's promise.
+        // SAFETY: the source has these rows, in aligned runs.
         runs[row] = unsafe { load_run(dense, [source, element(first_row, row)]) };
     }
     unrolled::<WARP_ROWS>(|row| {
@@ -128,7 +132,7 @@ unsafe fn quantize_rows(params: &Params, source: u32, slot: u32, first_row: u32,
         let scale = RowScale::new(dtype, reduce::warp_amax(amax));
         let four =
             u32::from_le_bytes(values.map(|value| codes::encode(dtype, value * scale.factor)));
-        // SAFETY: the caller's promise.
+        // SAFETY: so has the slot, with a scale for each.
         unsafe {
             memory::store(pool.states.at([slot, element(first_row, row)]), four);
             if thread::lane() == 0 {
@@ -143,38 +147,41 @@ unsafe fn quantize_rows(params: &Params, source: u32, slot: u32, first_row: u32,
 #[inline(always)]
 pub unsafe fn dequantize(params: &Params) {
     let (Params { pool, dense, dstate, .. }, (entry, first_row)) = (params, params.place());
-    // SAFETY: the caller's promise; the slot and the rows are checked before use.
-    unsafe {
-        let (index, flagged) = (params.indices.integer([entry]), params.selector.flag([entry]));
-        let index = if flagged || !params.selector.is_present() { index } else { -1 };
-        let slot = pool.whole_state(index).inspect_err(|&fault| params.skip(fault, entry));
-        let (slot, mut peak) = (slot.unwrap_or(None), Peak::NONE);
-        if let Some(slot) = slot.filter(|_| params.is_fast && first_row < params.rows) {
-            let mut stored = [(0u32, 0f32); WARP_ROWS];
-            for row in 0..WARP_ROWS {
-                let scale = pool.pages.scale(slot, first_row + row as u32);
-                stored[row] = (
-                    memory::load(pool.states.at([slot, element(first_row, row)])),
-                    memory::load(scale),
-                );
-            }
-            unrolled::<WARP_ROWS>(|row| {
-                let (four, scale) = stored[row];
-                let values =
-                    four.to_le_bytes().map(|code| codes::decode(pool.states.dtype, code) * scale);
-                peak.note(dense.dtype, values);
-                store_run(dense, [entry, element(first_row, row)], values);
-            });
-            return peak.report(params.status, entry);
+    // SAFETY: the grid has only the batch's entries.
+    let (index, flagged) =
+        (unsafe { params.indices.integer([entry]) }, unsafe { params.selector.flag([entry]) });
+    let index = if flagged || !params.selector.is_present() { index } else { -1 };
+    let slot = pool.whole_state(index).inspect_err(|&fault| params.skip(fault, entry));
+    let (slot, mut peak) = (slot.unwrap_or(None), Peak::NONE);
+    if let Some(slot) = slot.filter(|_| params.is_fast && first_row < params.rows) {
+        let mut stored = [(0u32, 0f32); WARP_ROWS];
+        for row in 0..WARP_ROWS {
+            let scale = pool.pages.scale(slot, first_row + row as u32);
+            // SAFETY: the slot was checked, and the fast path has whole warps of aligned rows.
+            stored[row] = (
+                unsafe { memory::load(pool.states.at([slot, element(first_row, row)])) },
+                unsafe { memory::load(scale) },
+            );
         }
-        for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
-            let stored = slot.map(|slot| StoredRow::new(pool, slot, row, *dstate));
-            for column in (thread::lane()..*dstate).step_by(WARP as usize) {
-                let value = stored.map_or(0.0, |stored| stored.get(column));
-                peak.note(dense.dtype, [value]);
-                dense.set_float([entry, row * dstate + column], value);
-            }
-        }
-        peak.report(params.status, entry);
+        unrolled::<WARP_ROWS>(|row| {
+            let (four, scale) = stored[row];
+            let values =
+                four.to_le_bytes().map(|code| codes::decode(pool.states.dtype, code) * scale);
+            peak.note(dense.dtype, values);
+            // SAFETY: the entry has the same rows.
+            unsafe { store_run(dense, [entry, element(first_row, row)], values) };
+        });
+        return peak.report(params.status, entry);
     }
+    for row in first_row..params.rows.min(first_row + WARP_ROWS as u32) {
+        // SAFETY: the slot and the row were checked.
+        let stored = slot.map(|slot| unsafe { StoredRow::new(pool, slot, row, *dstate) });
+        for column in (thread::lane()..*dstate).step_by(WARP as usize) {
+            let value = stored.map_or(0.0, |stored| stored.get(column));
+            peak.note(dense.dtype, [value]);
+            // SAFETY: the entry, the row and the column are in range.
+            unsafe { dense.set_float([entry, row * dstate + column], value) };
+        }
+    }
+    peak.report(params.status, entry);
 }

@@ -101,7 +101,7 @@ pub unsafe fn barrier_between_branches(params: &Params) {
     let word = Smem::<Shared>::whole().word();
     let is_first = thread::index() == 0;
     if is_first {
-        // SAFETY: the caller's promise.
+        // SAFETY: the input holds a word.
         word.store(unsafe { memory::load(params.input) });
     }
     sync::block();
@@ -110,7 +110,7 @@ pub unsafe fn barrier_between_branches(params: &Params) {
         sync::launch_dependents();
     }
     if thread::index() == THREADS - 1 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the output holds a word.
         unsafe { memory::store(params.output, word.load()) };
     }
 }
@@ -123,7 +123,7 @@ pub unsafe fn barrier_between_branches(params: &Params) {
 pub unsafe fn lanes(params: &Params) {
     let index = u64::from(thread::block() * THREADS + thread::index());
     let input = params.input + 16 * index;
-    // SAFETY: the caller's promise.
+    // SAFETY: the input has four words for each thread.
     let words: [u32; 4] = unsafe { memory::load(input) };
     let [a, b, c, d] = words.map(f32::from_bits);
     let result = match params.probe {
@@ -164,7 +164,7 @@ pub unsafe fn lanes(params: &Params) {
         // SAFETY: at most the thread's first word is read.
         _ => unsafe { memory::load_narrow(input, words[1]) },
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the output has a word for each thread.
     unsafe { memory::store(params.output + 4 * index, result) };
 }
 
@@ -176,8 +176,7 @@ pub unsafe fn lanes(params: &Params) {
 pub unsafe fn tiles(params: &Params) {
     let shared = Smem::<Shared>::whole();
     let seat = Seat::in_warp(warp::uniform(thread::index() / WARP));
-    // SAFETY: the caller's promise.
-    unsafe { load_panels(params, shared) };
+    load_panels(params, shared);
     let (panels, left, right) = (shared.panels(), shared.panels().at(0), shared.panels().at(1));
     let transposed: [Fragment; 4] = array::from_fn(|step| left.load_transposed(seat, step as u32));
 
@@ -253,7 +252,7 @@ pub unsafe fn tiles(params: &Params) {
         // L, to the same tokens of the output.
         Probe::TmaStore if thread::index() == 0 => {
             let at = ragged::coordinates(params.start, params.len, 0, 0);
-            // SAFETY: the caller's promise.
+            // SAFETY: the map is of the output, which has the chunk's tokens.
             unsafe { tma::store(&params.output_map, at, left.address()) };
             tma::commit_stores();
             tma::wait_stores_read::<0>();
@@ -299,8 +298,7 @@ pub const PEAK_PRODUCTS: (u32, u32) = (4096, 2 * 64 * 128 * 32);
 #[inline(always)]
 pub unsafe fn peak(params: &Params) {
     let shared = Smem::<Shared>::whole();
-    // SAFETY: the caller's promise.
-    unsafe { load_panels(params, shared) };
+    load_panels(params, shared);
     let tile = as_e4m3(shared.panels().at(0));
     let mut sums = [0.0; 64];
     for _ in 0..PEAK_PRODUCTS.0 / 16 {
@@ -311,14 +309,12 @@ pub unsafe fn peak(params: &Params) {
         });
         in_flight.wait::<0>();
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the output holds a word.
     unsafe { memory::store(params.output, sums[0]) };
 }
 
-/// # Safety
-/// As for [`tiles`].
 #[inline(always)]
-unsafe fn load_panels(params: &Params, shared: Smem<Shared>) {
+fn load_panels(params: &Params, shared: Smem<Shared>) {
     let (full, ready) = (shared.full(), shared.ready());
     if thread::index() == 0 {
         full.init(1);
@@ -334,7 +330,7 @@ unsafe fn load_panels(params: &Params, shared: Smem<Shared>) {
         for panel in 0..2 {
             let (to, barrier) = (shared.panels().at(panel).address(), full.at(0).address());
             let at = ragged::coordinates(params.start, params.len, 0, panel);
-            // SAFETY: the caller's promise.
+            // SAFETY: the map is of the input, which has the chunk's tokens.
             unsafe {
                 if !matches!(params.probe, Probe::TmaMulticast) {
                     tma::load(to, &params.input_map, at, barrier);

@@ -19,8 +19,12 @@ const IN_FLIGHT: usize = 4;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct CopyParams {
-    /// `[layers]`: the address of each layer's slot 0.
+    /// `[layers]`, optional: the address of each layer's slot 0.
     pub layers: Array<1>,
+    /// Without that, the first layer's.
+    pub address: u64,
+    /// And the distance to the next one's.
+    pub layer_bytes: u64,
     /// Where the source is within a layer.
     pub from_bytes: u64,
     /// Where the destination is within a layer.
@@ -35,29 +39,29 @@ pub struct CopyParams {
     pub aligned: bool,
 }
 
-/// Copies or zeroes one slot in every layer. The grid has `layers * blocks_per_layer` blocks.
+/// Copies or zeroes one part of one slot in every layer. The grid has `layers * blocks_per_layer` blocks.
 ///
 /// # Safety
 /// Both slots must lie inside every layer.
 #[inline(always)]
 pub unsafe fn copy(params: &CopyParams) {
+    let index = thread::block() / params.blocks_per_layer;
+    let evenly_spaced = params.address + u64::from(index) * params.layer_bytes;
     // SAFETY: the grid has no more layers than the table.
-    let layer =
-        unsafe { params.layers.integer([thread::block() / params.blocks_per_layer]) } as u64;
+    let layer = unsafe { params.layers.integer_or([index], evenly_spaced as i64) } as u64;
     let start = u64::from(thread::block() % params.blocks_per_layer) * COPY_BLOCK_BYTES;
-    // SAFETY: the caller's promise.
-    unsafe {
-        if params.aligned {
-            copy_vectors(params, layer, start);
-        } else {
-            let end = params.state_bytes.min(start + COPY_BLOCK_BYTES);
-            for offset in (start + u64::from(thread::index())..end).step_by(THREADS as usize) {
-                let byte = memory::load_narrow(
-                    layer + params.from_bytes + offset,
-                    u32::from(!params.zero),
-                );
-                memory::store_byte(layer + params.to_bytes + offset, byte as u8);
-            }
+    if params.aligned {
+        // SAFETY: the parameter says that everything is aligned.
+        unsafe { copy_vectors(params, layer, start) };
+    } else {
+        let end = params.state_bytes.min(start + COPY_BLOCK_BYTES);
+        for offset in (start + u64::from(thread::index())..end).step_by(THREADS as usize) {
+            // SAFETY: the offset is inside the source.
+            let byte = unsafe {
+                memory::load_narrow(layer + params.from_bytes + offset, u32::from(!params.zero))
+            };
+            // SAFETY: and inside the destination.
+            unsafe { memory::store_byte(layer + params.to_bytes + offset, byte as u8) };
         }
     }
 }
@@ -122,12 +126,11 @@ pub unsafe fn transfer(params: &TransferParams) {
     let index = if flagged || !params.has_initial_states.is_present() { index } else { -1 };
     let found = match params.pool.lookup(index) {
         Lookup::Slot(slot) if params.to_pool => Ok(Some(slot)),
-        // SAFETY: the caller's promise.
-        _ => unsafe { params.pool.whole_state(index) },
+        _ => params.pool.whole_state(index),
     };
     let slot = found.unwrap_or(None);
     if start == 0 && thread::index() == 0 {
-        // SAFETY: the caller's promise, and the slot was checked.
+        // SAFETY: the slot was checked.
         unsafe { note_transfer(params, row, found) };
     }
     let (pool, dense) = (params.pool.states, params.dense);
@@ -167,15 +170,14 @@ pub unsafe fn transfer(params: &TransferParams) {
             }
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { peak.report(params.status, row) };
+    peak.report(params.status, row);
 }
 
 /// # Safety
 /// As for [`transfer`], with any slot in range.
 #[inline(always)]
 unsafe fn note_transfer(params: &TransferParams, row: u32, found: Result<Option<u32>, Fault>) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the slot is in range.
     unsafe {
         match found {
             Ok(Some(slot)) if params.to_pool => {
@@ -209,7 +211,7 @@ pub struct MarksParams {
 #[inline(always)]
 pub unsafe fn note_marks(params: &MarksParams) {
     let (row, pages) = (thread::block() * THREADS + thread::index(), &params.pool.pages);
-    // SAFETY: the caller's promise; the row and the slot are checked before use.
+    // SAFETY: the row and the slot are checked before use.
     unsafe {
         if row < params.batch
             && let Lookup::Slot(slot) = params.pool.lookup(params.indices.integer([row]))
@@ -226,7 +228,7 @@ pub unsafe fn note_marks(params: &MarksParams) {
 #[inline(always)]
 pub unsafe fn count(address: &u64) {
     if thread::index() == 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the address is of a writable `u64`.
         unsafe { memory::atomic_add(*address, 1) };
     }
 }
@@ -237,7 +239,7 @@ pub unsafe fn count(address: &u64) {
 /// The run must be inside the array and aligned to its size.
 #[inline(always)]
 pub(super) unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the run is inside the array, and aligned.
     unsafe {
         if array.dtype == DType::F32 {
             memory::load(array.at(index))
@@ -258,7 +260,7 @@ pub(super) fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
 /// As for [`load_run`], in a writable array.
 #[inline(always)]
 pub(super) unsafe fn store_run(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the run is inside the array, and aligned.
     unsafe {
         if array.dtype == DType::F32 {
             memory::store(array.at(index), [a, b, c, d]);

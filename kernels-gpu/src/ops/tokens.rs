@@ -32,19 +32,20 @@ pub struct PickParams {
 #[inline(always)]
 pub unsafe fn pick_rows(params: &PickParams) {
     let row = thread::block();
-    // SAFETY: the caller's promise; the index is checked before use.
-    unsafe {
-        let index = params.indices.integer_or([row], -1);
-        if index >= params.table_rows.into() && thread::index() == 0 {
-            params.status.report(Fault::IndexOutOfRange, row);
-        }
-        let exists = (0..params.table_rows.into()).contains(&index);
-        for column in (thread::index()..params.columns).step_by(THREADS as usize) {
+    // SAFETY: the grid has a block for each row.
+    let index = unsafe { params.indices.integer_or([row], -1) };
+    if index >= params.table_rows.into() && thread::index() == 0 {
+        params.status.report(Fault::IndexOutOfRange, row);
+    }
+    let exists = (0..params.table_rows.into()).contains(&index);
+    for column in (thread::index()..params.columns).step_by(THREADS as usize) {
+        // SAFETY: the column is in range, and only a row of the table is read.
+        unsafe {
             params.out.set_float(
                 [row, column],
                 params.table.fetch_if(exists, [index as u32, column]).get(),
-            );
-        }
+            )
+        };
     }
 }
 
@@ -84,7 +85,7 @@ pub unsafe fn argmax(params: &ArgmaxParams) {
     let (mut best, mut best_column) = (0, u32::MAX);
     for first in (thread::index()..params.columns).step_by((IN_FLIGHT * THREADS) as usize) {
         let column = |i: usize| (first + i as u32 * THREADS).min(params.columns - 1);
-        // SAFETY: the caller's promise, and the column is clamped.
+        // SAFETY: the grid has a block for each row, and the column is clamped.
         let fetched: [_; IN_FLIGHT as usize] =
             core::array::from_fn(|i| unsafe { params.logits.fetch_if(true, [row, column(i)]) });
         for i in 0..IN_FLIGHT as usize {
@@ -100,7 +101,7 @@ pub unsafe fn argmax(params: &ArgmaxParams) {
     let column = !largest(shared.columns(), if best == overall { !best_column } else { 0 });
     let is_finite = (rank_of(f32::MIN)..=rank_of(f32::MAX)).contains(&overall);
     if thread::index() == 0 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the output has an element for each row.
         unsafe {
             memory::store(params.out.at([row]), if is_finite { column } else { u32::MAX });
             if !is_finite {

@@ -4,19 +4,20 @@
 use crate::abi::DType;
 use crate::isa::{math, memory};
 
-/// The address of a cache's `[seed, counter]`, two `u64`s, or 0 if it rounds to nearest.
-#[repr(transparent)]
+/// What a cache's random bits follow from.
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Key(pub u64);
+pub struct Key {
+    /// The seed.
+    pub seed: u64,
+    /// The address of a `u64`, or 0 to round to nearest. Moving that on makes the next store draw other
+    /// numbers.
+    pub counter: u64,
+}
 
 impl Key {
     /// Rounding to nearest.
-    pub const NONE: Self = Self(0);
-
-    /// The address of the counter. Moving that on makes the next store draw other numbers.
-    pub fn counter(self) -> u64 {
-        self.0 + 8
-    }
+    pub const NONE: Self = Self { seed: 0, counter: 0 };
 }
 
 /// The random bits for storing one slot of one layer.
@@ -32,16 +33,19 @@ impl Dither {
     /// Rounding to nearest.
     pub const NONE: Self = Self { is_on: false, key: [0; 2], counter: [0; 3] };
 
-    /// # Safety
-    /// The key must be 0 or readable.
+    /// Reads the key's counter.
     #[inline(always)]
-    pub unsafe fn new(key: Key, layer: u32, slot: u32) -> Self {
-        if key.0 == 0 {
+    pub fn new(Key { seed, counter }: Key, layer: u32, slot: u32) -> Self {
+        if counter == 0 {
             return Self::NONE;
         }
-        // SAFETY: the caller's promise.
-        let [seed_low, seed_high, low, high]: [u32; 4] = unsafe { memory::load(key.0) };
-        Self { is_on: true, key: [seed_low, seed_high ^ high], counter: [slot, layer, low] }
+        // SAFETY: a key's counter is readable if it has one.
+        let [low, high]: [u32; 2] = unsafe { memory::load(counter) };
+        Self {
+            is_on: true,
+            key: [seed as u32, (seed >> 32) as u32 ^ high],
+            counter: [slot, layer, low],
+        }
     }
 
     /// 16 bits for each of the eight elements from `8 * run`.

@@ -175,7 +175,7 @@ impl<const RUNS: usize> LaneRows<RUNS> {
     /// The slot and the strip must exist, aligned to 16 bytes, and `row` be below 8.
     #[inline(always)]
     unsafe fn load_two(self, row: u32, run: usize) -> [Stored; 2] {
-        // SAFETY: the caller's promise.
+        // SAFETY: the run is inside one of the lane's rows, and aligned.
         let piece =
             |run, offset| unsafe { memory::load::<[u32; 4]>(self.address(row, run) + offset) };
         if codes::is_scaled(self.dtype) {
@@ -195,19 +195,18 @@ impl<const RUNS: usize> LaneRows<RUNS> {
     #[inline(always)]
     pub unsafe fn load_slab(self, slab: u32) -> StoredSlab<RUNS> {
         let mut stored = StoredSlab::EMPTY;
-        // SAFETY: the caller's promise.
-        unsafe {
-            unrolled::<2>(|row| {
-                unrolled::<RUNS>(|run| {
-                    if run % 2 == 0 {
-                        [stored.rows[row][run], stored.rows[row][run + 1]] =
-                            self.load_two(2 * slab + row as u32, run);
-                    }
-                });
+        unrolled::<2>(|row| {
+            unrolled::<RUNS>(|run| {
+                if run % 2 == 0 {
+                    // SAFETY: a slab has two of the lane's eight rows.
+                    [stored.rows[row][run], stored.rows[row][run + 1]] =
+                        unsafe { self.load_two(2 * slab + row as u32, run) };
+                }
             });
-            if codes::is_scaled(self.dtype) {
-                stored.scales = memory::load(self.scales + u64::from(8 * slab));
-            }
+        });
+        if codes::is_scaled(self.dtype) {
+            // SAFETY: an 8-bit state has a scale for each.
+            stored.scales = unsafe { memory::load(self.scales + u64::from(8 * slab)) };
         }
         stored
     }
@@ -230,7 +229,7 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         let lines = 2 * Self::DSTATE * self.dtype.size_bytes() as u32 / LINE;
         let own = self.address(2 * slab, 0) + u64::from(seat() % lines * LINE);
         for turn in 0..lines.div_ceil(4) {
-            // SAFETY: the caller's promise, and the line is in those rows.
+            // SAFETY: the line is in the slab's rows.
             unsafe { memory::prefetch(own + u64::from(4 * turn * LINE)) };
         }
     }
@@ -245,16 +244,20 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         let four = |run: usize, first: usize| [0, 1, 2, 3].map(|i| values[run][first + i]);
         let codes = |run, first| codes::encode_four_times(self.dtype, four(run, first), factor);
         let address = self.address(row, run);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.dtype.size_bytes() {
-                1 if run.is_multiple_of(2) => {}
-                1 => memory::store_streaming(
+        match self.dtype.size_bytes() {
+            1 if run.is_multiple_of(2) => {}
+            // SAFETY: the runs are inside one of the lane's rows, and aligned.
+            1 => unsafe {
+                memory::store_streaming(
                     self.address(row, run - 1),
                     [codes(run - 1, 0), codes(run - 1, 4), codes(run, 0), codes(run, 4)],
-                ),
-                2 => memory::store_streaming(address, pack_eight(self.dtype, values[run])),
-                _ => {
+                )
+            },
+            // SAFETY: the same run.
+            2 => unsafe { memory::store_streaming(address, pack_eight(self.dtype, values[run])) },
+            _ => {
+                // SAFETY: the same run.
+                unsafe {
                     memory::store_streaming(address, four(run, 0));
                     memory::store_streaming(address + F32_HALF_BYTES, four(run, 4));
                 }

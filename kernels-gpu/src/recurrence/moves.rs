@@ -1,10 +1,10 @@
 //! What follows a step, for all layers at once: which entries each row keeps, and in which slots.
 
 use super::THREADS;
-use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages, Pool, Status};
+use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages, Part, Pool, Status};
 use crate::isa::{sync, thread};
 
-/// What records say that a row with no tokens was verified from. It is no page's address.
+/// What records say that a row with no tokens was verified from. It is no page's id.
 pub(crate) const NO_TOKENS: u64 = 1;
 
 /// Which entries each row folds, and into which slots. A *request* is a row of the engine's whole
@@ -12,7 +12,7 @@ pub(crate) const NO_TOKENS: u64 = 1;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
-    /// The cache's first layer.
+    /// The first of the layers.
     pub pool: Pool,
     /// The first layer's records, with a page for each row. Without them, slots' own rings are folded.
     pub records: Pages,
@@ -32,7 +32,7 @@ pub struct Rows {
     pub status: Status,
     /// Rows.
     pub batch: u32,
-    /// Layers of the cache.
+    /// Layers.
     pub layer_count: u32,
     /// Extent of the tables by request.
     pub requests: u32,
@@ -88,7 +88,7 @@ impl Move {
 impl Rows {
     #[inline(always)]
     fn has_records(&self) -> bool {
-        self.records.address != 0
+        self.records.ring_rows > 0
     }
 
     /// The pages that have a layer's entries.
@@ -104,41 +104,45 @@ impl Rows {
     #[inline(always)]
     pub(crate) unsafe fn read(&self, layer: u32, row: u32) -> Result<Move, Option<Fault>> {
         let (pages, entries) = (self.pool.pages.skip_layers(layer), self.entries(layer));
-        // SAFETY: the caller's promise; the request and the slots are checked before use.
-        unsafe {
-            let (source, destination) =
-                (self.sources.integer([row]), self.destinations.integer([row]));
-            let request = self.request_indices.integer_or([row], row.into());
-            let source = self.slot(source)?;
-            if !(0..self.requests.into()).contains(&request) {
-                return Err((request >= 0).then_some(Fault::IndexOutOfRange));
-            }
-            let (request, page) = (request as u32, if self.has_records() { row } else { source });
-            let (wanted, computed) =
-                (self.counts.integer([request]), self.computed.integer([request]));
-            let (cursor, verified) = (entries.cursor(page), entries.verified(page));
-            let [state, conv] =
-                [Marked::State, Marked::Conv].map(|which| pages.mark(source, which));
-            if self.has_records() && (verified != pages.page(source) || state != Mark::SPECULATED) {
-                return Err((wanted > 0 && verified != NO_TOKENS).then_some(Fault::StaleRecords));
-            }
-
-            let kept = wanted.clamp(0, cursor.pending.min(entries.window - cursor.live).into());
-            let count = cursor.live + kept as u32;
-            let (last, boundary) = match self.block_table.is_present() && count > 0 {
-                true => self.blocks(request, computed, count)?,
-                false => (self.slot(destination)?, None),
-            };
-            // A conv state that is ahead serves only a state that has all the pending tokens.
-            let stays_pending = last == source && !self.counts.is_present();
-            let is_short = kept < cursor.pending.into() || boundary.is_some();
-            if conv == Mark::AHEAD && is_short && !stays_pending {
-                return Err(Some(Fault::ConvOutOfStep));
-            }
-            pages.claim(row, Some(source), (count > 0 || !self.has_records()).then_some(last));
-            pages.claim(row, None, boundary.map(|target| target.slot));
-            Ok(Move { source, page, cursor, conv, last: Target { slot: last, count }, boundary })
+        // SAFETY: the row is in the batch.
+        let (source, destination) =
+            unsafe { (self.sources.integer([row]), self.destinations.integer([row])) };
+        // SAFETY: the same row.
+        let request = unsafe { self.request_indices.integer_or([row], row.into()) };
+        let source = self.slot(source)?;
+        if !(0..self.requests.into()).contains(&request) {
+            return Err((request >= 0).then_some(Fault::IndexOutOfRange));
         }
+        let (request, page) = (request as u32, if self.has_records() { row } else { source });
+        // SAFETY: the request was checked.
+        let (wanted, computed) =
+            unsafe { (self.counts.integer([request]), self.computed.integer([request])) };
+        // SAFETY: the page is the row's or a checked slot's.
+        let (cursor, verified) = unsafe { (entries.cursor(page), entries.verified(page)) };
+        // SAFETY: the source was checked.
+        let [state, conv] =
+            [Marked::State, Marked::Conv].map(|which| unsafe { pages.mark(source, which) });
+        let has_changed = pages.has(Part::Header) && state != Mark::SPECULATED;
+        if self.has_records() && (verified != pages.id(source) || has_changed) {
+            return Err((wanted > 0 && verified != NO_TOKENS).then_some(Fault::StaleRecords));
+        }
+
+        let kept = wanted.clamp(0, cursor.pending.min(entries.window - cursor.live).into());
+        let count = cursor.live + kept as u32;
+        let (last, boundary) = match self.block_table.is_present() && count > 0 {
+            // SAFETY: the table is there, and the request was checked.
+            true => unsafe { self.blocks(request, computed, count) }?,
+            false => (self.slot(destination)?, None),
+        };
+        // A conv state that is ahead serves only a state that has all the pending tokens.
+        let stays_pending = last == source && !self.counts.is_present();
+        let is_short = kept < cursor.pending.into() || boundary.is_some();
+        if conv == Mark::AHEAD && is_short && !stays_pending {
+            return Err(Some(Fault::ConvOutOfStep));
+        }
+        pages.claim(row, Some(source), (count > 0 || !self.has_records()).then_some(last));
+        pages.claim(row, None, boundary.map(|target| target.slot));
+        Ok(Move { source, page, cursor, conv, last: Target { slot: last, count }, boundary })
     }
 
     #[inline(always)]
@@ -165,7 +169,7 @@ impl Rows {
         let computed = computed.ok_or(Some(Fault::IndexOutOfRange))?;
         let of_block = |position: u32| {
             let column = (position / self.block_size).min(self.table_width - 1);
-            // SAFETY: the caller's promise, and the column is clamped.
+            // SAFETY: the request is in range, and the column is clamped.
             self.slot(unsafe { self.block_table.integer([request, column]) })
         };
         let last = of_block(computed + count - 1)?;
@@ -204,32 +208,39 @@ pub unsafe fn settle(params: &SettleParams) {
         return;
     }
     let pages = rows.pool.pages.skip_layers(layer);
-    // SAFETY: the caller's promise; `read` checks the rest.
-    unsafe {
-        let found @ Move { source, cursor, conv, last, .. } = match rows.read(layer, row) {
-            Ok(found) => found,
-            Err(Some(fault)) => return rows.status.report(fault, row),
-            Err(None) => return,
+    // SAFETY: the layer was checked, and the row is a remainder by the batch.
+    let found @ Move { source, cursor, conv, last, .. } = match unsafe { rows.read(layer, row) } {
+        Ok(found) => found,
+        Err(Some(fault)) => return rows.status.report(fault, row),
+        Err(None) => return,
+    };
+    // Counts leave nothing pending in the slot that they are for.
+    let is_settled = rows.counts.is_present() && (rows.has_records() || last.slot == source);
+    if is_settled && conv != Mark::EMPTY {
+        // SAFETY: `read` checked the source.
+        unsafe { pages.set_mark(source, Marked::Conv, Mark::STORED) };
+    }
+    if !params.are_folded {
+        // SAFETY: the same slot.
+        return unsafe {
+            pages.set_cursor(source, Cursor { live: last.count, pending: 0, ..cursor })
         };
-        // Counts leave nothing pending in the slot that they are for.
-        let is_settled = rows.counts.is_present() && (rows.has_records() || last.slot == source);
-        if is_settled && conv != Mark::EMPTY {
-            pages.set_mark(source, Marked::Conv, Mark::STORED);
+    } else if rows.has_records() {
+        // SAFETY: the records have a page for each row.
+        unsafe { rows.entries(layer).set_verified(row, 0) };
+        if last.count == 0 {
+            return;
         }
-        if !params.are_folded {
-            return pages.set_cursor(source, Cursor { live: last.count, pending: 0, ..cursor });
-        } else if rows.has_records() {
-            rows.entries(layer).set_verified(row, 0);
-            if last.count == 0 {
-                return;
-            }
-        } else if last.slot == source {
-            let (start, pending) =
-                (cursor.start + last.count, if is_settled { 0 } else { cursor.pending });
-            return pages.set_cursor(source, Cursor { start, live: 0, pending });
-        }
-        let mut targets = found.targets();
-        while let Some(Target { slot, .. }) = targets.next() {
+    } else if last.slot == source {
+        let (start, pending) =
+            (cursor.start + last.count, if is_settled { 0 } else { cursor.pending });
+        // SAFETY: `read` checked the source.
+        return unsafe { pages.set_cursor(source, Cursor { start, live: 0, pending }) };
+    }
+    let mut targets = found.targets();
+    while let Some(Target { slot, .. }) = targets.next() {
+        // SAFETY: `read` checked each target.
+        unsafe {
             pages.note_replaced(slot);
             pages.set_mark(
                 slot,

@@ -25,14 +25,10 @@ impl Peak {
     }
 
     /// Reports a row of the batch, if anything overflowed.
-    ///
-    /// # Safety
-    /// As for [`Status::report`].
     #[inline(always)]
-    pub unsafe fn report(self, status: Status, row: u32) {
+    pub fn report(self, status: Status, row: u32) {
         if self.0 >= F16_LIMIT {
-            // SAFETY: the caller's promise.
-            unsafe { status.report(Fault::StateOverflow, row) };
+            status.report(Fault::StateOverflow, row);
         }
     }
 }

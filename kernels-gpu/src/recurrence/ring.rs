@@ -5,7 +5,7 @@
 //! ```
 
 use super::Sizes;
-use crate::abi::{DType, Pages};
+use crate::abi::{DType, Pages, Part};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::tile::scalar;
@@ -36,11 +36,11 @@ impl Ring {
     ) -> Self {
         let (rows, group) = (pages.ring_rows, head / sizes.heads_per_group);
         let (x_row_bytes, b_row_bytes) = (2 * sizes.headdim, 2 * sizes.dstate);
-        let at = |offset: u32| pages.page(page) + u64::from(offset);
+        let at = |part, offset: u32| pages.at(part, page) + u64::from(offset);
         Self {
-            steps: at(pages.steps + head * rows * 4),
-            x: at(pages.x + head * rows * x_row_bytes),
-            b: at(pages.b + group * rows * b_row_bytes),
+            steps: at(Part::RingSteps, head * rows * 4),
+            x: at(Part::RingX, head * rows * x_row_bytes),
+            b: at(Part::RingB, group * rows * b_row_bytes),
             x_row_bytes,
             b_row_bytes,
             start,
@@ -81,7 +81,7 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn fetch_steps(&self, count: u32) -> f32 {
         let lane = thread::lane();
-        // SAFETY: the caller's promise.
+        // SAFETY: only entries below the count are read.
         f32::from_bits(unsafe {
             memory::load_narrow(self.step(lane), if lane < count { 4 } else { 0 })
         })
@@ -94,7 +94,7 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn prefetch<const RUNS: usize>(&self, count: u32, column: u32) {
         if thread::lane() < count {
-            // SAFETY: the caller's promise.
+            // SAFETY: the lane's entry is below the count, and has these columns.
             unsafe {
                 memory::prefetch(self.x(thread::lane(), column));
                 for line in 0..RUNS as u32 / 2 {
@@ -122,7 +122,7 @@ impl History {
     /// As for [`Ring::fetch_steps`].
     #[inline(always)]
     pub unsafe fn new(ring: Ring, count: u32, a: f32) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the ring has this many entries.
         Self::of_steps(ring, count, finite_rate(a), unsafe { ring.fetch_steps(count) })
     }
 

@@ -26,7 +26,7 @@ impl<'a> StoredRow<'a> {
     #[inline(always)]
     pub unsafe fn new(pool: &'a Pool, slot: u32, row: u32, dstate: u32) -> Self {
         let bytes = if codes::is_scaled(pool.states.dtype) { 4 } else { 0 };
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot and the row are in range, and only an 8-bit state's scale is read.
         let scale =
             f32::from_bits(unsafe { memory::load_narrow(pool.pages.scale(slot, row), bytes) });
         Self { pool, slot, row, dstate, scale }
@@ -61,28 +61,27 @@ impl<'a> StoredRow<'a> {
     pub fn set(self, dither: Dither, peak: &mut Peak, value: impl Fn(u32) -> f32) {
         let (states, dtype) = (&self.pool.states, self.pool.states.dtype);
         let own = (thread::lane()..self.dstate).step_by(WARP as usize);
-        // SAFETY: see `new`.
-        unsafe {
-            if !codes::is_scaled(dtype) {
-                for column in own {
-                    let index = self.index(column);
-                    let value = dither.apply(dtype, index[1], value(column));
-                    peak.note(dtype, [value]);
-                    states.set_float(index, value);
-                }
-                return;
-            }
-            let amax =
-                own.clone().fold(0.0, |amax, column| math::max_nan(amax, value(column).abs()));
-            let scale = RowScale::new(dtype, reduce::warp_amax(amax));
+        if !codes::is_scaled(dtype) {
             for column in own {
                 let index = self.index(column);
-                let scaled = dither.apply(dtype, index[1], value(column) * scale.factor);
-                memory::store_byte(states.at(index), codes::encode(dtype, scaled));
+                let value = dither.apply(dtype, index[1], value(column));
+                peak.note(dtype, [value]);
+                // SAFETY: `new` was given a row that exists, and the column is in it.
+                unsafe { states.set_float(index, value) };
             }
-            if thread::lane() == 0 {
-                memory::store(self.pool.pages.scale(self.slot, self.row), scale.stored);
-            }
+            return;
+        }
+        let amax = own.clone().fold(0.0, |amax, column| math::max_nan(amax, value(column).abs()));
+        let scale = RowScale::new(dtype, reduce::warp_amax(amax));
+        for column in own {
+            let index = self.index(column);
+            let scaled = dither.apply(dtype, index[1], value(column) * scale.factor);
+            // SAFETY: the column is in the row.
+            unsafe { memory::store_byte(states.at(index), codes::encode(dtype, scaled)) };
+        }
+        if thread::lane() == 0 {
+            // SAFETY: an 8-bit row has a scale.
+            unsafe { memory::store(self.pool.pages.scale(self.slot, self.row), scale.stored) };
         }
     }
 
@@ -94,13 +93,13 @@ impl<'a> StoredRow<'a> {
     pub unsafe fn copy_to(self, slot: u32) {
         let (states, size) = (&self.pool.states, self.pool.states.dtype.size_bytes() as u32);
         let [from, to] = [self.slot, slot].map(|slot| states.at([slot, self.row * self.dstate]));
-        // SAFETY: see `new`, and the caller's promise.
-        unsafe {
-            let bytes = u64::from(self.dstate) * u64::from(size);
-            let unit = if (from | to | bytes).is_multiple_of(16) { 16 } else { 1 };
-            for offset in
-                (unit * u64::from(thread::lane())..bytes).step_by(unit as usize * WARP as usize)
-            {
+        let bytes = u64::from(self.dstate) * u64::from(size);
+        let unit = if (from | to | bytes).is_multiple_of(16) { 16 } else { 1 };
+        for offset in
+            (unit * u64::from(thread::lane())..bytes).step_by(unit as usize * WARP as usize)
+        {
+            // SAFETY: both slots have this row, and a unit is aligned if it is 16.
+            unsafe {
                 match unit {
                     1 => {
                         memory::store_byte(to + offset, memory::load_narrow(from + offset, 1) as u8)
@@ -108,9 +107,10 @@ impl<'a> StoredRow<'a> {
                     _ => memory::store::<[u32; 4]>(to + offset, memory::load(from + offset)),
                 }
             }
-            if thread::lane() == 0 && codes::is_scaled(states.dtype) {
-                memory::store(self.pool.pages.scale(slot, self.row), self.scale);
-            }
+        }
+        if thread::lane() == 0 && codes::is_scaled(states.dtype) {
+            // SAFETY: both slots have its scale.
+            unsafe { memory::store(self.pool.pages.scale(slot, self.row), self.scale) };
         }
     }
 }

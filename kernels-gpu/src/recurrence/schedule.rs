@@ -54,14 +54,11 @@ impl Packing {
     }
 
     /// Asks L2 for the first rows' entries in every table. A whole warp calls this.
-    ///
-    /// # Safety
-    /// This must be as its fields say.
     #[inline(always)]
-    pub(crate) unsafe fn prefetch(&self) {
+    pub(crate) fn prefetch(&self) {
         let row = 8 * thread::lane();
         if row < self.batch {
-            // SAFETY: the caller's promise.
+            // SAFETY: the row is in the batch.
             unsafe {
                 self.cu_seqlens.prefetch([row]);
                 self.sources.prefetch([row]);
@@ -78,7 +75,7 @@ impl Packing {
     /// This must be as its fields say, and `row` below the batch.
     #[inline(always)]
     pub(crate) unsafe fn bounds(&self, row: u32) -> [i64; 2] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `cu_seqlens` has an entry for each row, and one more.
         let bound =
             |row| unsafe { self.cu_seqlens.integer_or([row], (row * self.max_tokens).into()) };
         [bound(row), bound(row + 1)]
@@ -124,8 +121,7 @@ impl Row {
     #[inline(always)]
     pub unsafe fn read(packing: &Packing, pool: &Pool, row: u32) -> Self {
         if row == packing.batch {
-            // SAFETY: the caller's promise.
-            return Self::Zero(unsafe { first_unused_token(packing) }..packing.tokens);
+            return Self::Zero(first_unused_token(packing)..packing.tokens);
         }
         // SAFETY: `row` is below `batch`. All loads come before the first use, to wait only once.
         let (bounds, source, destination, has_initial_state, snapshots) = unsafe {
@@ -139,8 +135,7 @@ impl Row {
         };
         let skip = |fault: Fault, tokens: Range<u32>| {
             if thread::lane() == 0 {
-                // SAFETY: the caller's promise covers the status word.
-                unsafe { packing.status.report(fault, row) };
+                packing.status.report(fault, row);
             }
             Self::Zero(tokens)
         };
@@ -216,15 +211,8 @@ impl Sequence {
 
     /// The next chunk. It ends at a snapshot or after `SIZE` tokens, so a sequence that continues from
     /// a snapshot has the same chunks as the one that took it. The last stores the final state.
-    ///
-    /// # Safety
-    /// `packing` must be the one that the sequence was read from.
     #[inline(always)]
-    pub unsafe fn next_chunk<const SIZE: u32>(
-        &mut self,
-        packing: &Packing,
-        pool: &Pool,
-    ) -> Option<Chunk> {
+    pub fn next_chunk<const SIZE: u32>(&mut self, packing: &Packing, pool: &Pool) -> Option<Chunk> {
         if self.finished {
             return None;
         }
@@ -260,11 +248,8 @@ pub(crate) fn range_within([start, end]: [i64; 2], limit: u32) -> Option<Range<u
 
 /// The largest valid entry of `cu_seqlens`. If the last entry were trusted, a bad one would have a
 /// good row's outputs zeroed.
-///
-/// # Safety
-/// `packing` must be as its fields say.
 #[inline(always)]
-pub(crate) unsafe fn first_unused_token(packing: &Packing) -> u32 {
+pub(crate) fn first_unused_token(packing: &Packing) -> u32 {
     let mut largest = 0;
     let mut entry = thread::lane();
     while entry <= packing.batch {
@@ -284,11 +269,10 @@ pub(crate) unsafe fn first_unused_token(packing: &Packing) -> u32 {
 /// `packing` must be as its fields say, and the slot in range.
 #[inline(always)]
 unsafe fn check_order(packing: &Packing, pool: &Pool, slot: u32, continues: bool) -> Option<Fault> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the slot is in range.
     unsafe {
         if continues {
-            let is_pending = pool.pages.ring_rows > 0 && pool.pages.cursor(slot).pending > 0;
-            is_pending.then_some(Fault::NotAccepted)
+            pool.pages.has_pending(slot).then_some(Fault::NotAccepted)
         } else {
             let is_unasked = !packing.has_initial_states.is_present()
                 && pool.pages.mark(slot, Marked::BeforePrefill) != Mark::EMPTY;
@@ -303,7 +287,7 @@ unsafe fn check_order(packing: &Packing, pool: &Pool, slot: u32, continues: bool
 /// `packing` must be as its fields say, and `entry` below its `snapshots`.
 #[inline(always)]
 unsafe fn snapshot(packing: &Packing, pool: &Pool, entry: u32) -> Option<(i64, Lookup)> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the entry is below the snapshots.
     let (offset, slot) = unsafe {
         (packing.snapshot_offsets.integer([entry]), packing.snapshot_slots.integer([entry]))
     };
@@ -331,7 +315,7 @@ unsafe fn check_snapshots(
     let (mut earliest, mut latest) = (u32::MAX, 0);
     let (mut bad_slot, mut bad_offset) = (false, false);
     for entry in first..entries.end.min(first + each) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the entry is in the range, which is within the snapshots.
         if let Some((offset, slot)) = unsafe { snapshot(packing, pool, entry) } {
             bad_slot |= slot == Lookup::OutOfRange;
             pool.pages.claim(row, None, slot.slot());

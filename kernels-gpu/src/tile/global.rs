@@ -54,6 +54,52 @@ pub fn pack_eight(dtype: DType, values: [f32; 8]) -> [u32; 4] {
     core::array::from_fn(|i| pack(dtype, [values[2 * i], values[2 * i + 1]]))
 }
 
+/// Reads eight 16-bit values if they are `wanted`, and otherwise gives zeros.
+///
+/// # Safety
+/// If they are wanted, they must be readable and aligned to `align`, which is 4 or 16.
+#[inline(always)]
+pub unsafe fn load_eight_if(wanted: bool, address: u64, align: u32) -> [u32; 4] {
+    // SAFETY: values that are wanted are readable and aligned.
+    unsafe {
+        match align {
+            16 => memory::load_if(wanted, address),
+            _ if wanted => load_eight(address, align),
+            _ => [0; 4],
+        }
+    }
+}
+
+/// Reads eight 16-bit values.
+///
+/// # Safety
+/// They must be readable and aligned to `align`, which is 4 or 16.
+#[inline(always)]
+pub unsafe fn load_eight(address: u64, align: u32) -> [u32; 4] {
+    // SAFETY: each access is inside the values, and no wider than their alignment.
+    unsafe {
+        match align {
+            16 => memory::load(address),
+            _ => core::array::from_fn(|pair| memory::load(address + 4 * pair as u64)),
+        }
+    }
+}
+
+/// Writes eight 16-bit values.
+///
+/// # Safety
+/// Their place must be writable and aligned to `align`, which is 4 or 16.
+#[inline(always)]
+pub unsafe fn store_eight(address: u64, align: u32, pairs: [u32; 4]) {
+    // SAFETY: each access is inside the place, and no wider than its alignment.
+    unsafe {
+        match align {
+            16 => memory::store(address, pairs),
+            _ => super::unrolled::<4>(|pair| memory::store(address + 4 * pair as u64, pairs[pair])),
+        }
+    }
+}
+
 impl<const RANK: usize> Array<RANK> {
     /// Starts reading a float, which is 0 if it is not `wanted` or the array is absent.
     ///
@@ -64,7 +110,7 @@ impl<const RANK: usize> Array<RANK> {
         let (address, is_wide) = (self.at(index), self.dtype == DType::F32);
         let bytes =
             |size: u32, fits: bool| if wanted & self.is_present() & fits { size } else { 0 };
-        // SAFETY: the caller's promise.
+        // SAFETY: an element that is read is inside the array, and only one of the two reads it.
         let (narrow, wide) = unsafe {
             (
                 memory::load_narrow(address, bytes(2, !is_wide)),
@@ -81,7 +127,7 @@ impl<const RANK: usize> Array<RANK> {
     #[inline(always)]
     pub unsafe fn prefetch(&self, index: [u32; RANK]) {
         if self.is_present() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the index is inside the array.
             unsafe { memory::prefetch(self.at(index)) };
         }
     }
@@ -92,7 +138,7 @@ impl<const RANK: usize> Array<RANK> {
     /// The index must be inside the array, if that is present.
     #[inline(always)]
     pub unsafe fn float(&self, index: [u32; RANK]) -> f32 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the index is inside the array, if that is present.
         unsafe { self.fetch_if(true, index) }.get()
     }
 
@@ -102,7 +148,7 @@ impl<const RANK: usize> Array<RANK> {
     /// The array must be writable and the index inside it.
     #[inline(always)]
     pub unsafe fn set_float(&self, index: [u32; RANK], value: f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the array is writable, and the index inside it.
         unsafe {
             if self.dtype == DType::F32 {
                 memory::store(self.at(index), value);
@@ -119,7 +165,8 @@ impl<const RANK: usize> Array<RANK> {
     #[inline(always)]
     pub unsafe fn integer(&self, index: [u32; RANK]) -> i64 {
         let (address, wide) = (self.at(index), self.dtype == DType::I64);
-        // SAFETY: the caller's promise; the second word is read only if the element has one.
+        // SAFETY: the index is inside an array that is present, and the second word is read only of
+        // an i64.
         let (low, high) = unsafe {
             (
                 memory::load_narrow(address, if self.is_present() { 4 } else { 0 }),
@@ -136,7 +183,7 @@ impl<const RANK: usize> Array<RANK> {
     /// As for [`Self::float`].
     #[inline(always)]
     pub unsafe fn integer_or(&self, index: [u32; RANK], default: i64) -> i64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the index is inside the array, if that is present.
         let value = unsafe { self.integer(index) };
         if self.is_present() { value } else { default }
     }
@@ -147,7 +194,7 @@ impl<const RANK: usize> Array<RANK> {
     /// As for [`Self::float`].
     #[inline(always)]
     pub unsafe fn flag(&self, index: [u32; RANK]) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the index is inside an array that is present.
         unsafe { memory::load_narrow(self.at(index), u32::from(self.is_present())) != 0 }
     }
 }

@@ -66,21 +66,21 @@ impl Store {
         Stored::download(&self.stream, self.cache.layer(0).unwrap()).unwrap().values()
     }
 
-    fn set_key(&mut self, key: [i64; 2]) {
-        self.cache.rounding_key().unwrap().copy_from_slice(&self.stream, &key).unwrap();
+    fn rewind(&mut self) {
+        self.cache.rounding_counter().unwrap().copy_from_slice(&self.stream, &[0i64]).unwrap();
     }
 }
 
 #[test]
-fn replays_of_a_graph_differ_and_restoring_the_key_repeats_them_in_either_kernel() {
+fn replays_of_a_graph_differ_and_rewinding_the_counter_repeats_them_in_either_kernel() {
     for config in configs() {
         let [mut tuned, general] = TIERS.map(|tier| Store::new(&config, tier));
         let draws = [tuned.draw(), tuned.draw()];
         assert_ne!(draws[0], draws[1]);
         assert_eq!([general.draw(), general.draw()], draws);
-        tuned.set_key([7, 0]);
+        tuned.rewind();
         assert_eq!([tuned.draw(), tuned.draw()], draws);
-        tuned.set_key([8, 0]);
+        let tuned = Store::new(&config.stochastic_rounding(8), TIERS[0]);
         assert_ne!(tuned.draw(), draws[0]);
     }
 }

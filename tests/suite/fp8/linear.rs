@@ -1,16 +1,17 @@
 //! The linear layer's results.
 
 use ferromamba::fp8::{
-    Linear, LinearConfig, LinearParams, Quantized, Scaling, WeightScaling, Weights,
+    Linear, LinearConfig, LinearParams, Quantize, Quantized, QuantizedMut, QuantizedTensor,
+    Scaling, WeightScaling, Weights,
 };
 use ferromamba::harness::fp8::{HostQuantized, LinearCase, kernel_variants};
 use ferromamba::harness::{HostTensor, Random};
-use ferromamba::{DType, Stream, Tensor};
+use ferromamba::{DType, Stream, Tensor, ViewMut};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::normal;
-use crate::support::{assert_invalid, cases, seeded_stream, stream};
+use crate::support::{assert_invalid, cases, download, seeded_stream, stream};
 
 /// The layer with each kernel variant forced, and its name.
 fn variants(stream: &Stream, config: &LinearConfig) -> Vec<(String, Linear)> {
@@ -35,8 +36,15 @@ fn verified(stream: &Stream, case: &LinearCase) -> HostTensor {
 #[test]
 fn every_variant_is_right_on_ragged_tiles() {
     let stream = stream();
-    for [m, n, k] in [[5, 200, 1168], [13, 72, 400], [30, 64, 16], [300, 392, 272], [500, 136, 144]]
-    {
+    for [m, n, k] in [
+        [5, 200, 1168],
+        [13, 72, 400],
+        [30, 64, 16],
+        [300, 392, 272],
+        [500, 136, 144],
+        [9, 138, 400],
+        [140, 198, 144],
+    ] {
         let random = LinearCase::random(LinearConfig::new(n, k), m, 0).unwrap();
         let case = LinearCase { bias: Some(normal(&[n])), ..random };
         for (name, layer) in variants(&stream, &case.config) {
@@ -48,6 +56,34 @@ fn every_variant_is_right_on_ragged_tiles() {
             }
         }
     }
+}
+
+#[test]
+fn a_batch_of_matrices_may_each_have_column_major_scales() {
+    let (stream, case) = (stream(), LinearCase::random(LinearConfig::new(64, 384), 10, 0).unwrap());
+    let [x, codes, scales] =
+        [&case.x, &case.weight.codes, &case.weight.scales].map(|all| all.upload(&stream).unwrap());
+    let params = LinearParams::new(QuantizedTensor { codes, scales }, WeightScaling::Block);
+    let [mut codes, scales, mut out] =
+        [(DType::F8E4M3, [2, 5, 384]), (DType::F32, [2, 3, 8]), (DType::BF16, [2, 5, 64])]
+            .map(|(dtype, shape)| Tensor::zeros(&stream, dtype, &shape).unwrap());
+    // SAFETY: each matrix has three columns of eight, which outlive the downloads.
+    let mut columns =
+        unsafe { ViewMut::from_raw(scales.view().address(), DType::F32, &[2, 5, 3], &[24, 1, 8]) }
+            .unwrap();
+    let (x, to) = (
+        x.view().unflatten(0, &[2, 5]).unwrap(),
+        QuantizedMut { codes: codes.view_mut(), scales: columns.reborrow() },
+    );
+    Quantize::new(case.config.quant(), x, to).plan(&stream).unwrap().launch().unwrap();
+    assert_eq!(columns.view().to_vec::<f32>(&stream).unwrap(), case.activations.scales.to_f32());
+
+    let (layer, x) = (
+        Linear::new(stream.device(), params.config()).unwrap(),
+        Quantized { codes: codes.view(), scales: columns.view() },
+    );
+    layer.plan_quantized(params.weights(), x, out.view_mut(), &stream).unwrap().launch().unwrap();
+    case.verify(&HostTensor { shape: vec![10, 64], ..download(&stream, &out) }).unwrap();
 }
 
 #[test]

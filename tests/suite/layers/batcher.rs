@@ -5,8 +5,8 @@ use ferromamba::harness::HostTensor;
 use ferromamba::mixer::{Batcher, BatcherConfig, MixerConfig, Row, StepShape};
 use ferromamba::{DType, Error};
 
-use super::stack::{HIDDEN, Part, Stack, assert_close, ids};
-use crate::support::assert_invalid;
+use super::stack::{HIDDEN, Part, Stack, ids};
+use crate::support::{assert_close, assert_invalid};
 
 #[test]
 fn one_step_serves_prompts_chunks_decode_and_drafts_together() {
@@ -31,6 +31,26 @@ fn one_step_serves_prompts_chunks_decode_and_drafts_together() {
         stack.step(&mut batcher, &[(a, &[1], 0, 0), (b, &[1], 0, 0), (c, &[1], 0, 0)]);
         assert_eq!(batcher.tokens(b).unwrap(), [50, 51, 52, 1, 2, 3, 1]);
     }
+}
+
+#[test]
+fn a_fork_goes_its_own_way_from_a_ring_with_live_entries() {
+    let stack = Stack::small();
+    let mut batcher = stack.batcher(3, DType::F32);
+    let parent = batcher.admit(&[]).unwrap();
+    stack.step(&mut batcher, &[(parent, &ids(0..9), 0, 0)]);
+    stack.step(&mut batcher, &[(parent, &[9, 10, 11], 2, 1)]);
+    let child = batcher.fork(parent).unwrap();
+    stack.step(&mut batcher, &[(parent, &[20], 0, 0), (child, &[30, 31], 0, 0)]);
+    batcher.release(parent).unwrap();
+    stack.step(&mut batcher, &[(child, &ids(40..46), 0, 0)]);
+    assert_eq!(batcher.tokens(child).unwrap(), [ids(0..11), ids(30..32), ids(40..46)].concat());
+
+    let rows = [Row::new(child, &[1, 2]).drafts(1), Row::new(batcher.admit(&[]).unwrap(), &[3; 5])];
+    let shape = batcher.shape(&rows).unwrap();
+    assert_eq!(shape, StepShape::default().decode(1, 2).prefill(1, 5));
+    assert_eq!(batcher.begin(&rows, None).unwrap().shape, shape);
+    assert_invalid(batcher.fork(child), "request", "unfinished step");
 }
 
 #[test]

@@ -13,8 +13,8 @@ use crate::support::{TIERS, assert_invalid, cases, seeded_stream, stream, vector
 
 /// A kernel, a state that it takes, and a margin that keeps rows as aligned as it needs.
 fn kernels() -> impl Strategy<Value = (Tier, ConvConfig, usize)> {
-    let tuned = (1..40usize, 2..=4usize, 0..2usize)
-        .prop_map(|(units, width, margin)| (Tier::Tuned, 8 * units, width, 8 * margin));
+    let tuned = (1..40usize, 2..=4usize, select(&[0, 2, 8]))
+        .prop_map(|(units, width, margin)| (Tier::Tuned, 8 * units, width, margin));
     let general = (1..70usize, 2..=8usize, 0..3usize)
         .prop_map(|(channels, width, margin)| (Tier::General, channels, width, margin));
     (prop_oneof![tuned, general], select(&[DType::BF16, DType::F16])).prop_map(

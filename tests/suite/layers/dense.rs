@@ -64,6 +64,16 @@ fn every_kernel_matches_the_f64_product() {
 }
 
 #[test]
+fn a_shards_rows_of_4_bytes_stay_on_the_tuned_kernels() {
+    for (m, expected) in [(1, "gemm_narrow"), (50, "gemm_narrow"), (300, "gemm_wide")] {
+        for n in [138, 260] {
+            let (kernel, _) = run(DType::BF16, [m, n, 136], false);
+            assert!(kernel.starts_with(expected), "{kernel}");
+        }
+    }
+}
+
+#[test]
 fn in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch() {
     let rows = [1, 31, 300].map(|m| run(DType::BF16, [m, 128, 1024], true).1);
     assert!(rows[0] == rows[1] && rows[1] == rows[2]);

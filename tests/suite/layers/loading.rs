@@ -153,8 +153,10 @@ fn the_trunk_and_the_embeddings_may_have_their_other_names() {
 #[test]
 fn what_is_unsupported_or_does_not_fit_is_named() {
     for (keys, expected) in [
-        (json!({"model_type": "falcon_h1"}), "but is falcon_h1"),
-        (json!({"model_type": null, "ssm_cfg": {"layer": "Mamba2"}}), "format of `mamba_ssm`"),
+        (json!({"model_type": "jamba"}), "but is jamba"),
+        (json!({"model_type": "falcon_h1", "mamba_rms_norm": true}), "a norm before the gate"),
+        (json!({"model_type": null, "ssm_cfg": {}}), "`ssm_cfg` must be Mamba2"),
+        (json!({"model_type": null, "ssm_cfg": {"layer": "Mamba2", "d_ssm": 64}}), "`d_ssm`"),
         (json!({"hidden_act": "gelu"}), "activation `gelu`"),
         (json!({"rms_norm": false}), "`rms_norm` off"),
         (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq is not supported"),

@@ -27,8 +27,15 @@ fn mamba2s_layers_and_logits_match_transformers_with_and_without_speculation() {
 }
 
 #[test]
+fn so_do_those_of_a_folder_in_mamba_ssms_format() {
+    assert_matches("mamba_ssm", 6);
+}
+
+#[test]
 fn each_hybrid_familys_mixers_match_transformers() {
-    ["nemotron_h", "granite", "bamba"].into_iter().for_each(|family| assert_matches(family, 3));
+    ["nemotron_h", "granite", "bamba", "falcon_h1", "falcon_h1_normed", "zamba2"]
+        .into_iter()
+        .for_each(|family| assert_matches(family, 3));
 }
 
 fn run(

@@ -1,13 +1,12 @@
 //! Two mixers, and each request's outputs when it runs alone.
 
 use ferromamba::cache::StateCache;
-use ferromamba::harness::accuracy::{Bound, Comparison};
 use ferromamba::harness::layers::{random_mixer, run_step};
 use ferromamba::harness::{HostTensor, Random};
 use ferromamba::mixer::{Batcher, BatcherConfig, Mamba2Mixer, MixerConfig, Request, Row};
 use ferromamba::{DType, Stream};
 
-use crate::support::stream;
+use crate::support::{assert_close, stream};
 
 pub const HIDDEN: usize = 32;
 pub const BLOCK: usize = 8;
@@ -84,14 +83,6 @@ impl Stack {
         }
         batcher.finish(&parts.iter().map(|part| part.3).collect::<Vec<_>>()).unwrap();
     }
-}
-
-#[track_caller]
-pub fn assert_close(out: &HostTensor, expected: &HostTensor, layer_bounds: f64) {
-    let bound = layer_bounds * Bound::LAYER;
-    Comparison::by_row(out, expected)
-        .check("out", Bound { whole: bound, slice: 2.0 * bound }, None)
-        .unwrap();
 }
 
 pub fn ids(range: std::ops::Range<u32>) -> Vec<u32> {

@@ -33,26 +33,34 @@ impl Compiler {
     pub fn compile(&self, ir: &str) -> Result<String> {
         let mut program: Program = ptr::null_mut();
         let options = OPTIONS.map(CStr::as_ptr);
-        // SAFETY: the types are those of `nvvm.h`, and every buffer outlives the program.
-        unsafe {
-            let status = call!(self, "nvvmCreateProgram", &mut program => *mut Program);
-            ensure!(status == 0, "nvvmCreateProgram failed with status {status}");
-            let mut status = call!(
+        // SAFETY: the type is that of `nvvm.h`, and the pointer is to a local.
+        let status = unsafe { call!(self, "nvvmCreateProgram", &mut program => *mut Program) };
+        ensure!(status == 0, "nvvmCreateProgram failed with status {status}");
+        // SAFETY: the types are those of `nvvm.h`, and the text outlives the program.
+        let mut status = unsafe {
+            call!(
                 self, "nvvmAddModuleToProgram", program => Program, ir.as_ptr() => *const u8,
                 ir.len() => usize, c"kernels".as_ptr() => *const c_char
-            );
-            if status == 0 {
-                status = call!(
+            )
+        };
+        if status == 0 {
+            // SAFETY: the types are those of `nvvm.h`, and there are this many options.
+            status = unsafe {
+                call!(
                     self, "nvvmCompileProgram", program => Program,
                     options.len() as c_int => c_int, options.as_ptr() => *const *const c_char
-                );
-            }
-            let getter = if status == 0 { "nvvmGetCompiledResult" } else { "nvvmGetProgramLog" };
+                )
+            };
+        }
+        let getter = if status == 0 { "nvvmGetCompiledResult" } else { "nvvmGetProgramLog" };
+        // SAFETY: the program is live until the next call, and is not used after that.
+        let text = unsafe {
             let text = self.text(program, getter);
             call!(self, "nvvmDestroyProgram", &mut program => *mut Program);
-            ensure!(status == 0, "status {status}: {}", text?);
             text
-        }
+        };
+        ensure!(status == 0, "status {status}: {}", text?);
+        text
     }
 
     /// Reads a string through `getter` and its `Size` twin.

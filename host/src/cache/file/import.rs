@@ -4,12 +4,13 @@ use ferromamba_kernels::abi::{Cursor, Header, Mark};
 
 use super::container::Opened;
 use super::{
-    CONV_CURSOR, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of, refused,
-    row_axis,
+    CONV_CURSOR, Format, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of,
+    refused, row_axis,
 };
-use crate::cache::pages::{Part, Placed};
-use crate::cache::{Origin, Slot, StateCache};
-use crate::{DType, Result, Stream, ViewMut};
+use crate::cache::pages::Placed;
+use crate::cache::{Origin, Part, SlotId, StateCache};
+use crate::runtime::tensor::staging;
+use crate::{DType, Result, Stream};
 
 const RING_PARTS: [Part; 3] = [Part::RingSteps, Part::RingX, Part::RingB];
 
@@ -31,10 +32,10 @@ struct Cursors {
 }
 
 impl StateCache<'_> {
-    /// Overwrites these slots with those of an exported file, in order, and waits. The file must
+    /// Enqueues overwriting these slots with those of an exported file, in order. The file must
     /// come from the same model, with the same shapes and types, and its entries must fit this cache's
     /// rings. If it is refused, nothing has changed.
-    pub fn import(&mut self, stream: &Stream, slots: &[Slot], file: &[u8]) -> Result<()> {
+    pub fn import(&mut self, stream: &Stream, slots: &[impl SlotId], file: &[u8]) -> Result<()> {
         self.indices(slots)?;
         self.write_arrival(stream, slots, &self.read_file(file, slots.len())?)
     }
@@ -42,37 +43,31 @@ impl StateCache<'_> {
     pub(crate) fn write_arrival(
         &mut self,
         stream: &Stream,
-        slots: &[Slot],
+        slots: &[impl SlotId],
         arrival: &Arrival<'_>,
     ) -> Result<()> {
-        let (layers, mut states) =
-            (self.config.layers, arrival.states.chunks(self.config.state_bytes()));
-        let pages = arrival.pages.chunks(layers * self.pages.page_bytes());
-        for (index, pages) in self.indices(slots)?.into_iter().zip(pages) {
-            for (layer, state) in (0..layers).zip(&mut states) {
-                self.layer_mut(layer)?
-                    .states()
-                    .select(0, index as usize)?
-                    .write_bytes(stream, state)?;
-            }
-            ViewMut::new(self.pages.bytes())
-                .select(1, index as usize)?
-                .write_bytes(stream, pages)?;
-        }
-        Ok(())
+        let views = self.contents(&self.format()?, slots)?;
+        let (states, pages) = views.split_at(slots.len() * self.config.layers);
+        staging::upload(stream, states, arrival.states)?;
+        staging::upload(stream, pages, &arrival.pages)
     }
 
     pub(crate) fn read_file<'f>(&self, file: &'f [u8], slots: usize) -> Result<Arrival<'f>> {
+        self.format()?.read(file, slots)
+    }
+}
+
+impl Format {
+    fn read<'f>(&self, file: &'f [u8], slots: usize) -> Result<Arrival<'f>> {
         let (file, config, lead) = (Opened::new(file)?, &self.config, [slots, self.config.layers]);
         self.check_names(&file)?;
         let states = file.data(STATES, config.dtype, &[&lead[..], &config.state_shape].concat())?;
         let cursors = self.read_cursors(&file, lead)?;
 
-        let page_bytes = self.pages.page_bytes();
+        let page_bytes = self.page.bytes;
         let mut pages = vec![0; cursors.len() * page_bytes];
         let has_ring = file.shape(RING_CURSOR).is_some();
-        for placed in
-            self.pages.parts().iter().filter(|own| has_ring || !RING_PARTS.contains(&own.part))
+        for placed in self.parts().iter().filter(|own| has_ring || !RING_PARTS.contains(&own.part))
         {
             self.read_part(&file, lead, placed, &cursors, &mut pages)?;
         }
@@ -96,8 +91,7 @@ impl StateCache<'_> {
         if let (Some(model), Some(_)) = (&self.model, file.get("model")) {
             file.expect("model", model)?;
         }
-        let own =
-            self.pages.parts().iter().map(|placed| placed.part).chain(RING_PARTS).map(name_of);
+        let own = self.parts().iter().map(|placed| placed.part).chain(RING_PARTS).map(name_of);
         let known: Vec<_> = own.chain([STATES, RING_CURSOR, CONV_CURSOR, ORIGINS]).collect();
         match file.tensors.names().into_iter().filter(|name| !known.contains(name)).min() {
             Some(name) => Err(refused(format_args!("this cache has no place for its `{name}`"))),
@@ -148,7 +142,7 @@ impl StateCache<'_> {
 
     /// The cursor's place in this cache's ring.
     fn moved(&self, cursor: Cursor) -> Cursor {
-        let rows = self.config.replay.as_ref().map_or(1, |ring| ring.window + ring.max_tokens);
+        let rows = self.config.replay.as_ref().map_or(1, |ring| ring.rows());
         Cursor { start: cursor.start % rows as u32, ..cursor }
     }
 
@@ -176,7 +170,7 @@ impl StateCache<'_> {
         pages: &mut [u8],
     ) -> Result<()> {
         let (name, mut shape) = (name_of(*part), [&lead[..], layout.shape()].concat());
-        let pages = pages.chunks_mut(self.pages.page_bytes()).map(|page| &mut page[bytes.clone()]);
+        let pages = pages.chunks_mut(self.page.bytes).map(|page| &mut page[bytes.clone()]);
         let Some(axis) = row_axis(*part) else {
             let data = file.data(name, layout.dtype, &shape)?.chunks(bytes.len());
             pages.zip(data).for_each(|(to, from)| to.copy_from_slice(from));

@@ -58,7 +58,7 @@ impl<'a> LinearCall<'a> {
     /// `product` must meet its kernel's contract, using only this call's arrays.
     pub(super) unsafe fn quantize_and(&self, product: Launch) -> Plan<'a> {
         let quantize = self.unquantized.iter().flat_map(|(_, launches)| launches.iter().cloned());
-        // SAFETY: the caller's promise, and the quantiser's own checks.
+        // SAFETY: `product` meets its contract with this call's arrays, and the quantiser checked its own.
         unsafe { self.planner.clone().finish(quantize.chain([product]).collect()) }
     }
 }

@@ -14,7 +14,7 @@ use kernel::{DynamicKernel, LinearCall, LinearKernel};
 use kernels::{GeneralKernel, PersistentKernel, SwapAbKernel};
 pub use weights::{LinearParams, Weights};
 
-use super::quantize::op::bind_scales;
+use super::quantize::op::{bind_scales, from_row};
 use super::{Quantize, Quantized, QuantizedMut, Scaling};
 use crate::norm::GatedNorm;
 use crate::runtime::driver::Launch;
@@ -112,7 +112,8 @@ impl Linear {
             self.quantize(&mut planner, weights, m as usize, workspace, |out| {
                 Quantize::new(config.quant(), x, out)
             })?;
-        let problem = self.bind(&mut planner, weights, quantized, out)?;
+        // The workspace's scales are evenly spaced.
+        let problem = self.bind(&mut planner, weights, quantized, out)?.remove(0);
         self.dispatch(LinearCall {
             config: config.clone(),
             planner,
@@ -184,22 +185,27 @@ impl Linear {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         let mut planner = Planner::new(stream);
-        let problem = self.bind(&mut planner, weights, x, out)?;
-        self.dispatch(LinearCall {
-            config: self.config.clone(),
-            planner,
-            problem,
-            unquantized: None,
-        })
+        let problems = self.bind(&mut planner, weights, x, out)?;
+        let mut plans = problems.into_iter().map(|problem| {
+            self.dispatch(LinearCall {
+                config: self.config.clone(),
+                planner: planner.clone(),
+                problem,
+                unquantized: None,
+            })
+        });
+        let first = plans.next().expect("there is a range of rows")?;
+        plans.try_fold(first, |plan, next| Ok(plan.then(next?)))
     }
 
+    /// The product for each range of rows whose scales are evenly spaced.
     fn bind<'a>(
         &self,
         planner: &mut Planner<'a>,
         weights: Weights<'a>,
         x: Quantized<'a>,
         out: ViewMut<'a>,
-    ) -> Result<gemm::Problem> {
+    ) -> Result<Vec<gemm::Problem>> {
         let LinearConfig { activation_scaling, output_dtype, .. } = self.config;
         let is_stray = weights.input_scale.is_some() && activation_scaling != Scaling::Static;
         require!(!is_stray, "input_scale", activation_scaling, "go with static activations");
@@ -215,15 +221,10 @@ impl Linear {
         let (n, k) = (self.config.n as u32, self.config.k as u32);
         let (block_scales, channel_scales) =
             self.bind_weight_scales(planner, weights.weight.scales)?;
-        Ok(gemm::Problem {
+        let ranges = bind_scales(planner, "x.scales", x.scales, activation_scaling, [m, k])?;
+        let whole = gemm::Problem {
             activations: planner.array("x.codes", codes, [m, k], CODES)?,
-            activation_scales: bind_scales(
-                planner,
-                "x.scales",
-                x.scales,
-                activation_scaling,
-                [m, k],
-            )?,
+            activation_scales: Array::ABSENT,
             weights: planner.array("weight.codes", weights.weight.codes, [n, k], CODES)?,
             block_scales,
             channel_scales,
@@ -237,7 +238,13 @@ impl Linear {
             m,
             n,
             k,
-        })
+        };
+        let of_range = |(rows, activation_scales): (std::ops::Range<u32>, _)| {
+            let [activations, out] =
+                [whole.activations, whole.out].map(|all| from_row(all, rows.start));
+            gemm::Problem { activations, activation_scales, out, m: rows.end - rows.start, ..whole }
+        };
+        Ok(ranges.into_iter().map(of_range).collect())
     }
 
     /// The scales by block and by channel, of which one is absent.
@@ -253,9 +260,10 @@ impl Linear {
                 let blocks = shape.map(|extent| extent.div_ceil(fp8::BLOCK));
                 (planner.array(ARGUMENT, scales, blocks, SCALES)?, Array::ABSENT)
             }
-            WeightScaling::PerTensor => {
-                (bind_scales(planner, ARGUMENT, scales, Scaling::PerTensor, shape)?, Array::ABSENT)
-            }
+            WeightScaling::PerTensor => (
+                bind_scales(planner, ARGUMENT, scales, Scaling::PerTensor, shape)?[0].1,
+                Array::ABSENT,
+            ),
             WeightScaling::PerChannel => {
                 let scales =
                     if let [_, 1] = scales.shape() { scales.select(1, 0)? } else { scales };

@@ -42,6 +42,18 @@ pub struct LinearParams {
 }
 
 impl LinearParams {
+    /// Parameters from codes and scales that exist already, with nothing else. Set any other field after.
+    pub fn new(weight: QuantizedTensor, weight_scaling: WeightScaling) -> Self {
+        Self {
+            weight,
+            weight_scaling,
+            bias: None,
+            input_scale: None,
+            input_scale_ub: None,
+            ue8m0: false,
+        }
+    }
+
     /// Allocates block-scaled parameters, and enqueues quantising `weight` into them.
     pub fn quantize(stream: &Stream, weight: View<'_>) -> Result<Self> {
         let shape = extents("weight", &weight, ["n", "k"])?.map(|extent| extent as usize);
@@ -50,15 +62,7 @@ impl LinearParams {
             scales: Tensor::zeros(stream, DType::F32, &shape.map(|extent| extent.div_ceil(BLOCK)))?,
         };
         weights::plan(weight, quantized.view_mut(), stream)?.launch()?;
-        let weight_scaling = WeightScaling::Block;
-        Ok(Self {
-            weight: quantized,
-            weight_scaling,
-            bias: None,
-            input_scale: None,
-            input_scale_ub: None,
-            ue8m0: false,
-        })
+        Ok(Self::new(quantized, WeightScaling::Block))
     }
 
     /// All of them, for a call.

@@ -1,5 +1,7 @@
 //! Quantisation on a device, alone or fused with what produces the values.
 
+use std::ops::Range;
+
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::rowwise::{Mode, Problem, Producer};
 
@@ -121,13 +123,6 @@ impl<'a> Quantize<'a> {
         let codes = self.out.codes.into_view().as_matrix("out.codes")?;
         let problem = Problem {
             out: planner.array("out.codes", codes, [padded_rows, columns], CODES)?,
-            scales: bind_scales(
-                planner,
-                "out.scales",
-                self.out.scales.into_view(),
-                quant.scaling,
-                [rows, columns],
-            )?,
             given: Array { address: given, stride_bytes: [4], dtype: DType::F32 },
             bound: planner.scalar("scale_ub", self.scale_ub)?,
             padded_rows,
@@ -136,7 +131,18 @@ impl<'a> Quantize<'a> {
             ue8m0: quant.ue8m0,
             ..input
         };
-        rowwise::launches(planner, problem, self.tier)
+        let (scales, mut launches) = (self.out.scales.into_view(), Vec::new());
+        for (Range { start, end }, scales) in
+            bind_scales(planner, "out.scales", scales, quant.scaling, [rows, columns])?
+        {
+            let [x, second, out] =
+                [problem.x, problem.second, problem.out].map(|all| from_row(all, start));
+            let padded_rows = if end == rows { padded_rows } else { end } - start;
+            let part =
+                Problem { x, second, out, scales, rows: end - start, padded_rows, ..problem };
+            launches.extend(rowwise::launches(planner, part, self.tier)?);
+        }
+        Ok(launches)
     }
 }
 
@@ -162,21 +168,44 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Activations' scales by row and group. Where one scale covers an axis, its stride is 0.
+/// A matrix, if it is present, without its first rows.
+pub(in crate::fp8) fn from_row(matrix: Array<2>, row: u32) -> Array<2> {
+    Array { address: matrix.at([row, 0]), ..matrix }
+}
+
+/// Activations' scales by row and group. Where one scale covers an axis, its stride is 0. They come in
+/// ranges of evenly spaced rows: several, for a batch of matrices that are each column-major.
 pub(in crate::fp8) fn bind_scales<'a>(
     planner: &mut Planner<'a>,
     argument: &'static str,
     scales: View<'a>,
     scaling: Scaling,
     [rows, columns]: [u32; 2],
-) -> Result<Array<2>> {
+) -> Result<Vec<(Range<u32>, Array<2>)>> {
     let groups = match scaling {
         Scaling::Static | Scaling::PerTensor => {
             let Array { address, dtype, .. } = planner.scalar(argument, Some(scales))?;
-            return Ok(Array { address, stride_bytes: [0; 2], dtype });
+            return Ok(vec![(0..rows, Array { address, stride_bytes: [0; 2], dtype })]);
         }
         Scaling::PerToken => 1,
         Scaling::PerGroup(size) => (columns as usize).div_ceil(size) as u32,
     };
-    planner.array(argument, scales.as_matrix(argument)?, [rows, groups], SCALES)
+    match (scales.as_matrix(argument), scales.shape()) {
+        (Err(_), &[matrices, height, _]) if matrices * height == rows as usize => {
+            let (matrices, height) = (matrices as u32, height as u32);
+            let all = planner.array(argument, scales, [matrices, height, groups], SCALES)?;
+            let [_, by_row, by_group] = all.stride_bytes;
+            let matrix = |index| Array {
+                address: all.at([index, 0, 0]),
+                stride_bytes: [by_row, by_group],
+                dtype: all.dtype,
+            };
+            Ok((0..matrices)
+                .map(|index| (index * height..(index + 1) * height, matrix(index)))
+                .collect())
+        }
+        (matrix, _) => {
+            Ok(vec![(0..rows, planner.array(argument, matrix?, [rows, groups], SCALES)?)])
+        }
+    }
 }

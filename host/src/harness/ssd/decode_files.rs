@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::file::{compare_outputs, compare_pools, read_call};
 use super::{Case, Model, Placement, running_totals};
-use crate::cache::pages::Part;
+use crate::cache::Part;
 use crate::cache::{ReplayConfig, StateCache};
 use crate::harness::HostTensor;
 use crate::harness::accuracy::{Bound, Comparison, Measured};
@@ -164,13 +164,13 @@ pub fn check_replay_ring_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Me
         |all: &HostTensor| all.to_f32().iter().all(|count| (0.0..rows as f32).contains(count));
     ensure!(is_inside(&starts) && is_inside(&live), "the cursors are outside the ring");
     if steps > 0 {
-        cursors(0).write_to(stream, ViewMut::new(replay.cache.layer(0)?.cursors()?))?;
+        cursors(0).write_to(stream, ViewMut::new(cursor_bits(&replay.cache)?))?;
     }
     let indices = Tensor::from_slice(stream, &[batch], &replay.all.state_indices)?;
     for step in 0..steps {
         verify_exact(
             &format!("the cursors before step {step}"),
-            &HostTensor::download(stream, replay.cache.layer(0)?.cursors()?)?,
+            &HostTensor::download(stream, cursor_bits(&replay.cache)?)?,
             &cursors(step),
         )?;
         replay.step(step, false)?;
@@ -242,4 +242,11 @@ pub fn check_align_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measured
         }
     }
     Ok(vec![Measured { tensor: "columns", error: 0.0 }])
+}
+
+/// Each slot's cursor, as the bits of an i32.
+fn cursor_bits<'a>(cache: &'a StateCache<'_>) -> Result<crate::View<'a>> {
+    let headers = cache.layer(0)?.part(Part::Header).context("a header")?;
+    let (slots, stride) = (headers.shape()[0], 2 * headers.strides()[0]);
+    Ok(headers.bytes_as(crate::runtime::tensor::Layout::strided(DType::I32, &[slots], &[stride])?))
 }

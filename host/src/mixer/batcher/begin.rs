@@ -10,13 +10,13 @@ use crate::mixer::{BatcherConfig, Row, Step, StepShape};
 use crate::runtime::error::require;
 
 impl Batcher<'_> {
-    /// Begins a step, and uploads its tables. With `padded_to`, it has that shape, so that a graph
+    /// Begins a step, and enqueues uploading its tables. With `padded_to`, it has that shape, so that a graph
     /// captured for an earlier one can run it.
     pub fn begin(&mut self, rows: &[Row<'_>], padded_to: Option<StepShape>) -> Result<Step> {
         self.check_no_step("rows")?;
         let slots =
             self.cache.indices(&rows.iter().map(|row| row.request.0).collect::<Vec<_>>())?;
-        let shape = self.shape(rows, padded_to)?;
+        let shape = self.fit(self.shape(rows)?, padded_to)?;
         self.stream.idle_queue("begin a step")?;
 
         let (mut tables, mut running) = (Tables::default(), Vec::new());
@@ -60,8 +60,8 @@ impl Batcher<'_> {
         !admitted.text.tokens().is_empty() && row.tokens.len() <= self.row_tokens && !must_prefill
     }
 
-    /// Checks the rows, and gives their step's shape.
-    fn shape(&self, rows: &[Row<'_>], padded_to: Option<StepShape>) -> Result<StepShape> {
+    /// Checks the rows, and gives the least shape that holds their step, to choose a graph by.
+    pub fn shape(&self, rows: &[Row<'_>]) -> Result<StepShape> {
         let (mut needed, row_tokens) = (StepShape::default(), self.row_tokens);
         for row @ &Row { tokens, drafts, .. } in rows {
             let (len, admitted) = (tokens.len(), self.admitted(row.request)?);
@@ -87,10 +87,18 @@ impl Batcher<'_> {
                 needed = needed.prefill(needed.prefill_rows + 1, needed.prefill_tokens + len);
             }
         }
+        Ok(needed)
+    }
+
+    fn fit(&self, needed: StepShape, padded_to: Option<StepShape>) -> Result<StepShape> {
         let (shape, BatcherConfig { max_rows, max_tokens, .. }) =
             (padded_to.unwrap_or(needed), &self.config);
         require!(shape.holds(&needed), "padded_to", shape, "hold {needed:?}");
-        let row_tokens = usize::from(shape.decode_rows > 0)..=row_tokens;
+        let row_tokens = usize::from(shape.decode_rows > 0)..=self.row_tokens;
+        let has_rows = |rows: usize, tokens: usize| rows > 0 || tokens == 0;
+        let is_whole = has_rows(shape.decode_rows, shape.decode_tokens)
+            && has_rows(shape.prefill_rows, shape.prefill_tokens);
+        require!(is_whole, "padded_to", shape, "have a row of each kind that it has tokens of");
         let fits = shape.decode_rows.max(shape.prefill_rows) <= *max_rows
             && shape.tokens() <= *max_tokens
             && row_tokens.contains(&shape.row_tokens);

@@ -5,6 +5,7 @@ use crate::cache::{Note, Origin, Slot};
 use crate::mixer::Request;
 use crate::mixer::progress::Ran;
 use crate::runtime::error::require;
+use crate::runtime::tensor::staging;
 use crate::ssd::{Accept, Materialize};
 use crate::{Error, Result, Tensor, View};
 
@@ -144,7 +145,7 @@ impl Batcher<'_> {
             self.cache.indices(&destinations)?,
         ];
         tables.iter_mut().for_each(|table| table.resize(self.config.max_rows, -1));
-        self.moves.view_mut().copy_from_slice(&self.stream, &tables.concat())
+        staging::upload(&self.stream, &[self.moves.view()], bytemuck::cast_slice(&tables.concat()))
     }
 }
 

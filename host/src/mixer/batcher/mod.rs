@@ -81,7 +81,7 @@ impl<'m> Batcher<'m> {
         #[cfg(feature = "checkpoint")]
         let cache = super::fingerprint::name_model(stream, mixers, cache)?;
 
-        let a = mixers.iter().map(|mixer| mixer.a.view().to_vec::<f32>(stream));
+        let a = mixers.iter().map(|mixer| mixer.weights.a.view().to_vec::<f32>(stream));
         let a = a.collect::<Result<Vec<_>>>()?.concat();
         let block_ends = config.block_size.map_or(0, |size| config.max_tokens / size);
         Ok(Self {
@@ -178,6 +178,20 @@ impl<'m> Batcher<'m> {
             Admitted { text, rest_of_prompt, shares_blocks, is_running: false, is_lost: false };
         self.requests.insert(Request(slot), admitted);
         Ok(Request(slot))
+    }
+
+    /// Admits a copy of a request, as for beam search or several samples. It enqueues copying the slot.
+    pub fn fork(&mut self, request: Request) -> Result<Request> {
+        self.stream.idle_queue("fork a request")?;
+        let Admitted { text, rest_of_prompt, shares_blocks, is_running, .. } =
+            self.admitted(request)?;
+        require!(!is_running, "request", request, "not be in an unfinished step");
+        let (text, rest_of_prompt, shares_blocks) =
+            (text.clone(), rest_of_prompt.clone(), *shares_blocks);
+        self.prefixes.make_room(&mut self.cache)?;
+        let slot =
+            self.cache.allocate_with(|cache, slot| cache.copy(&self.stream, request.0, slot))?;
+        self.start(slot, text, rest_of_prompt, shares_blocks)
     }
 
     /// Frees a request's slot. The blocks that it finished stay cached.

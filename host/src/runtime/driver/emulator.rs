@@ -1,4 +1,4 @@
-//! Runs launches on the kernel crate's emulator, at once, with mapped host memory as the device's.
+//! Runs launches on the kernel crate's emulator, at once, with host memory as the device's.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ferromamba_kernels::emulator;
+use ferromamba_kernels::entry::Entry;
 use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 use memmap2::{MmapMut, MmapOptions};
 
-use super::{Driver, Launch, Queue, Recording};
+use super::{Download, Driver, Launch, Queue, Recording};
 use crate::runtime::lock;
 use crate::{DeviceInfo, Error, Result};
 
@@ -36,18 +37,8 @@ impl Emulator {
     }
 }
 
-impl State {
-    fn pointer(&self, address: u64, bytes: usize) -> Result<*mut u8> {
-        match self.allocations.range(..=address).next_back() {
-            Some((_, (_, range))) if address + bytes as u64 <= range.end => {
-                Ok(ptr::with_exposed_provenance_mut(address as usize))
-            }
-            _ => Err(Error::Emulator {
-                kernel: "a copy",
-                message: format!("{bytes} bytes at {address:#x} are outside every allocation"),
-            }),
-        }
-    }
+fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
 }
 
 impl Driver for Emulator {
@@ -76,47 +67,70 @@ impl Driver for Emulator {
             .map_err(|message| Error::Emulator { kernel: "a tensor map", message })
     }
 
+    fn load(&self, _: &Entry, _: Target) -> Result<()> {
+        Ok(())
+    }
+
     unsafe fn queue(self: Arc<Self>, borrowed: Option<*mut c_void>) -> Result<Box<dyn Queue>> {
-        if borrowed.is_some() {
-            return Err(Error::unsupported("a CUDA stream", "the device is the emulator"));
-        }
-        Ok(Box::new(EmulatedQueue { device: self, captured: Mutex::new(None) }))
+        let handle = borrowed.map_or(0, <*mut c_void>::expose_provenance);
+        Ok(Box::new(EmulatedQueue { device: self, handle, captured: Mutex::new(None) }))
     }
 }
 
 struct EmulatedQueue {
     device: Arc<Emulator>,
+    /// Work runs at once, so an adopted stream is only a name.
+    handle: usize,
     captured: Mutex<Option<Vec<Launch>>>,
 }
 
 impl Queue for EmulatedQueue {
     fn raw(&self) -> *mut c_void {
-        ptr::null_mut()
+        ptr::with_exposed_provenance_mut(self.handle)
     }
 
     unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()> {
-        let state = lock(&self.device.state);
+        let _alone = lock(&self.device.state);
         for (&address, run) in addresses.iter().zip(data.chunks(data.len() / addresses.len())) {
-            // SAFETY: the run is inside an allocation, and the lock is held.
-            unsafe { state.pointer(address, run.len())?.copy_from(run.as_ptr(), run.len()) };
+            // SAFETY: the run is live, and the lock is held.
+            unsafe { pointer(address).copy_from(run.as_ptr(), run.len()) };
         }
         Ok(())
     }
 
     unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()> {
-        let state = lock(&self.device.state);
+        let _alone = lock(&self.device.state);
         for (&address, run) in addresses.iter().zip(data.chunks_mut(data.len() / addresses.len())) {
             // SAFETY: as for `write`.
-            unsafe { state.pointer(address, run.len())?.copy_to(run.as_mut_ptr(), run.len()) };
+            unsafe { pointer(address).copy_to(run.as_mut_ptr(), run.len()) };
         }
         Ok(())
     }
 
+    unsafe fn upload(&self, ranges: &[Range<u64>], mut data: &[u8]) -> Result<()> {
+        ranges.iter().try_for_each(|range| {
+            let run = data.split_off(..range.clone().count()).expect("the data fills the ranges");
+            // SAFETY: the range is live.
+            unsafe { self.write(&[range.start], run) }
+        })
+    }
+
+    unsafe fn download(&self, ranges: &[Range<u64>]) -> Result<Box<dyn Download>> {
+        let mut data = Vec::new();
+        for range in ranges {
+            let start = data.len();
+            data.resize(start + range.clone().count(), 0);
+            // SAFETY: the range is live.
+            unsafe { self.read(&[range.start], &mut data[start..]) }?;
+        }
+        Ok(Box::new(data))
+    }
+
     unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
-        let state = lock(&self.device.state);
+        let _alone = lock(&self.device.state);
         for &address in addresses {
             // SAFETY: as for `write`.
-            unsafe { state.pointer(address, bytes)?.write_bytes(0, bytes) };
+            unsafe { pointer(address).write_bytes(0, bytes) };
         }
         Ok(())
     }
@@ -138,8 +152,13 @@ impl Queue for EmulatedQueue {
         }
         let mut state = lock(&self.device.state);
         state.seed = state.seed.wrapping_add(1);
-        let allocations: Vec<_> =
-            state.allocations.values().map(|(_, range)| range.clone()).collect();
+        let allocations: Vec<_> = state
+            .allocations
+            .values()
+            .map(|(_, range)| range)
+            .chain(&launch.foreign)
+            .cloned()
+            .collect();
         let config = emulator::Launch {
             target,
             blocks: launch.blocks,
@@ -179,7 +198,17 @@ impl Queue for EmulatedQueue {
 
 impl Recording for Vec<Launch> {
     unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: what the launches use is live.
         self.iter().try_for_each(|launch| unsafe { queue.launch(launch) })
+    }
+}
+
+impl Download for Vec<u8> {
+    fn is_ready(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<&[u8]> {
+        Ok(self)
     }
 }

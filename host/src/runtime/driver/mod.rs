@@ -8,6 +8,7 @@ pub mod emulator;
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +33,9 @@ pub trait Driver: Send + Sync {
 
     fn encode(&self, spec: &TensorMapSpec) -> Result<TensorMap>;
 
+    /// Has a build ready for its first launch.
+    fn load(&self, entry: &Entry, target: Target) -> Result<()>;
+
     /// A new stream, or the one given.
     ///
     /// # Safety
@@ -49,12 +53,19 @@ pub trait Queue: Send + Sync {
     /// Fills each run of `data` from its address, and waits.
     unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()>;
 
+    /// Enqueues copying `data` to these ranges in turn, and does not wait.
+    unsafe fn upload(&self, ranges: &[Range<u64>], data: &[u8]) -> Result<()>;
+
+    /// Enqueues copying these ranges to the host, one after another, and does not wait.
+    #[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
+    unsafe fn download(&self, ranges: &[Range<u64>]) -> Result<Box<dyn Download>>;
+
     /// Zeroes `bytes` at each address, and waits.
     unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()>;
 
     /// Zeroes fresh memory, and waits.
     unsafe fn zero_fresh(&self, address: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the memory is live.
         unsafe { self.zero(&[address], bytes) }
     }
 
@@ -75,6 +86,15 @@ pub trait Queue: Send + Sync {
     fn time(&self, count: usize, enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<Duration>>;
 }
 
+/// Bytes on their way to the host.
+#[cfg_attr(not(feature = "checkpoint"), allow(dead_code))]
+pub trait Download: Send + Sync {
+    fn is_ready(&self) -> Result<bool>;
+
+    /// Waits for them, but for no later work.
+    fn wait(&self) -> Result<&[u8]>;
+}
+
 /// Captured launches.
 pub trait Recording: Send + Sync {
     /// # Safety
@@ -92,6 +112,9 @@ pub struct Launch {
     pub shared_bytes: usize,
     /// Where the card allows, the kernel may start before its predecessor ends, and waits for that itself.
     pub early: bool,
+    /// On the emulator, the caller's own memory that it may use.
+    #[cfg_attr(not(feature = "emulator"), allow(dead_code))]
+    pub foreign: Vec<Range<u64>>,
     params: Arc<dyn Any + Send + Sync>,
 }
 
@@ -104,6 +127,7 @@ impl Launch {
             cluster_blocks: 1,
             shared_bytes: kernel.entry.shared_bytes,
             early: false,
+            foreign: Vec::new(),
             params: Arc::new(params),
         }
     }

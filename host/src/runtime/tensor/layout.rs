@@ -64,6 +64,18 @@ impl Layout {
         self.shape().iter().product()
     }
 
+    /// The size of its elements, without any gaps.
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size_bytes()
+    }
+
+    /// From the start of its first element to the end of its last.
+    pub fn span_bytes(&self) -> u64 {
+        let last =
+            (0..self.rank).map(|axis| self.offset_bytes(axis, self.shape[axis].saturating_sub(1)));
+        last.sum::<u64>() + (self.dtype.size_bytes() * self.len().min(1)) as u64
+    }
+
     /// The first axis from which on the elements are dense and row-major.
     pub fn dense_from(&self) -> usize {
         let mut run = 1;

@@ -2,6 +2,7 @@
 
 mod e4m3;
 mod layout;
+pub(crate) mod staging;
 #[cfg(feature = "checkpoint")]
 pub(crate) mod stored;
 mod view;
@@ -37,7 +38,7 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f32 => F32, bf16 => BF16, f16 => F16, F8E4M3 => F8E4M3, i8 => I8, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, bf16 => BF16, f16 => F16, F8E4M3 => F8E4M3, i8 => I8, i32 => I32, i64 => I64, u8 => U8, u32 => U32);
 
 /// A tensor that owns its device memory. Those made here are dense and row-major.
 #[derive(Debug)]

@@ -4,7 +4,7 @@ use safetensors::Dtype;
 
 use crate::DType;
 
-const DTYPES: [(Dtype, DType); 9] = [
+const DTYPES: [(Dtype, DType); 10] = [
     (Dtype::F32, DType::F32),
     (Dtype::BF16, DType::BF16),
     (Dtype::F16, DType::F16),
@@ -13,6 +13,7 @@ const DTYPES: [(Dtype, DType); 9] = [
     (Dtype::I32, DType::I32),
     (Dtype::I64, DType::I64),
     (Dtype::U8, DType::U8),
+    (Dtype::U32, DType::U32),
     (Dtype::BOOL, DType::U8),
 ];
 

@@ -18,7 +18,7 @@ pub struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    /// Adopts foreign device memory.
+    /// Adopts foreign device memory. The emulator's is any of the host's.
     ///
     /// # Safety
     /// Every element must be readable on the device that the view is used with, until the work that
@@ -42,7 +42,12 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn whole(memory: &'a Arc<Allocation>, layout: Layout) -> Self {
-        Self { address: memory.block.address, layout, owner: Some(memory) }
+        Self::at(memory.block.address, layout, Some(memory))
+    }
+
+    /// Memory that an earlier view has shown to be there.
+    pub(crate) fn at(address: u64, layout: Layout, owner: Option<&'a Arc<Allocation>>) -> Self {
+        Self { address, layout, owner }
     }
 
     /// The device address of the first element.
@@ -147,7 +152,7 @@ impl<'a> ViewMut<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the elements are readable for as long as they are used.
         let view = unsafe { View::from_raw(address, dtype, shape, strides) }?;
         require!(!view.layout.may_overlap(), "strides", strides, "keep {shape:?} from overlapping");
         Ok(Self(view))

@@ -12,14 +12,16 @@ use crate::recurrence::moves::{Move, Rows};
 pub struct Params {
     /// What the recurrent states are about to do. Bad rows are theirs to report.
     pub rows: Rows,
-    /// The conv states.
+    /// The conv states, which keep their whole history.
     pub states: States,
+    /// They are whole lanes of dense channels, aligned to 16 bytes.
+    pub are_aligned: bool,
 }
 
 impl Params {
     #[inline(always)]
     fn lane(&self) -> u32 {
-        if self.states.channels.is_multiple_of(TUNED_LANE) { TUNED_LANE } else { 1 }
+        if self.are_aligned { TUNED_LANE } else { 1 }
     }
 
     /// Blocks that one row of one layer takes.
@@ -39,7 +41,7 @@ pub unsafe fn run(params: &Params) {
     let channel =
         (thread::block() % params.blocks_per_row() * THREADS + thread::index()) * params.lane();
     let (row, layer) = (item % rows.batch, item / rows.batch);
-    // SAFETY: the caller's promise; `read` checks the rest.
+    // SAFETY: the grid has only these layers and rows, and the channel is checked.
     unsafe {
         if let (Ok(found), true) = (rows.read(layer, row), channel < params.states.channels) {
             let pages = rows.pool.pages.skip_layers(layer);
@@ -64,21 +66,28 @@ unsafe fn shift<const LANE: usize>(states: &States, pages: &Pages, found: &Move,
             (column as u32) < states.width - 1 && (accepted > 0 || target.slot != found.source)
         };
         let mut history = [Raw::default(); COLUMNS];
-        // SAFETY: the caller's promise, and the columns are bounded.
-        unsafe {
-            for column in 0..COLUMNS {
-                history[column] = load_if::<LANE>(
+        for column in 0..COLUMNS {
+            // SAFETY: the move's source is in range, and the accepted columns within its room.
+
+            history[column] = unsafe {
+                load_if::<LANE>(
                     moves(column),
-                    states.at(pages, found.source, accepted + column as u32, channel),
-                );
-            }
-            for column in 0..COLUMNS {
+                    states.at::<LANE>(pages, found.source, accepted + column as u32, channel),
+                    16,
+                )
+            };
+        }
+        for column in 0..COLUMNS {
+            // SAFETY: the target is in range, and the column in its history.
+
+            unsafe {
                 store_if::<LANE>(
                     moves(column),
-                    states.at(pages, target.slot, column as u32, channel),
+                    states.at::<LANE>(pages, target.slot, column as u32, channel),
+                    16,
                     history[column],
-                );
-            }
+                )
+            };
         }
     }
 }

@@ -19,7 +19,7 @@ mod window;
 
 use window::{Filter, Raw, Window};
 
-use crate::abi::{Array, DType, Mark, Marked, Pages, Pool};
+use crate::abi::{Array, DType, Mark, Marked, Pages, Part, Pool};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{sync, warp};
 use crate::recurrence::schedule::{Packing, Row, Sequence};
@@ -38,12 +38,15 @@ pub const TUNED_LANE: u32 = 8;
 /// Tokens that a tile warp takes.
 pub const TILE_TOKENS: u32 = 16;
 
-/// Where the conv state is in each page of a pool.
+/// How a conv state is laid out: `[columns, channels]` of 16-bit inputs, with `width - 1` of history
+/// and then any pending ones.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct States {
-    /// Offset of `[columns, channels]` 16-bit inputs: `width - 1` of history, then any pending ones.
-    pub offset: u32,
+    /// The distance between columns, and between channels.
+    pub stride_bytes: [u32; 2],
+    /// 1 if a speculative step leaves out the history's oldest column, and else 0.
+    pub dropped: u32,
     /// Room for pending inputs.
     pub max_pending: u32,
     /// Channels.
@@ -53,9 +56,18 @@ pub struct States {
 }
 
 impl States {
+    /// Whether its channels are dense, and as many as whole lanes of the tuned kernels take.
+    pub fn is_whole_lanes(&self) -> bool {
+        self.channels.is_multiple_of(TUNED_LANE) && self.stride_bytes[1] == 2
+    }
+
     #[inline(always)]
-    fn at(&self, pages: &Pages, slot: u32, column: u32, channel: u32) -> u64 {
-        pages.page(slot) + u64::from(self.offset + 2 * (column * self.channels + channel))
+    fn at<const LANE: usize>(&self, pages: &Pages, slot: u32, column: u32, channel: u32) -> u64 {
+        let offset = match LANE {
+            1 => column * self.stride_bytes[0] + channel * self.stride_bytes[1],
+            _ => 2 * (column * self.channels + channel),
+        };
+        pages.at(Part::Conv, slot) + u64::from(offset)
     }
 }
 
@@ -115,17 +127,14 @@ impl Params {
 ///
 /// # Safety
 /// The parameter must be as its fields say, with at most [`TUNED_WIDTH`] taps, whole lanes of
-/// channels, and `x` and `out` dense and aligned to 16 bytes.
+/// channels, the states dense and aligned to 16 bytes, and `x` and `out` dense and aligned to `ALIGN`.
 #[inline(always)]
-pub unsafe fn tuned<const PREFILL: bool>(params: &Params) {
+pub unsafe fn tuned<const PREFILL: bool, const ALIGN: u32>(params: &Params) {
     sync::grid_dependency_wait();
     const LANE: usize = TUNED_LANE as usize;
-    // SAFETY: the caller's promise.
-    unsafe {
-        match params.x.dtype {
-            DType::F16 => run::<LANE, { TUNED_WIDTH as usize }>(params, DType::F16, PREFILL),
-            _ => run::<LANE, { TUNED_WIDTH as usize }>(params, DType::BF16, PREFILL),
-        }
+    match params.x.dtype {
+        DType::F16 => run::<LANE, { TUNED_WIDTH as usize }>(params, (DType::F16, ALIGN), PREFILL),
+        _ => run::<LANE, { TUNED_WIDTH as usize }>(params, (DType::BF16, ALIGN), PREFILL),
     }
 }
 
@@ -135,156 +144,156 @@ pub unsafe fn tuned<const PREFILL: bool>(params: &Params) {
 /// The parameter must be as its fields say.
 #[inline(always)]
 pub unsafe fn general(params: &Params) {
-    // SAFETY: the caller's promise.
-    unsafe { run::<1, { MAX_WIDTH as usize }>(params, params.x.dtype, !params.packing.is_decode()) }
+    run::<1, { MAX_WIDTH as usize }>(params, (params.x.dtype, 2), !params.packing.is_decode())
 }
 
 /// The grid has a warp for each band of `32 * LANE` channels, of each row and then of each tile.
-///
-/// # Safety
-/// As for the kernel.
 #[inline(always)]
-unsafe fn run<const LANE: usize, const TAPS: usize>(
+fn run<const LANE: usize, const TAPS: usize>(
     params: &Params,
-    dtype: DType,
+    (dtype, align): (DType, u32),
     is_prefill: bool,
 ) {
     let bands = params.states.channels.div_ceil(WARP * LANE as u32);
     let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
     let (item, channel) = (warp / bands, (warp % bands * WARP + thread::lane()) * LANE as u32);
-    // SAFETY: the caller's promise, and each arm's bound on the item.
-    unsafe {
-        let filter = Filter::<LANE, TAPS>::new(params, channel, dtype);
-        if item < params.rows() {
-            match Row::read(&params.packing, &params.pool, item) {
-                Row::Scan(sequence) => run_row(params, filter, sequence, is_prefill),
-                // In prefill the tiles do this.
-                Row::Zero(tokens) if !is_prefill => {
-                    tokens.for_each(|token| filter.write(params, token, Raw::default()))
-                }
-                Row::Zero(_) => {}
+    let filter = Filter::<LANE, TAPS>::new(params, channel, dtype, align);
+    if item < params.rows() {
+        // SAFETY: the item is below the rows.
+        match unsafe { Row::read(&params.packing, &params.pool, item) } {
+            Row::Scan(sequence) => run_row(params, filter, sequence, is_prefill),
+            // In prefill the tiles do this.
+            Row::Zero(tokens) if !is_prefill => {
+                // SAFETY: the schedule checked the tokens.
+                tokens.for_each(|token| unsafe { filter.write(params, token, Raw::default()) })
             }
-        } else if is_prefill && item - params.rows() < params.tiles() {
-            run_tile(params, filter, (item - params.rows()) * TILE_TOKENS);
+            Row::Zero(_) => {}
         }
+    } else if is_prefill && item - params.rows() < params.tiles() {
+        run_tile(params, filter, (item - params.rows()) * TILE_TOKENS);
     }
 }
 
-/// # Safety
-/// As for the kernel, with `sequence` from the schedule.
 #[inline(always)]
-unsafe fn run_row<const LANE: usize, const TAPS: usize>(
+fn run_row<const LANE: usize, const TAPS: usize>(
     params: &Params,
     mut filter: Filter<LANE, TAPS>,
     mut sequence: Sequence,
     is_prefill: bool,
 ) {
-    let (history, tokens) = (params.states.width - 1, sequence.tokens());
+    let (States { width, dropped, max_pending, .. }, tokens) = (params.states, sequence.tokens());
+    let history = width - 1;
     let own_end = if is_prefill { tokens.start + history } else { tokens.end };
-    // SAFETY: the caller's promise. The schedule checked the tokens and slots, and a speculative
-    // call has room for its tokens.
-    unsafe {
-        let mut next = filter.read(params, tokens.start, !tokens.is_empty());
-        let mut window = Window::<TAPS>::ZEROS;
-        if let Some(slot) = sequence.source {
-            let accepted =
-                params.accepted.integer([sequence.row]).clamp(0, params.states.max_pending.into());
-            window = filter.load_history(params, slot, accepted as u32);
-        }
-        filter.load_weights(params);
-        if params.speculative && params.accepted.is_present() {
-            filter.store_history(params, sequence.destination, &window);
-        }
-        while let Some(chunk) = sequence.next_chunk::<{ 1 << 31 }>(&params.packing, &params.pool) {
-            let (mut token, end) = (chunk.start, chunk.start + chunk.len);
-            while token < end {
-                // Between its own tokens and those that the next store keeps, it needs none.
-                if token >= own_end && end - token > history {
-                    token = end - history;
-                    next = filter.read(params, token, true);
-                }
-                window.push(next);
-                if params.speculative {
+    // SAFETY: only a token of the sequence is read.
+    let mut next = unsafe { filter.read(params, tokens.start, !tokens.is_empty()) };
+    let mut window = Window::<TAPS>::ZEROS;
+    if let Some(slot) = sequence.source {
+        // SAFETY: the sequence's row is in the batch.
+        let accepted = unsafe { params.accepted.integer([sequence.row]) }
+            .clamp(dropped.into(), max_pending.into());
+        // SAFETY: the schedule checked the slot, and the column is clamped.
+        window = unsafe { filter.load_history(params, slot, accepted as u32 - dropped) };
+    }
+    filter.load_weights(params);
+    if params.speculative && params.accepted.is_present() {
+        // SAFETY: the schedule checked the destination.
+        unsafe { filter.store_history(params, sequence.destination, &window, dropped) };
+    }
+    while let Some(chunk) = sequence.next_chunk::<{ 1 << 31 }>(&params.packing, &params.pool) {
+        let (mut token, end) = (chunk.start, chunk.start + chunk.len);
+        while token < end {
+            // Between its own tokens and those that the next store keeps, it needs none.
+            if token >= own_end && end - token > history {
+                token = end - history;
+                // SAFETY: the token is one of the chunk's.
+                next = unsafe { filter.read(params, token, true) };
+            }
+            window.push(next);
+            if params.speculative {
+                // SAFETY: a speculative call has a column for each of a row's tokens.
+                unsafe {
                     filter.store_column(
                         params,
                         sequence.destination,
-                        history + token - tokens.start,
+                        history - dropped + token - tokens.start,
                         next,
-                    );
-                }
-                next = filter.read(params, token + 1, token + 1 < tokens.end);
-                if token < own_end {
-                    filter.write(params, token, filter.apply(params, &window));
-                }
-                token += 1;
+                    )
+                };
             }
-            let (pages, marks) = (&params.pool.pages, filter.is_first());
-            match chunk.store {
-                Some(slot) if params.speculative && marks => {
-                    pages.set_conv_pending(slot, chunk.len)
-                }
-                Some(slot) if !params.speculative => {
-                    filter.store_history(params, slot, &window);
-                    if marks {
-                        let mark = if is_prefill { Mark::STORED } else { Mark::AHEAD };
-                        pages.set_mark(slot, Marked::Conv, mark);
-                    }
-                }
-                _ => {}
+            // SAFETY: only a token of the sequence is read.
+            next = unsafe { filter.read(params, token + 1, token + 1 < tokens.end) };
+            if token < own_end {
+                // SAFETY: the token is one of the chunk's.
+                unsafe { filter.write(params, token, filter.apply(params, &window)) };
             }
+            token += 1;
+        }
+        let (pages, marks) = (&params.pool.pages, filter.is_first());
+        match chunk.store {
+            // SAFETY: the schedule checked each slot that a chunk stores to.
+            Some(slot) if params.speculative && marks => unsafe {
+                pages.set_conv_pending(slot, chunk.len)
+            },
+            Some(slot) if !params.speculative => {
+                // SAFETY: the schedule checked the slot.
+                unsafe { filter.store_history(params, slot, &window, 0) };
+                if marks {
+                    let mark = if is_prefill { Mark::STORED } else { Mark::AHEAD };
+                    // SAFETY: the schedule checked the slot.
+                    unsafe { pages.set_mark(slot, Marked::Conv, mark) };
+                }
+            }
+            _ => {}
         }
     }
 }
 
-/// # Safety
-/// As for the kernel, with `first` a token.
 #[inline(always)]
-unsafe fn run_tile<const LANE: usize, const TAPS: usize>(
+fn run_tile<const LANE: usize, const TAPS: usize>(
     params: &Params,
     mut filter: Filter<LANE, TAPS>,
     first: u32,
 ) {
     const TOKENS: usize = TILE_TOKENS as usize;
     let exists = |token: u32| token < params.packing.tokens;
-    // SAFETY: the caller's promise. Only tokens that exist are touched.
-    unsafe {
-        filter.load_weights(params);
-        let mut window = Window::<TAPS>::ZEROS;
-        for tap in 1..TAPS as u32 {
-            let token = (first + tap).wrapping_sub(TAPS as u32);
-            window.push(filter.read(params, token, exists(token)));
-        }
-        let mut inputs = [Raw::default(); TOKENS];
-        for i in 0..TOKENS {
-            inputs[i] = filter.read(params, first + i as u32, exists(first + i as u32));
-        }
-        let (in_rows, needing_state) = classify(params, first);
-        unrolled::<TOKENS>(|i| {
-            window.push(inputs[i]);
-            let result = filter.apply(params, &window);
-            if exists(first + i as u32) && needing_state >> i & 1 == 0 {
+    filter.load_weights(params);
+    let mut window = Window::<TAPS>::ZEROS;
+    for tap in 1..TAPS as u32 {
+        let token = (first + tap).wrapping_sub(TAPS as u32);
+        // SAFETY: only tokens that exist are read.
+        window.push(unsafe { filter.read(params, token, exists(token)) });
+    }
+    let mut inputs = [Raw::default(); TOKENS];
+    for i in 0..TOKENS {
+        // SAFETY: only tokens that exist are read.
+        inputs[i] = unsafe { filter.read(params, first + i as u32, exists(first + i as u32)) };
+    }
+    let (in_rows, needing_state) = classify(params, first);
+    unrolled::<TOKENS>(|i| {
+        window.push(inputs[i]);
+        let result = filter.apply(params, &window);
+        if exists(first + i as u32) && needing_state >> i & 1 == 0 {
+            // SAFETY: the token exists.
+            unsafe {
                 filter.write(
                     params,
                     first + i as u32,
                     if in_rows >> i & 1 == 0 { Raw::default() } else { result },
-                );
-            }
-        });
-    }
+                )
+            };
+        }
+    });
 }
 
 /// A bit for each token of a tile that is in a good row, and for each of those that its row warp has.
-///
-/// # Safety
-/// As for the kernel.
 #[inline(always)]
-unsafe fn classify(params: &Params, first: u32) -> (u32, u32) {
+fn classify(params: &Params, first: u32) -> (u32, u32) {
     let packing = &params.packing;
     let before = |token: u32| (1 << token.saturating_sub(first).min(TILE_TOKENS)) - 1;
     let (mut in_rows, mut needing_state, mut first_row) = (0, 0, 0);
     while first_row < packing.batch {
         let row = (first_row + thread::lane()).min(packing.batch - 1);
-        // SAFETY: the caller's promise, and the row is clamped.
+        // SAFETY: the row is clamped to the batch.
         let [start, end] = unsafe { packing.bounds(row) };
         let overlaps = start < end && end > first.into() && start < (first + TILE_TOKENS).into();
         let mut mark = if overlaps { row + 1 } else { 0 };

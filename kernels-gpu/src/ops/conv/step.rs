@@ -21,7 +21,7 @@ pub fn takes(params: &Params) -> bool {
 /// # Safety
 /// As for that, with a call that this [`takes`].
 #[inline(always)]
-pub unsafe fn run(whole: &Params) {
+pub unsafe fn run<const ALIGN: u32>(whole: &Params) {
     let params = &Params { states: States { width: 4, ..whole.states }, ..*whole };
     let bands = params.states.channels.div_ceil(WARP * TUNED_LANE);
     let warp = thread::block() * WARPS + warp::uniform(thread::index() / WARP);
@@ -29,12 +29,12 @@ pub unsafe fn run(whole: &Params) {
     sync::prepare(row + channel);
     memory::prefetch_parameter(whole);
     sync::grid_dependency_wait();
-    // SAFETY: the caller's promise, and the row is checked.
+    // SAFETY: only a row of the batch is advanced.
     unsafe {
         match params.x.dtype {
             _ if row >= params.packing.batch => {}
-            DType::F16 => advance(params, row, Filter::new(params, channel, DType::F16)),
-            _ => advance(params, row, Filter::new(params, channel, DType::BF16)),
+            DType::F16 => advance(params, row, Filter::new(params, channel, DType::F16, ALIGN)),
+            _ => advance(params, row, Filter::new(params, channel, DType::BF16, ALIGN)),
         }
     }
 }
@@ -43,32 +43,37 @@ pub unsafe fn run(whole: &Params) {
 /// As for [`run`], with the row in range.
 #[inline(always)]
 unsafe fn advance(params: &Params, row: u32, mut filter: Filter<{ TUNED_LANE as usize }, 4>) {
-    // SAFETY: the caller's promise, and the slot is checked.
+    // SAFETY: each row has one token.
+    let input = unsafe { filter.read(params, row, true) };
+    // SAFETY: the row is in the batch.
+    let slot = unsafe { params.packing.sources.integer([row]) };
+    filter.load_packed_weights(params);
+    let skip = |fault| {
+        if let (Some(fault), 0) = (fault, thread::lane()) {
+            params.packing.status.report(fault, row);
+        }
+        // SAFETY: each row has one token.
+        unsafe { filter.write(params, row, Raw::default()) }
+    };
+    let (pages, slot) = match params.pool.lookup(slot) {
+        Lookup::Slot(slot) => (&params.pool.pages, slot),
+        Lookup::Padding => return skip(None),
+        Lookup::OutOfRange => return skip(Some(Fault::SlotOutOfRange)),
+    };
+    // SAFETY: the slot is in range.
+    let mut window = unsafe { filter.load_history(params, slot, 0) };
+    // SAFETY: the same slot.
     unsafe {
-        let input = filter.read(params, row, true);
-        let slot = params.packing.sources.integer([row]);
-        filter.load_packed_weights(params);
-        let skip = |fault| {
-            if let (Some(fault), 0) = (fault, thread::lane()) {
-                params.packing.status.report(fault, row);
-            }
-            filter.write(params, row, Raw::default())
-        };
-        let (pages, slot) = match params.pool.lookup(slot) {
-            Lookup::Slot(slot) => (&params.pool.pages, slot),
-            Lookup::Padding => return skip(None),
-            Lookup::OutOfRange => return skip(Some(Fault::SlotOutOfRange)),
-        };
-        let mut window = filter.load_history(params, slot, 0);
-        if pages.ring_rows > 0 && pages.cursor(slot).pending > 0 {
+        if pages.has_pending(slot) {
             return skip(Some(Fault::NotAccepted));
         }
         pages.claim(row, None, Some(slot));
         window.push(input);
-        filter.store_history(params, slot, &window);
+        filter.store_history(params, slot, &window, 0);
         if filter.is_first() {
             pages.set_mark(slot, Marked::Conv, Mark::AHEAD);
         }
-        filter.write(params, row, filter.apply(params, &window));
     }
+    // SAFETY: each row has one token.
+    unsafe { filter.write(params, row, filter.apply(params, &window)) };
 }

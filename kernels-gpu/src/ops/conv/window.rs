@@ -3,7 +3,7 @@
 use super::Params;
 use crate::abi::DType;
 use crate::isa::{math, memory};
-use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::global::{load_eight_if, pack_eight, store_eight, unpack_eight};
 use crate::tile::{scalar, unrolled};
 
 /// Up to eight 16-bit values.
@@ -33,33 +33,35 @@ pub struct Filter<const LANE: usize, const TAPS: usize> {
     channel: u32,
     exists: bool,
     dtype: DType,
+    /// What the rows of `x` and `out` are aligned to.
+    align: u32,
 }
 
 /// Reads a lane's values, or gives zeros.
 ///
 /// # Safety
-/// If they are `wanted`, they must be readable and aligned.
+/// If they are `wanted`, they must be readable and aligned to `align`.
 #[inline(always)]
-pub unsafe fn load_if<const LANE: usize>(wanted: bool, address: u64) -> Raw {
-    // SAFETY: the caller's promise.
+pub unsafe fn load_if<const LANE: usize>(wanted: bool, address: u64, align: u32) -> Raw {
+    // SAFETY: values that are wanted are readable and aligned.
     unsafe {
         match LANE {
             1 => [memory::load_narrow(address, if wanted { 2 } else { 0 }), 0, 0, 0],
-            _ => memory::load_if(wanted, address),
+            _ => load_eight_if(wanted, address, align),
         }
     }
 }
 
 /// # Safety
-/// If they are `wanted`, the lane's values must be writable and aligned.
+/// If they are `wanted`, the lane's values must be writable and aligned to `align`.
 #[inline(always)]
-pub unsafe fn store_if<const LANE: usize>(wanted: bool, address: u64, values: Raw) {
-    // SAFETY: the caller's promise.
+pub unsafe fn store_if<const LANE: usize>(wanted: bool, address: u64, align: u32, values: Raw) {
+    // SAFETY: values that are wanted are writable and aligned.
     unsafe {
         match (wanted, LANE) {
             (false, _) => {}
             (true, 1) => memory::store(address, values[0] as u16),
-            (true, _) => memory::store(address, values),
+            (true, _) => store_eight(address, align, values),
         }
     }
 }
@@ -67,34 +69,34 @@ pub unsafe fn store_if<const LANE: usize>(wanted: bool, address: u64, values: Ra
 #[allow(clippy::missing_safety_doc, reason = "the type's comment covers all its methods")]
 impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
     #[inline(always)]
-    pub fn new(params: &Params, channel: u32, dtype: DType) -> Self {
+    pub fn new(params: &Params, channel: u32, dtype: DType, align: u32) -> Self {
         let exists = channel < params.states.channels;
-        Self { weights: [[0.0; LANE]; TAPS], bias: [0.0; LANE], channel, exists, dtype }
+        Self { weights: [[0.0; LANE]; TAPS], bias: [0.0; LANE], channel, exists, dtype, align }
     }
 
     /// This waits for its loads, so start any others first.
     #[inline(always)]
-    pub unsafe fn load_weights(&mut self, params: &Params) {
-        // SAFETY: only channels and taps that exist are read.
-        unsafe {
-            if LANE == 8 && params.has_packed_weights() {
-                return self.load_packed_weights(params);
-            }
-            unrolled::<LANE>(|i| {
-                let channel = self.channel + i as u32;
-                self.bias[i] = params.bias.fetch_if(self.exists, [channel]).get();
-                for tap in 0..TAPS {
-                    let own = (tap as u32 + params.states.width).wrapping_sub(TAPS as u32);
-                    let exists = self.exists && own < TAPS as u32;
-                    self.weights[tap][i] = params.weight.fetch_if(exists, [channel, own]).get();
-                }
-            });
+    pub fn load_weights(&mut self, params: &Params) {
+        if LANE == 8 && params.has_packed_weights() {
+            return self.load_packed_weights(params);
         }
+        unrolled::<LANE>(|i| {
+            let channel = self.channel + i as u32;
+            // SAFETY: only a channel that exists is read.
+            self.bias[i] = unsafe { params.bias.fetch_if(self.exists, [channel]) }.get();
+            for tap in 0..TAPS {
+                let own = (tap as u32 + params.states.width).wrapping_sub(TAPS as u32);
+                let exists = self.exists && own < TAPS as u32;
+                // SAFETY: so is only a tap that exists.
+                self.weights[tap][i] =
+                    unsafe { params.weight.fetch_if(exists, [channel, own]) }.get();
+            }
+        });
     }
 
     /// As [`Self::load_weights`], for eight channels of packed ones: a load has two channels.
     #[inline(always)]
-    pub unsafe fn load_packed_weights(&mut self, params: &Params) {
+    pub fn load_packed_weights(&mut self, params: &Params) {
         let (Params { weight, bias, .. }, mut pairs) = (params, [Raw::default(); 4]);
         // SAFETY: only channels that exist are read.
         let biases = unsafe {
@@ -136,14 +138,18 @@ impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
 
     #[inline(always)]
     pub unsafe fn read(&self, params: &Params, token: u32, wanted: bool) -> Raw {
-        // SAFETY: the caller's promise.
-        unsafe { load_if::<LANE>(wanted && self.exists, params.x.at([token, self.channel])) }
+        // SAFETY: a token that is wanted exists, and so must the channel.
+        unsafe {
+            load_if::<LANE>(wanted && self.exists, params.x.at([token, self.channel]), self.align)
+        }
     }
 
     #[inline(always)]
     pub unsafe fn write(&self, params: &Params, token: u32, values: Raw) {
-        // SAFETY: the caller's promise.
-        unsafe { store_if::<LANE>(self.exists, params.out.at([token, self.channel]), values) };
+        // SAFETY: the token exists, and so must the channel.
+        unsafe {
+            store_if::<LANE>(self.exists, params.out.at([token, self.channel]), self.align, values)
+        };
     }
 
     /// The state's column that a window has at `tap`, if its history reaches that far.
@@ -163,23 +169,34 @@ impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
         let mut window = Window::ZEROS;
         for tap in 1..TAPS {
             let column = Self::column(params, tap);
-            let address = params.states.at(
+            let address = params.states.at::<LANE>(
                 &params.pool.pages,
                 slot,
                 first_column + column.unwrap_or(0),
                 self.channel,
             );
-            // SAFETY: the caller's promise.
-            window.0[tap] = unsafe { load_if::<LANE>(self.exists && column.is_some(), address) };
+            // SAFETY: the slot has the history's columns from the first, and the channel must
+            // exist.
+            window.0[tap] =
+                unsafe { load_if::<LANE>(self.exists && column.is_some(), address, 16) };
         }
         window
     }
 
+    /// Stores the history from the first column, without its `dropped` oldest inputs.
     #[inline(always)]
-    pub unsafe fn store_history(&self, params: &Params, slot: u32, window: &Window<TAPS>) {
+    pub unsafe fn store_history(
+        &self,
+        params: &Params,
+        slot: u32,
+        window: &Window<TAPS>,
+        dropped: u32,
+    ) {
         for tap in 1..TAPS {
-            if let Some(column) = Self::column(params, tap) {
-                // SAFETY: the caller's promise.
+            if let Some(column) =
+                Self::column(params, tap).and_then(|column| column.checked_sub(dropped))
+            {
+                // SAFETY: the slot is in range, and the column in its history.
                 unsafe { self.store_column(params, slot, column, window.0[tap]) };
             }
         }
@@ -193,8 +210,8 @@ impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
 
     #[inline(always)]
     pub unsafe fn store_column(&self, params: &Params, slot: u32, column: u32, values: Raw) {
-        let address = params.states.at(&params.pool.pages, slot, column, self.channel);
-        // SAFETY: the caller's promise.
-        unsafe { store_if::<LANE>(self.exists, address, values) };
+        let address = params.states.at::<LANE>(&params.pool.pages, slot, column, self.channel);
+        // SAFETY: the slot and the column are in range, and the channel must exist.
+        unsafe { store_if::<LANE>(self.exists, address, 16, values) };
     }
 }

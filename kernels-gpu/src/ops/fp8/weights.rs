@@ -42,20 +42,21 @@ pub unsafe fn run(params: &Params) {
     let end_row = if column < columns { rows.min((block[0] + 1) * BLOCK) } else { 0 };
     let own_rows = || (first_row..end_row).step_by((THREADS / BLOCK) as usize);
 
-    // SAFETY: the rows and the column are inside the matrix, and the block is inside the grid.
-    unsafe {
-        let mut amax = AMAX_FLOOR;
-        for row in own_rows() {
-            amax = math::max_nan(amax, params.weight.float([row, column]).abs());
-        }
-        let amax = reduce::over_block(Smem::<Shared>::whole().maxima(), amax, reduce::warp_amax);
-        let scale = Scale::new(amax / e4m3::MAX);
-        for row in own_rows() {
-            let scaled = scale.times_reciprocal(params.weight.float([row, column]));
-            memory::store_byte(params.codes.at([row, column]), e4m3::encode(scaled));
-        }
-        if thread::index() == 0 {
-            memory::store(params.scales.at(block), scale.value);
-        }
+    let mut amax = AMAX_FLOOR;
+    for row in own_rows() {
+        // SAFETY: the row and the column are inside the matrix.
+        amax = math::max_nan(amax, unsafe { params.weight.float([row, column]) }.abs());
+    }
+    let amax = reduce::over_block(Smem::<Shared>::whole().maxima(), amax, reduce::warp_amax);
+    let scale = Scale::new(amax / e4m3::MAX);
+    for row in own_rows() {
+        // SAFETY: the same element.
+        let scaled = scale.times_reciprocal(unsafe { params.weight.float([row, column]) });
+        // SAFETY: the codes have the same shape.
+        unsafe { memory::store_byte(params.codes.at([row, column]), e4m3::encode(scaled)) };
+    }
+    if thread::index() == 0 {
+        // SAFETY: the grid has a block for each scale.
+        unsafe { memory::store(params.scales.at(block), scale.value) };
     }
 }

@@ -47,20 +47,11 @@ pub unsafe fn run(problem: &Problem) {
         for first_k in
             (k_block * BLOCK..problem.k.min((k_block + 1) * BLOCK)).step_by(DEPTH as usize)
         {
-            // SAFETY: the caller's promise.
+            let Problem { activations, weights, m, n, k, .. } = problem;
+            // SAFETY: both matrices have the problem's sizes.
             unsafe {
-                stage(
-                    shared.activations(),
-                    &problem.activations,
-                    [problem.m, problem.k],
-                    [first_token, first_k],
-                );
-                stage(
-                    shared.weights(),
-                    &problem.weights,
-                    [problem.n, problem.k],
-                    [first_feature, first_k],
-                );
+                stage(shared.activations(), activations, [*m, *k], [first_token, first_k]);
+                stage(shared.weights(), weights, [*n, *k], [first_feature, first_k]);
             }
             sync::block();
             for k in 0..DEPTH {
@@ -92,8 +83,7 @@ pub unsafe fn run(problem: &Problem) {
 
     for j in 0..4 {
         let feature = first_feature + column + j as u32;
-        // SAFETY: the caller's promise.
-        let (scale, bias) = unsafe { problem.affine(feature) };
+        let (scale, bias) = problem.affine(feature);
         for i in 0..4 {
             let token = first_token + row + i as u32;
             if token < problem.m && feature < problem.n {

@@ -65,14 +65,18 @@ impl Problem {
         self.k.div_ceil(if self.weights.dtype == DType::F8E4M3 { BLOCK } else { BLOCK / 2 })
     }
 
-    /// `c` and the bias of one column, which may be past the last.
-    ///
-    /// # Safety
-    /// The problem must be as its fields say.
+    /// Whether the output's rows are whole runs of `bytes`. Otherwise the tuned kernels store pairs.
     #[inline(always)]
-    unsafe fn affine(&self, column: u32) -> (f32, f32) {
+    pub fn has_whole_runs(&self, bytes: u64) -> bool {
+        (self.out.address | self.out.stride_bytes[0] | (2 * u64::from(self.n)))
+            .is_multiple_of(bytes)
+    }
+
+    /// `c` and the bias of one column, which may be past the last.
+    #[inline(always)]
+    fn affine(&self, column: u32) -> (f32, f32) {
         let (is_inside, at) = (column < self.n, [column]);
-        // SAFETY: the caller's promise.
+        // SAFETY: only a column that exists is read.
         let (scale, bias) = unsafe {
             (self.channel_scales.fetch_if(is_inside, at), self.bias.fetch_if(is_inside, at))
         };
@@ -209,7 +213,7 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
             if problem.activation_scales.is_present()
                 && (TOKENS >= WARP as usize || token < TOKENS as u32)
             {
-                // SAFETY: the caller's promise, and the token was clamped.
+                // SAFETY: the block is in range, and the token was clamped.
                 unsafe {
                     memory::copy_word_async(to.tokens().at(token).address(), self.tokens[turn])
                 };
@@ -217,7 +221,7 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
             self.tokens[turn] += problem.activation_scales.stride_bytes[1];
         }
         if lane < 2 && problem.block_scales.is_present() {
-            // SAFETY: the caller's promise, and the row was clamped.
+            // SAFETY: the block is in range, and the row was clamped.
             unsafe { memory::copy_word_async(to.weights().at(lane).address(), self.weights) };
         }
         self.weights += problem.block_scales.stride_bytes[1];

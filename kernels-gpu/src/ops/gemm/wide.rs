@@ -20,7 +20,7 @@ use crate::abi::DType;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::{Accumulator, Element};
-use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
+use crate::isa::{math, mbarrier, memory, sync, tma, warp, wgmma};
 use crate::tile::fragment::{self, Seat};
 use crate::tile::global::pack;
 use crate::tile::pipeline::{Barrier, Turn};
@@ -42,7 +42,7 @@ pub struct Params {
     pub activations: TensorMap,
     /// Boxes have a tile's features, over `cluster[0]`.
     pub weights: TensorMap,
-    /// Boxes have [`OUT_BOX_ROWS`] rows.
+    /// Boxes have [`OUT_BOX_ROWS`] rows. Absent unless the output has whole runs of 16 bytes.
     pub out: TensorMap,
     /// The call.
     pub problem: Problem,
@@ -76,7 +76,8 @@ pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: u
 /// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `FEATURES`.
 ///
 /// # Safety
-/// The parameter must be as its fields say, with no size 0.
+/// The parameter must be as its fields say, with no size 0, `n` even, and the output's rows dense
+/// and aligned to 4 bytes.
 #[inline(always)]
 pub unsafe fn run<
     E: Element,
@@ -103,24 +104,23 @@ pub unsafe fn run<
     } else if thread::index() == 2 * WARP {
         tma::prefetch_map(&params.activations);
         tma::prefetch_map(&params.weights);
-        tma::prefetch_map(&params.out);
+        if params.problem.has_whole_runs(16) {
+            tma::prefetch_map(&params.out);
+        }
     }
     sync::block();
     sync::cluster();
     sync::grid_dependency_wait();
 
-    // SAFETY: the caller's promise.
-    unsafe {
-        if warp < MATH_WARPS {
-            thread::claim_registers::<232>();
-            shared.multiply::<REGISTERS>(params, warp);
-        } else {
-            thread::release_registers::<40>();
-            if warp == MATH_WARPS {
-                shared.load_operands(params);
-            } else if const { is_scaled::<E>() } && warp == MATH_WARPS + 1 {
-                shared.load_scales(params);
-            }
+    if warp < MATH_WARPS {
+        thread::claim_registers::<232>();
+        shared.multiply::<REGISTERS>(params, warp);
+    } else {
+        thread::release_registers::<40>();
+        if warp == MATH_WARPS {
+            shared.load_operands(params);
+        } else if const { is_scaled::<E>() } && warp == MATH_WARPS + 1 {
+            shared.load_scales(params);
         }
     }
     // A block must outlive the arrivals that its peer sends it.
@@ -171,10 +171,8 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         Tiles { params, step: thread::block() >> (thread::cluster_blocks() - 1) }
     }
 
-    /// # Safety
-    /// As for [`run`].
     #[inline(always)]
-    unsafe fn load_operands(self, params: &Params) {
+    fn load_operands(self, params: &Params) {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             for k_block in 0..params.problem.k_blocks() {
@@ -183,39 +181,34 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
                     let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
                     let k = k_block * depth::<E>();
                     full.arrive_expecting(size_of::<Operands<E, TOKENS, FEATURES>>());
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        load_tile(
-                            operands.activations(),
-                            &params.activations,
-                            [k, corner.token],
-                            params.cluster[1],
-                            full,
-                        );
-                        load_tile(
-                            operands.weights(),
-                            &params.weights,
-                            [k, corner.feature],
-                            params.cluster[0],
-                            full,
-                        );
-                    }
+                    load_tile(
+                        operands.activations(),
+                        &params.activations,
+                        [k, corner.token],
+                        params.cluster[1],
+                        full,
+                    );
+                    load_tile(
+                        operands.weights(),
+                        &params.weights,
+                        [k, corner.feature],
+                        params.cluster[0],
+                        full,
+                    );
                 }
                 turn.advance();
             }
         }
     }
 
-    /// # Safety
-    /// As for [`run`].
     #[inline(always)]
-    unsafe fn load_scales(self, params: &Params) {
+    fn load_scales(self, params: &Params) {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             let mut source = ScaleSource::new(&params.problem, corner, 0);
             for _ in 0..params.problem.k_blocks() {
                 self.empty().wait_previous_lap(turn);
-                // SAFETY: the caller's promise.
+                // SAFETY: the source starts at the first block of K, and is asked once for each.
                 unsafe {
                     source.fetch_next(
                         &params.problem,
@@ -234,10 +227,8 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         (warp / 4 * Self::DECKS as u32 + deck as u32) * 64
     }
 
-    /// # Safety
-    /// As for [`run`].
     #[inline(always)]
-    unsafe fn multiply<const REGISTERS: usize>(self, params: &Params, warp: u32)
+    fn multiply<const REGISTERS: usize>(self, params: &Params, warp: u32)
     where
         [f32; REGISTERS]: Accumulator<E>,
     {
@@ -271,8 +262,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
                     self.add_block(&mut sums, current, warp);
                 }
             }
-            // SAFETY: the caller's promise.
-            unsafe { self.store_outputs(params, &sums, corner, warp) };
+            self.store_outputs(params, &sums, corner, warp);
             // Unless the warp meets again, `ptxas` keeps descriptors in the wrong registers.
             warp::sync();
         }
@@ -362,10 +352,8 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         self.out().offset::<[_; 0]>(0).at(index)
     }
 
-    /// # Safety
-    /// As for [`run`].
     #[inline(always)]
-    unsafe fn store_outputs<const REGISTERS: usize>(
+    fn store_outputs<const REGISTERS: usize>(
         self,
         params: &Params,
         sums: &[[f32; REGISTERS]; MAX_DECKS],
@@ -387,8 +375,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
             unrolled::<MAX_PANELS>(|panel| {
                 // Each lane fetches two of the panel's columns, and lends them to the others.
                 let first = corner.feature + (panel * PANEL) as u32 + 2 * seat.lane;
-                // SAFETY: the caller's promise.
-                let own = unsafe { [problem.affine(first), problem.affine(first + 1)] };
+                let own = [problem.affine(first), problem.affine(first + 1)];
                 self.stage_panel(sums, warp, panel, |index, pair| {
                     let borrow = |value| warp::shuffle_f32(value, seat.column_pair(index));
                     pack(
@@ -400,19 +387,41 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         }
         sync::fence_async_proxy();
         warp::sync();
-        if warp::elect() {
+        if !problem.has_whole_runs(16) {
+            self.copy_boxes(problem, corner, warp);
+        } else if warp::elect() {
             for deck in 0..Self::DECKS {
                 for panel in 0..FEATURES / PANEL {
                     let token =
                         corner.token + Self::deck_start(warp, deck) + OUT_BOX_ROWS * seat.warp;
                     let at = [corner.feature + (panel * PANEL) as u32, token];
-                    // SAFETY: the caller's promise; TMA drops what is past the edges.
+                    // SAFETY: the map is of the outputs, and TMA drops what is past their edges.
                     unsafe {
                         tma::store(&params.out, at, self.out_box(warp, deck, panel).address())
                     };
                 }
             }
             tma::commit_stores();
+        }
+    }
+
+    /// Stores the warp's boxes where TMA cannot, with a lane for each pair of a row.
+    #[inline(always)]
+    fn copy_boxes(self, problem: &Problem, corner: Corner, warp: u32) {
+        let (panels, lane, mut index) = (FEATURES / PANEL, thread::lane(), 0);
+        while index < warp::opaque((Self::DECKS * panels) as u32) {
+            let (deck, panel) = (index as usize / panels, index as usize % panels);
+            let first = corner.token + Self::deck_start(warp, deck) + OUT_BOX_ROWS * (warp % 4);
+            let feature = corner.feature + (panel * PANEL) as u32 + 2 * lane;
+            unrolled::<{ OUT_BOX_ROWS as usize }>(|row| {
+                let pair: u32 =
+                    self.out_box(warp, deck, panel).element(row as u32, 4 * lane).load();
+                if first + (row as u32) < problem.m && feature < problem.n {
+                    // SAFETY: the token exists, and so does the whole pair, which is aligned.
+                    unsafe { memory::store(problem.out.at([first + row as u32, feature]), pair) };
+                }
+            });
+            index += 1;
         }
     }
 
@@ -445,30 +454,28 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
 }
 
 /// Loads a tile, or this block's half of one that `sharers` blocks need.
-///
-/// # Safety
-/// The map must be of live memory.
 #[inline(always)]
-unsafe fn load_tile<E, const ROWS: usize>(
+fn load_tile<E, const ROWS: usize>(
     tile: Smem<Tile<E, ROWS>>,
     map: &TensorMap,
     [k, row]: [u32; 2],
     sharers: u32,
     full: Smem<Barrier>,
 ) {
-    // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
-    unsafe {
-        if sharers == 1 {
-            tma::load(tile.address(), map, [k, row], full.address());
-        } else {
-            let (skipped, both) = (thread::cluster_rank() * ROWS as u32 / 2, 0b11);
+    if sharers == 1 {
+        // SAFETY: the map is of an operand, and TMA fills what is past its edges with zeros.
+        unsafe { tma::load(tile.address(), map, [k, row], full.address()) };
+    } else {
+        let (skipped, both) = (thread::cluster_rank() * ROWS as u32 / 2, 0b11);
+        // SAFETY: as for the whole tile.
+        unsafe {
             tma::load_multicast(
                 tile.rows_from(skipped).address(),
                 map,
                 [k, row + skipped],
                 full.address(),
                 both,
-            );
-        }
+            )
+        };
     }
 }

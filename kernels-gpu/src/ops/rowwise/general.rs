@@ -32,13 +32,10 @@ struct Row<'a> {
 pub unsafe fn run(problem: &Problem) {
     let Problem { producer, mode, columns, .. } = *problem;
     let (index, own) = (thread::block(), (thread::index()..columns).step_by(THREADS as usize));
-    // SAFETY: the caller's promise.
-    let (rule, tensor_scale) = unsafe {
-        (
-            problem.rule(),
-            matches!(mode, Mode::Static | Mode::Tensor).then(|| problem.tensor_scale()),
-        )
-    };
+    let (rule, tensor_scale) = (
+        problem.rule(),
+        matches!(mode, Mode::Static | Mode::Tensor).then(|| problem.tensor_scale()),
+    );
     if index >= problem.rows {
         for column in own.filter(|_| index < problem.padded_rows) {
             // SAFETY: the row is one of the output's.
@@ -61,7 +58,9 @@ pub unsafe fn run(problem: &Problem) {
             let squares = row.squares(
                 (start + thread::lane()..start + problem.norm_group).step_by(WARP as usize),
             );
-            let inverse_rms = problem.inverse_rms(reduce::warp_sum(squares));
+            // SAFETY: padding rows have returned.
+            let squares = unsafe { problem.exchange_squares(index, reduce::warp_sum(squares)) };
+            let inverse_rms = problem.inverse_rms(squares);
             if thread::lane() == 0 {
                 Smem::<Shared>::whole().inverse_rms().at(group).store(inverse_rms);
             }
@@ -69,6 +68,7 @@ pub unsafe fn run(problem: &Problem) {
         sync::block();
     }
     match mode {
+        Mode::Squares => {}
         Mode::Token => {
             let scale = rule.scale(block_amax(row.amax(own.clone())));
             row.store_scale(thread::index() == 0, 0, scale);
@@ -167,6 +167,5 @@ pub unsafe fn maxima(problem: &Problem) {
             amax = math::max_nan(amax, unsafe { problem.x.float([row, column]) }.abs());
         }
     }
-    // SAFETY: the caller's promise.
-    unsafe { problem.store_partial_maximum(amax) };
+    problem.store_partial_maximum(amax);
 }

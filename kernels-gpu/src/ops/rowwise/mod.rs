@@ -55,6 +55,8 @@ pub enum Mode {
     Group,
     /// In the input's type.
     Unquantized,
+    /// Not at all: a gated norm only leaves each row's sum in `squares`.
+    Squares,
 }
 
 /// One call's arguments.
@@ -76,6 +78,9 @@ pub struct Problem {
     pub given: Array<1>,
     /// One optional f32: a bound on the largest magnitude, or on SiLU-mul's scale.
     pub bound: Array<0>,
+    /// `[rows]` of f32, optional for a gated norm of one group: each row's sum of `h²`. It takes the place
+    /// of the row's own, unless the mode writes it.
+    pub squares: Array<1>,
     /// Rows of the input.
     pub rows: u32,
     /// Rows of the output. The extra ones get zeros.
@@ -86,6 +91,8 @@ pub struct Problem {
     pub group: u32,
     /// Columns that a norm takes each mean over. It divides the row.
     pub norm_group: u32,
+    /// How many values such a sum is over: more than that, if other shards have some.
+    pub mean_columns: u32,
     /// Elements of `given`.
     pub given_len: u32,
     /// A norm's ε.
@@ -182,19 +189,32 @@ impl Problem {
         self.mode == Mode::Static && !self.has_wide_residual()
     }
 
+    /// Stores a row's own sum of squares or swaps it for the given one, as the mode says.
+    ///
+    /// # Safety
+    /// The row must be one of the input's.
+    #[inline(always)]
+    unsafe fn exchange_squares(&self, row: u32, own: f32) -> f32 {
+        let is_given = self.squares.is_present() && self.mode != Mode::Squares;
+        if self.mode == Mode::Squares && thread::index() == 0 {
+            // SAFETY: this mode has a sum for each row.
+            unsafe { memory::store(self.squares.at([row]), own) };
+        }
+        // SAFETY: so have given sums.
+        if is_given { unsafe { memory::load(self.squares.at([row])) } } else { own }
+    }
+
     /// `1 / sqrt(mean(h²) + ε)`, given the sum of the squares.
     #[inline(always)]
     fn inverse_rms(&self, squares: f32) -> f32 {
-        math::rsqrt(squares / self.norm_group as f32 + self.epsilon)
+        math::rsqrt(squares / self.mean_columns as f32 + self.epsilon)
     }
 
-    /// # Safety
-    /// The problem must be as its fields say.
     #[inline(always)]
-    unsafe fn rule(&self) -> Rule {
+    fn rule(&self) -> Rule {
         let mut rule = Rule::unbounded(self.ue8m0);
         if self.bound.is_present() {
-            // SAFETY: the caller's promise.
+            // SAFETY: a bound that is present is one f32.
             let bound = unsafe { memory::load(self.bound.address) };
             match self.producer {
                 Producer::SiluMul => rule.scale_bound = bound,
@@ -206,41 +226,36 @@ impl Problem {
 
     /// The one scale of the static and per-tensor modes. Whole warps call this, and the grid's
     /// first thread also stores it.
-    ///
-    /// # Safety
-    /// The problem must be as its fields say.
     #[inline(always)]
-    unsafe fn tensor_scale(&self) -> Scale {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let scale = if self.mode == Mode::Static {
-                Scale::new(memory::load(self.given.address))
-            } else {
-                let mut amax = 0.0;
-                for turn in 0..MAX_PARTIAL_MAXIMA / WARP {
-                    let partial = turn * WARP + thread::lane();
-                    if partial < self.given_len {
-                        amax = math::max_nan(amax, memory::load(self.given.at([partial])));
-                    }
+    fn tensor_scale(&self) -> Scale {
+        let scale = if self.mode == Mode::Static {
+            // SAFETY: the static mode is given one f32.
+
+            Scale::new(unsafe { memory::load(self.given.address) })
+        } else {
+            let mut amax = 0.0;
+            for turn in 0..MAX_PARTIAL_MAXIMA / WARP {
+                let partial = turn * WARP + thread::lane();
+                if partial < self.given_len {
+                    // SAFETY: the index is below `given_len`.
+                    amax = math::max_nan(amax, unsafe { memory::load(self.given.at([partial])) });
                 }
-                Rule::unbounded(false).scale(reduce::warp_amax(amax))
-            };
-            if thread::block() == 0 && thread::index() == 0 {
-                memory::store(self.scales.address, scale.value);
             }
-            scale
+            Rule::unbounded(false).scale(reduce::warp_amax(amax))
+        };
+        if thread::block() == 0 && thread::index() == 0 {
+            // SAFETY: these modes have one scale to write.
+            unsafe { memory::store(self.scales.address, scale.value) };
         }
+        scale
     }
 
     /// Leaves the block's largest magnitude in `given`.
-    ///
-    /// # Safety
-    /// The problem must be as its fields say, and the grid no larger than `given`.
     #[inline(always)]
-    unsafe fn store_partial_maximum(&self, amax: f32) {
+    fn store_partial_maximum(&self, amax: f32) {
         let amax = block_amax(amax);
         if thread::index() == 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the first pass has a block for each element of `given`.
             unsafe { memory::store(self.given.at([thread::block()]), amax) };
         }
     }

@@ -11,7 +11,7 @@ use crate::abi::{Array, DType};
 use crate::isa::target::{self, Target};
 use crate::isa::{math, memory, sync, thread};
 use crate::ops::fp8::scale::encode_eight;
-use crate::tile::global::{pack_eight, unpack_eight};
+use crate::tile::global::{load_eight, pack_eight, unpack_eight};
 use crate::tile::reduce::amax_of_eight;
 use crate::tile::{fragment, reduce, unrolled};
 
@@ -25,7 +25,7 @@ pub const MAX_UNITS: u32 = 4;
 const UNITS: usize = MAX_UNITS as usize;
 
 /// The kernels' parameter. Rows are dense and aligned, whole units long, and groups are a power of
-/// two of 4 to 32 units.
+/// two of 4 to 32 units. Only [`gated_norm_shard`] takes `squares`, and a gate aligned to just 4 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
@@ -39,26 +39,29 @@ pub struct Params {
     pub segment_columns: u32,
 }
 
-macro_rules! producers {
-    ($($name:ident => $producer:ident),+) => {$(
-        #[doc = concat!("The kernel for [`Producer::", stringify!($producer), "`].")]
+macro_rules! kernels {
+    ($($name:ident { producer: $producer:ident, is_shard: $is_shard:literal })+) => {$(
+        #[doc = concat!("A kernel for [`Producer::", stringify!($producer), "`].")]
         ///
         /// # Safety
         /// The parameter must be as its documentation says.
         #[inline(always)]
         pub unsafe fn $name(params: &Params) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                match params.problem.x.dtype {
-                    DType::F16 => run(params, Producer::$producer, DType::F16),
-                    _ => run(params, Producer::$producer, DType::BF16),
-                }
+            match params.problem.x.dtype {
+                DType::F16 => run::<$is_shard>(params, Producer::$producer, DType::F16),
+                _ => run::<$is_shard>(params, Producer::$producer, DType::BF16),
             }
         }
     )+};
 }
 
-producers!(plain => Plain, rms_norm => RmsNorm, silu_mul => SiluMul, gated_norm => GatedNorm);
+kernels! {
+    plain { producer: Plain, is_shard: false }
+    rms_norm { producer: RmsNorm, is_shard: false }
+    silu_mul { producer: SiluMul, is_shard: false }
+    gated_norm { producer: GatedNorm, is_shard: false }
+    gated_norm_shard { producer: GatedNorm, is_shard: true }
+}
 
 /// One thread's units of one row. Only [`run`] makes one, so the row is in range.
 #[derive(Clone, Copy)]
@@ -97,10 +100,10 @@ impl Units {
 
     /// Starts loading the units of a 16-bit array. Those that are not there read as -0.
     #[inline(always)]
-    fn load(self, array: &Array<2>) -> [[u32; 4]; UNITS] {
+    fn load(self, array: &Array<2>, align: u32) -> [[u32; 4]; UNITS] {
         array::from_fn(|unit| match self.has(unit) && array.is_present() {
             // SAFETY: the unit is inside the row, and aligned.
-            true => unsafe { memory::load(self.address(array, unit, 2)) },
+            true => unsafe { load_eight(self.address(array, unit, 2), align) },
             false => [NEGATIVE_ZEROS; 4],
         })
     }
@@ -154,10 +157,8 @@ impl Units {
     }
 }
 
-/// # Safety
-/// The parameter must be as its documentation says.
 #[inline(always)]
-unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
+fn run<const IS_SHARD: bool>(params: &Params, producer: Producer, dtype: DType) {
     let problem = &params.problem;
     // Backwards, because what the previous kernel touched last is likeliest to be in L2.
     let block = thread::blocks() - 1 - thread::block();
@@ -177,25 +178,27 @@ unsafe fn run(params: &Params, producer: Producer, dtype: DType) {
     } else if matches!(producer, Producer::RmsNorm | Producer::SiluMul)
         && problem.rounds_as_static()
     {
-        produce(problem, own, Recipe { producer, dtype, is_static: true })
+        produce::<IS_SHARD>(problem, own, Recipe { producer, dtype, is_static: true })
     } else {
-        produce(problem, own, Recipe { producer, dtype, is_static: false })
+        produce::<IS_SHARD>(problem, own, Recipe { producer, dtype, is_static: false })
     };
-    // SAFETY: the caller's promise.
-    unsafe {
-        match problem.mode {
-            Mode::Unquantized if producer.is_norm() => {
-                own.store_floats(&problem.out, dtype, &values);
-            }
-            Mode::Group => store_groups(problem, own, &values),
-            _ => store_with_one_scale(problem, own, &values),
+    match problem.mode {
+        Mode::Unquantized if producer.is_norm() => {
+            own.store_floats(&problem.out, dtype, &values);
         }
+        Mode::Squares if IS_SHARD => {}
+        Mode::Group => store_groups(problem, own, &values),
+        _ => store_with_one_scale(problem, own, &values),
     }
 }
 
 #[inline(always)]
-fn combine(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
-    let x = own.load(&problem.x);
+fn combine<const IS_SHARD: bool>(
+    problem: &Problem,
+    own: Units,
+    recipe: Recipe,
+) -> [[f32; 8]; UNITS] {
+    let x = own.load(&problem.x, 16);
     if recipe.producer == Producer::RmsNorm && !recipe.is_static && problem.has_wide_residual() {
         return own.add_to_wide(&problem.second, recipe.dtype, x);
     }
@@ -206,7 +209,7 @@ fn combine(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
         unrolled::<UNITS>(|unit| values[unit] = unpack_eight(recipe.dtype, x[unit]));
         return values;
     }
-    let second = own.load(&problem.second);
+    let second = own.load(&problem.second, if IS_SHARD { 4 } else { 16 });
     own.each_unit(|unit| {
         let (x, second) =
             (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
@@ -221,17 +224,20 @@ fn combine(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
 }
 
 #[inline(always)]
-fn produce(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
-    let mut values = combine(problem, own, recipe);
+fn produce<const IS_SHARD: bool>(
+    problem: &Problem,
+    own: Units,
+    recipe: Recipe,
+) -> [[f32; 8]; UNITS] {
+    let mut values = combine::<IS_SHARD>(problem, own, recipe);
     if !recipe.producer.is_norm() {
         return values;
     }
     let load_weights = || {
-        own.load(&Array {
-            address: problem.weight.address,
-            stride_bytes: [0, 2],
-            dtype: recipe.dtype,
-        })
+        own.load(
+            &Array { address: problem.weight.address, stride_bytes: [0, 2], dtype: recipe.dtype },
+            16,
+        )
     };
     // Before Hopper a shuffle takes more registers, which leaves none to hold these across the sum.
     let early_weights = target::has(Target::Sm90).then(load_weights);
@@ -239,7 +245,12 @@ fn produce(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
     for i in 0..8 * UNITS {
         squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);
     }
-    let inverse_rms = problem.inverse_rms(block_sum(squares, own.units));
+    let mut squares = block_sum(squares, own.units);
+    if IS_SHARD {
+        // SAFETY: a padding row produces nothing.
+        squares = unsafe { problem.exchange_squares(own.row, squares) };
+    }
+    let inverse_rms = problem.inverse_rms(squares);
     let weights = early_weights.unwrap_or_else(load_weights);
     own.each_unit(|unit| {
         unrolled::<4>(|pair| {
@@ -252,16 +263,13 @@ fn produce(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
     values
 }
 
-/// # Safety
-/// The problem must be as its fields say.
 #[inline(always)]
-unsafe fn store_groups(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
+fn store_groups(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
     // Each of four lanes works out one unit's scale, and lends it to the others.
     let (lane, lanes) = (thread::lane(), problem.group / UNIT);
     let amax =
         reduce::group_amax_of_four(array::from_fn(|unit| amax_of_eight(values[unit])), lanes);
-    // SAFETY: the caller's promise.
-    let (own_scale, own_unit) = (unsafe { problem.rule() }.scale(amax), lane as usize % UNITS);
+    let (own_scale, own_unit) = (problem.rule().scale(amax), lane as usize % UNITS);
     // A ragged last group may end before this lane's own column does.
     let leader = Units { first_column: own.first_column - lane % MAX_UNITS * UNIT, ..own };
     if leader.has(own_unit) && lane & (lanes - 1) < MAX_UNITS {
@@ -275,26 +283,22 @@ unsafe fn store_groups(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]
     });
 }
 
-/// # Safety
-/// The problem must be as its fields say.
 #[inline(always)]
-unsafe fn store_with_one_scale(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
+fn store_with_one_scale(problem: &Problem, own: Units, values: &[[f32; 8]; UNITS]) {
     let is_padding = own.row >= problem.rows;
-    // SAFETY: the caller's promise; a padding row has no scale.
-    let scale = unsafe {
-        if problem.mode == Mode::Token {
-            let mut amax = 0.0;
-            unrolled::<UNITS>(|unit| {
-                amax = math::max_nan(amax, amax_of_eight(values[unit]));
-            });
-            let scale = problem.rule().scale(block_amax(amax));
-            if thread::index() == 0 && !is_padding {
-                memory::store(problem.scales.at([own.row, 0]), scale.value);
-            }
-            scale
-        } else {
-            problem.tensor_scale()
+    let scale = if problem.mode == Mode::Token {
+        let mut amax = 0.0;
+        unrolled::<UNITS>(|unit| {
+            amax = math::max_nan(amax, amax_of_eight(values[unit]));
+        });
+        let scale = problem.rule().scale(block_amax(amax));
+        if thread::index() == 0 && !is_padding {
+            // SAFETY: each row of the input has a scale.
+            unsafe { memory::store(problem.scales.at([own.row, 0]), scale.value) };
         }
+        scale
+    } else {
+        problem.tensor_scale()
     };
     unrolled::<UNITS>(|unit| {
         if is_padding {
@@ -338,6 +342,5 @@ pub unsafe fn maxima(params: &Params) {
         }
         first += IN_FLIGHT as u32 * threads;
     }
-    // SAFETY: the caller's promise.
-    unsafe { problem.store_partial_maximum(amax) };
+    problem.store_partial_maximum(amax);
 }

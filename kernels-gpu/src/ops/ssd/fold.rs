@@ -18,15 +18,18 @@ use crate::recurrence::warp_index;
 pub unsafe fn before_prefill(problem: &Problem) {
     let (pool, sizes, item) = (&problem.pool, &problem.sizes, warp_index());
     let (head, row) = (item % sizes.heads, item / sizes.heads);
-    // SAFETY: the caller's promise; the schedule checks the rest.
-    unsafe {
-        if row < problem.packing.batch
-            && let Row::Scan(sequence) = Row::read(&problem.packing, &problem.pool, row)
-            && let Some(source) = sequence.source
-        {
-            let cursor = pool.pages.cursor(source);
-            let ring = Ring::new(&pool.pages, source, cursor.start, sizes, head, problem.x.dtype);
-            let history = History::new(ring, cursor.live, problem.a.float([head]));
+    if row < problem.packing.batch
+    // SAFETY: the row is in the batch.
+        && let Row::Scan(sequence) = unsafe { Row::read(&problem.packing, &problem.pool, row) }
+        && let Some(source) = sequence.source
+    {
+        // SAFETY: the schedule checked the slot, which has a ring.
+        let cursor = unsafe { pool.pages.cursor(source) };
+        let ring = Ring::new(&pool.pages, source, cursor.start, sizes, head, problem.x.dtype);
+        // SAFETY: the cursor is inside that ring, and the head is a remainder.
+        let history = unsafe { History::new(ring, cursor.live, problem.a.float([head])) };
+        // SAFETY: the schedule checked both slots.
+        unsafe {
             store::<0, 0>(
                 pool,
                 sizes,
@@ -35,7 +38,7 @@ pub unsafe fn before_prefill(problem: &Problem) {
                 &history,
                 Key::NONE,
             )
-            .report(problem.packing.status, row);
         }
+        .report(problem.packing.status, row);
     }
 }

@@ -92,7 +92,7 @@ pub unsafe fn run(params: &Params) {
         first_row,
         rows: params.rows_per_block.min(problem.sizes.headdim - first_row),
     };
-    // SAFETY: the caller's promise, and the grid's size.
+    // SAFETY: the grid has only the packing's rows.
     match unsafe { Row::read(&problem.packing, &problem.pool, item / problem.sizes.heads) } {
         Row::Zero(tokens) => {
             for token in (tokens.start + warp()..tokens.end).step_by(WARPS as usize) {
@@ -102,10 +102,7 @@ pub unsafe fn run(params: &Params) {
         Row::Scan(mut sequence) => {
             block.load_state(sequence.source);
             while let Some(chunk) =
-                // SAFETY: the sequence came from this problem.
-                unsafe {
-                    sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool)
-                }
+                sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool)
             {
                 block.scan(chunk);
                 if let Some(slot) = chunk.store {
@@ -171,20 +168,19 @@ impl Block<'_> {
     fn store_state(&self, batch_row: u32, slot: u32) {
         let mut peak = Peak::NONE;
         let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
-        // SAFETY: the schedule checked the slot.
-        unsafe {
-            for row in (warp()..self.rows).step_by(WARPS as usize) {
-                let value = |column| self.element(row, column).load();
-                StoredRow::new(pool, slot, self.slot_row(row), dstate).set(
-                    Dither::NONE,
-                    &mut peak,
-                    value,
-                );
-            }
-            peak.report(self.problem.packing.status, batch_row);
-            if self.slot_row(0) == 0 && thread::index() == 0 {
-                pool.pages.note_replaced(slot);
-            }
+        for row in (warp()..self.rows).step_by(WARPS as usize) {
+            let value = |column| self.element(row, column).load();
+            // SAFETY: the schedule checked the slot, and the row is one of the block's.
+            unsafe { StoredRow::new(pool, slot, self.slot_row(row), dstate) }.set(
+                Dither::NONE,
+                &mut peak,
+                value,
+            );
+        }
+        peak.report(self.problem.packing.status, batch_row);
+        if self.slot_row(0) == 0 && thread::index() == 0 {
+            // SAFETY: the schedule checked the slot.
+            unsafe { pool.pages.note_replaced(slot) };
         }
     }
 

@@ -71,7 +71,7 @@ impl Problem {
     /// The problem must be as its fields say, and the head in range.
     #[inline(always)]
     unsafe fn prefetch_head(&self, head: u32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the head is in range.
         unsafe {
             self.a.prefetch([head]);
             self.dt_bias.prefetch([head]);

@@ -36,7 +36,7 @@ impl<'a> FoldedRow<'a> {
     #[inline(always)]
     pub unsafe fn new(stored: StoredRow<'a>, history: &'a History, column: u32) -> Self {
         let bytes = if thread::lane() < history.count { 2 } else { 0 };
-        // SAFETY: the caller's promise, and the entry is live.
+        // SAFETY: the column is in range, and only a live entry is read.
         let x = unsafe { memory::load_narrow(history.ring.x(thread::lane(), column), bytes) };
         warp::sync();
         inputs().at(thread::lane()).store(history.weight * unpack(history.ring.dtype, x)[0]);
@@ -53,7 +53,7 @@ impl<'a> FoldedRow<'a> {
         let History { ring, count, decay, .. } = self.history;
         let mut value = decay * self.stored.get(column);
         for entry in 0..*count {
-            // SAFETY: the caller's promise, and the entry is live.
+            // SAFETY: the column is in range, and the entry is live.
             let b: u16 = unsafe { memory::load(ring.b(entry, column)) };
             value = math::fma(inputs().at(entry).load(), unpack(ring.dtype, b.into())[0], value);
         }
@@ -76,7 +76,7 @@ pub(crate) unsafe fn fold(
 ) -> Peak {
     let mut peak = Peak::NONE;
     for column in 0..sizes.headdim {
-        // SAFETY: the caller's promise.
+        // SAFETY: the head and both slots are in range, and `set` asks only for a row's columns.
         unsafe {
             let row =
                 |slot| StoredRow::new(pool, slot, head * sizes.headdim + column, sizes.dstate);

@@ -62,39 +62,41 @@ pub unsafe fn fold<const RUNS: usize>(
     let (mut index, mut peak) = (slabs.start, Peak::NONE);
     // The bound is opaque so that the loop stays rolled: its body is large.
     while index < warp::opaque(slabs.end) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let (from, first_row) = (lane_rows(source), 2 * index);
-            let stored = from.load_slab(index);
-            let later = index + LaneRows::<RUNS>::slabs_at_once(dtype) as u32;
-            if later < slabs.end {
-                from.prefetch_slab(later);
-            }
-            inspect(index, &stored);
-            let mut slab = decayed(dtype, &stored, history.decay);
-            let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
-            while warp::opaque(first_entry) < history.count {
-                add_entries(&mut slab, dtype, history, warp::opaque(first_entry), own_row);
-                first_entry += 16;
-            }
-            let to = lane_rows(destination);
-            let factors = match codes::is_scaled(dtype) {
-                true => store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)),
-                false => [1.0; 2],
-            };
-            // Read late, or the generator's twenty round keys would hold registers throughout.
-            let dither = Dither::new(key, pool.layer, destination);
-            unrolled::<2>(|row| {
-                store_row(
-                    to,
-                    dtype,
-                    first_row + row as u32,
-                    (slab[row], factors[row]),
-                    dither,
-                    &mut peak,
-                )
-            });
+        let (from, first_row) = (lane_rows(source), 2 * index);
+        // SAFETY: the source and the strip exist, and the slab is in the range.
+        let stored = unsafe { from.load_slab(index) };
+        let later = index + LaneRows::<RUNS>::slabs_at_once(dtype) as u32;
+        if later < slabs.end {
+            // SAFETY: so is the later one.
+            unsafe { from.prefetch_slab(later) };
         }
+        inspect(index, &stored);
+        let mut slab = decayed(dtype, &stored, history.decay);
+        let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
+        while warp::opaque(first_entry) < history.count {
+            // SAFETY: the history has entries from this one on, and the row is in range.
+            unsafe { add_entries(&mut slab, dtype, history, warp::opaque(first_entry), own_row) };
+            first_entry += 16;
+        }
+        let to = lane_rows(destination);
+        let factors = match codes::is_scaled(dtype) {
+            // SAFETY: the destination has a scale for each row.
+            true => unsafe { store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)) },
+            false => [1.0; 2],
+        };
+        // Read late, or the generator's twenty round keys would hold registers throughout.
+        let dither = Dither::new(key, pool.layer, destination);
+        // SAFETY: the destination has the same rows.
+        unrolled::<2>(|row| unsafe {
+            store_row(
+                to,
+                dtype,
+                first_row + row as u32,
+                (slab[row], factors[row]),
+                dither,
+                &mut peak,
+            )
+        });
         index += 1;
     }
     peak
@@ -132,7 +134,7 @@ unsafe fn add_entries<const RUNS: usize>(
     let (mut rounded, mut residue) = ([0; 4], [0; 4]);
     unrolled::<2>(|half| {
         let weighted = |i: usize| {
-            // SAFETY: the caller's promise, and the entry is live.
+            // SAFETY: the entry is live, and the two rows are in range.
             let x = unsafe { memory::load(history.ring.x(live(i), row)) };
             let (weight, [upper, lower]) =
                 (warp::shuffle_f32(history.weight, entry(i)), math::unpack_bf16(x));
@@ -151,7 +153,7 @@ unsafe fn add_entries<const RUNS: usize>(
     let rows = [0, 1, 2, 3].map(|i| history.ring.b(live(i), own_column));
     unrolled::<RUNS>(|run| {
         let offset = u64::from(2 * run_start(dtype, run, 0));
-        // SAFETY: the caller's promise, and the entries are live.
+        // SAFETY: the entries are live, and have this run.
         let b: [[u32; 2]; 4] = rows.map(|row| unsafe { memory::load(row + offset) });
         for left in 0..4 {
             let b = [0, 2]
@@ -187,7 +189,7 @@ unsafe fn store_scales<const RUNS: usize>(
     let of_pair = math::max_nan(kept, warp::shuffle_f32(given, lane ^ 1));
     let scale = RowScale::new(dtype, math::max_nan(of_pair, warp::shuffle_f32(of_pair, lane ^ 2)));
     if seat() < 2 {
-        // SAFETY: the caller's promise.
+        // SAFETY: each of the two rows has a scale there.
         unsafe { memory::store(scales + u64::from(4 * seat()), scale.stored) };
     }
     [0, 1].map(|row| warp::shuffle_f32(scale.factor, lane & !1 | row))
@@ -214,7 +216,7 @@ unsafe fn store_row<const RUNS: usize>(
             }
         }
         peak.note(dtype, values[run]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot and the strip exist, and the row is one of the lane's.
         unsafe { to.store(row, run, &values, if dithers { 1.0 } else { factor }) };
     });
 }

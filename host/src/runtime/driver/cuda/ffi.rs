@@ -22,6 +22,8 @@ pub type CUmodule = *mut c_void;
 pub type CUstream = *mut c_void;
 
 pub const ERROR_OUT_OF_MEMORY: u32 = 2;
+pub const ERROR_NOT_READY: u32 = 600;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_uint = 16;
@@ -96,6 +98,8 @@ driver_calls! {
 
     fn cuMemAlloc_v2(address: *mut u64, bytes: usize);
     fn cuMemFree_v2(address: u64);
+    fn cuMemHostAlloc(pointer: *mut *mut u8, bytes: usize, flags: c_uint);
+    fn cuMemFreeHost(pointer: *mut u8);
     fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: CUstream);
     fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, stream: CUstream);
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: CUstream);
@@ -141,6 +145,7 @@ driver_calls! {
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut c_uint);
     fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint);
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
     fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
     fn cuGraphInstantiateWithFlags(exec: *mut CUgraphExec, graph: CUgraph, flags: u64);
     fn cuGraphLaunch(exec: CUgraphExec, stream: CUstream);
@@ -149,6 +154,8 @@ driver_calls! {
 
     fn cuEventCreate(event: *mut CUevent, flags: c_uint);
     fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuEventQuery(event: CUevent);
+    fn cuEventSynchronize(event: CUevent);
     fn cuEventElapsedTime(milliseconds: *mut f32, start: CUevent, end: CUevent);
     fn cuEventDestroy_v2(event: CUevent);
 }

@@ -1,19 +1,24 @@
 //! A GPU, through its driver.
 
+mod event;
 mod ffi;
 mod modules;
+mod pinned;
 mod queue;
+mod thread;
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use ferromamba_kernels::entry::COUNT;
+use ferromamba_kernels::entry::{COUNT, Entry};
 use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 
 use self::ffi::{CUcontext, LaunchAttribute, LaunchConfig, call};
 use self::modules::Modules;
+use self::pinned::Pinned;
+use self::thread::{Relaxed, Restore, enter};
 use super::card::MAX_CLUSTER_BLOCKS;
 use super::{Driver, Queue};
 use crate::runtime::error::require;
@@ -23,6 +28,8 @@ pub struct Cuda {
     context: CUcontext,
     pub info: DeviceInfo,
     modules: Modules,
+    /// Buffers that are not lent out. Freeing one would wait for the GPU, so they stay.
+    pinned: Mutex<Vec<Pinned>>,
     /// The device whose primary context this has retained, unless the context is borrowed.
     primary: Option<c_int>,
 }
@@ -31,37 +38,6 @@ pub struct Cuda {
 unsafe impl Send for Cuda {}
 // SAFETY: the driver's calls are thread-safe.
 unsafe impl Sync for Cuda {}
-
-/// Puts the thread's context back when dropped: the caller's engine may rely on it.
-struct Restore(CUcontext);
-
-impl Restore {
-    fn current() -> Result<Self> {
-        let mut context = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
-        Ok(Self(context))
-    }
-}
-
-impl Drop for Restore {
-    fn drop(&mut self) {
-        // SAFETY: this was the thread's context a moment ago.
-        _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
-    }
-}
-
-/// Makes a context current for as long as the result lives.
-fn enter(context: CUcontext) -> Result<Option<Restore>> {
-    let previous = Restore::current()?;
-    if previous.0 == context {
-        std::mem::forget(previous);
-        return Ok(None);
-    }
-    // SAFETY: every caller's context is live.
-    unsafe { call!(cuCtxSetCurrent(context)) }?;
-    Ok(Some(previous))
-}
 
 /// All but its clusters.
 fn describe(device: c_int) -> Result<DeviceInfo> {
@@ -104,7 +80,14 @@ impl Cuda {
         let info = describe(device)?;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        Self { context, info, modules: Modules::new(), primary: Some(device) }.count_clusters()
+        Self {
+            context,
+            info,
+            modules: Modules::new(),
+            pinned: Mutex::default(),
+            primary: Some(device),
+        }
+        .count_clusters()
     }
 
     /// # Safety
@@ -114,8 +97,14 @@ impl Cuda {
         let (_entered, mut device) = (enter(context)?, 0);
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuCtxGetDevice(&mut device)) }?;
-        Self { context, info: describe(device)?, modules: Modules::new(), primary: None }
-            .count_clusters()
+        Self {
+            context,
+            info: describe(device)?,
+            modules: Modules::new(),
+            pinned: Mutex::default(),
+            primary: None,
+        }
+        .count_clusters()
     }
 
     /// Keeps an adopted primary context alive.
@@ -137,7 +126,7 @@ impl Cuda {
             return Ok(self);
         }
         // Any kernel will do, if each of its blocks needs an SM to itself.
-        let (_entered, shared_bytes) = (self.enter()?, self.info.shared_bytes_per_block);
+        let (_entered, shared_bytes) = (self.enter_relaxed()?, self.info.shared_bytes_per_block);
         let function = self.modules.function(&COUNT.entry, Target::Sm80, shared_bytes)?;
         for (blocks, clusters) in (2..).zip(&mut self.info.clusters[1..]) {
             let size =
@@ -161,12 +150,18 @@ impl Cuda {
     fn enter(&self) -> Result<Option<Restore>> {
         enter(self.context)
     }
+
+    /// As [`Self::enter`], for calls that a capture in global mode would otherwise forbid.
+    fn enter_relaxed(&self) -> Result<(Relaxed, Option<Restore>)> {
+        Ok((Relaxed::new()?, self.enter()?))
+    }
 }
 
 impl Drop for Cuda {
     fn drop(&mut self) {
         if let Ok(_entered) = self.enter() {
             self.modules.unload();
+            crate::runtime::lock(&self.pinned).clear();
         }
         if let Some(device) = self.primary {
             // SAFETY: `open` retained it, and nothing of ours is left in it.
@@ -181,7 +176,7 @@ impl Driver for Cuda {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let _entered = self.enter()?;
+        let _entered = self.enter_relaxed()?;
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         match unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) } {
@@ -193,8 +188,8 @@ impl Driver for Cuda {
     }
 
     unsafe fn free(&self, address: u64) {
-        if let Ok(_entered) = self.enter() {
-            // SAFETY: the caller's promise.
+        if let Ok(_entered) = self.enter_relaxed() {
+            // SAFETY: the memory is this context's, and no work uses it.
             _ = unsafe { call!(cuMemFree_v2(address)) };
         }
     }
@@ -222,6 +217,11 @@ impl Driver for Cuda {
             ))
         }?;
         Ok(map)
+    }
+
+    fn load(&self, entry: &Entry, target: Target) -> Result<()> {
+        let _entered = self.enter()?;
+        self.modules.function(entry, target, entry.shared_bytes).map(drop)
     }
 
     unsafe fn queue(self: Arc<Self>, borrowed: Option<*mut c_void>) -> Result<Box<dyn Queue>> {

@@ -10,6 +10,7 @@ use ferromamba_kernels::isa::target::Target;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
 use super::ffi::{self, CUfunction, CUmodule, call};
+use super::thread::Relaxed;
 use crate::runtime::lock;
 use crate::{Error, Result};
 
@@ -53,6 +54,7 @@ impl Modules {
 
 impl Loaded {
     fn new(entry: &Entry, target: Target) -> Result<Self> {
+        let _relaxed = Relaxed::new()?;
         let module = compile(&ptx(entry, target))?;
         let mut loaded = Self { module, function: ptr::null_mut(), shared_bytes: 0 };
         let name = CString::new(entry.name).expect("an identifier has no NUL");

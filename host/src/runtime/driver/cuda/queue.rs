@@ -1,6 +1,7 @@
-//! A CUDA stream, and the graphs and events that go with it.
+//! A CUDA stream, and the graphs that go with it.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,9 +9,11 @@ use std::time::Duration;
 use ferromamba_kernels::isa::target::Target;
 
 use super::Cuda;
-use super::ffi::{self, CUevent, CUgraphExec, CUstream, LaunchAttribute, LaunchConfig, call};
+use super::event::Event;
+use super::ffi::{self, CUgraphExec, CUstream, LaunchAttribute, LaunchConfig, call};
+use super::pinned::Staged;
 use crate::Result;
-use crate::runtime::driver::{Launch, Queue, Recording};
+use crate::runtime::driver::{Download, Launch, Queue, Recording};
 use crate::runtime::lock;
 
 pub struct CudaQueue {
@@ -42,7 +45,7 @@ impl CudaQueue {
 
     /// Enqueues copies and waits for them, even if one is refused: they borrow host memory.
     fn copy(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let _entered = self.cuda.enter()?;
+        let _entered = self.cuda.enter_relaxed()?;
         enqueue().and(self.synchronize())
     }
 }
@@ -64,7 +67,7 @@ impl Queue for CudaQueue {
     unsafe fn write(&self, addresses: &[u64], data: &[u8]) -> Result<()> {
         let mut runs = addresses.iter().zip(data.chunks(data.len() / addresses.len()));
         self.copy(|| {
-            // SAFETY: the caller's promise, and `copy` waits.
+            // SAFETY: the device memory is live, and `copy` waits for the host's.
             runs.try_for_each(|(&to, run)| unsafe {
                 call!(cuMemcpyHtoDAsync_v2(to, run.as_ptr(), run.len(), self.stream))
             })
@@ -74,16 +77,41 @@ impl Queue for CudaQueue {
     unsafe fn read(&self, addresses: &[u64], data: &mut [u8]) -> Result<()> {
         let mut runs = addresses.iter().zip(data.chunks_mut(data.len() / addresses.len()));
         self.copy(|| {
-            // SAFETY: the caller's promise, and `copy` waits.
+            // SAFETY: the device memory is live, and `copy` waits for the host's.
             runs.try_for_each(|(&from, run)| unsafe {
                 call!(cuMemcpyDtoHAsync_v2(run.as_mut_ptr(), from, run.len(), self.stream))
             })
         })
     }
 
+    unsafe fn upload(&self, ranges: &[Range<u64>], data: &[u8]) -> Result<()> {
+        let _entered = self.cuda.enter_relaxed()?;
+        let mut staged = Staged::new(&self.cuda, data.len())?;
+        staged.fill(data);
+        // SAFETY: the stream and the ranges are live, and the buffer is not reused before the copies end.
+        unsafe {
+            staged.enqueue(self.stream, ranges, |device, host, bytes| {
+                call!(cuMemcpyHtoDAsync_v2(device, host, bytes, self.stream))
+            })
+        }
+    }
+
+    unsafe fn download(&self, ranges: &[Range<u64>]) -> Result<Box<dyn Download>> {
+        let _entered = self.cuda.enter_relaxed()?;
+        let staged =
+            Staged::new(&self.cuda, ranges.iter().map(|range| range.clone().count()).sum())?;
+        // SAFETY: the stream and the ranges are live, and the buffer is not read before the copies end.
+        unsafe {
+            staged.enqueue(self.stream, ranges, |device, host, bytes| {
+                call!(cuMemcpyDtoHAsync_v2(host, device, bytes, self.stream))
+            })
+        }?;
+        Ok(Box::new(staged))
+    }
+
     unsafe fn zero(&self, addresses: &[u64], bytes: usize) -> Result<()> {
         self.copy(|| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the device memory is live.
             addresses
                 .iter()
                 .try_for_each(|&to| unsafe { call!(cuMemsetD8Async(to, 0, bytes, self.stream)) })
@@ -116,7 +144,7 @@ impl Queue for CudaQueue {
             attributes: wanted.as_ptr(),
             attribute_count: wanted.len() as u32,
         };
-        // SAFETY: the caller's promise. The kernel has one parameter, which the driver copies.
+        // SAFETY: the launch meets its kernel's contract. That has one parameter, which the driver copies.
         unsafe { call!(cuLaunchKernelEx(&config, function, &launch.params(), ptr::null())) }
     }
 
@@ -149,12 +177,12 @@ impl Queue for CudaQueue {
 
     fn time(&self, count: usize, enqueue: &dyn Fn() -> Result<()>) -> Result<Vec<Duration>> {
         let _entered = self.cuda.enter()?;
-        let events = (0..=count).map(|_| Event::new()).collect::<Result<Vec<_>>>()?;
+        let events = (0..=count).map(|_| Event::new(0)).collect::<Result<Vec<_>>>()?;
         // One more call comes first, so that the first event does not wait for the host.
         for event in &events {
             enqueue()?;
-            // SAFETY: both are live.
-            unsafe { call!(cuEventRecord(event.0, self.stream)) }?;
+            // SAFETY: the stream is live.
+            unsafe { event.record(self.stream) }?;
         }
         self.synchronize()?;
         events.array_windows().map(|[start, end]| end.since(start)).collect()
@@ -176,7 +204,7 @@ impl Recording for CudaGraph {
     unsafe fn replay(&self, queue: &dyn Queue) -> Result<()> {
         let _entered = self.cuda.enter()?;
         let exec = lock(&self.exec);
-        // SAFETY: the caller's promise.
+        // SAFETY: what the graph uses is live, and the queue is the one that it came from.
         unsafe { call!(cuGraphLaunch(*exec, queue.raw())) }
     }
 }
@@ -187,31 +215,5 @@ impl Drop for CudaGraph {
             // SAFETY: the graph is ours. The driver lets a replay in flight finish.
             _ = unsafe { call!(cuGraphExecDestroy(*lock(&self.exec))) };
         }
-    }
-}
-
-/// An event of the current context.
-struct Event(CUevent);
-
-impl Event {
-    fn new() -> Result<Self> {
-        let mut event = ptr::null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(cuEventCreate(&mut event, 0)) }?;
-        Ok(Self(event))
-    }
-
-    fn since(&self, start: &Self) -> Result<Duration> {
-        let mut milliseconds = 0.0;
-        // SAFETY: both events are live, and the pointer is to a local.
-        unsafe { call!(cuEventElapsedTime(&mut milliseconds, start.0, self.0)) }?;
-        Ok(Duration::from_secs_f64(f64::from(milliseconds) / 1e3))
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours.
-        _ = unsafe { call!(cuEventDestroy_v2(self.0)) };
     }
 }

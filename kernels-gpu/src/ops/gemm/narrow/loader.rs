@@ -17,10 +17,8 @@ use crate::tile::{Smem, Tile, reduce};
 impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
     Smem<Layout<E, TOKENS, FEATURES, STAGES>>
 {
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn load_operands<const FUSED: bool>(
+    pub(super) fn load_operands<const FUSED: bool>(
         self,
         params: &Params,
         corner: Corner,
@@ -31,32 +29,33 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
             self.empty().wait_previous_lap(turn);
             let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
             let k = k_block * depth::<E>();
-            // SAFETY: the caller's promise; TMA fills what is past the edges with zeros.
-            unsafe {
-                if warp::elect() {
-                    let activation_bytes = if FUSED { 0 } else { size_of::<Tile<E, TOKENS>>() };
-                    full.arrive_expecting(size_of::<Tile<E, FEATURES>>() + activation_bytes);
-                    let (weights, activations) =
-                        (operands.weights().address(), operands.activations().address());
-                    tma::load(weights, &params.weights, [k, corner.feature], full.address());
-                    if !FUSED {
+            if warp::elect() {
+                let activation_bytes = if FUSED { 0 } else { size_of::<Tile<E, TOKENS>>() };
+                full.arrive_expecting(size_of::<Tile<E, FEATURES>>() + activation_bytes);
+                let (weights, activations) =
+                    (operands.weights().address(), operands.activations().address());
+                // SAFETY: the map is of the weights, and TMA fills what is past their edges with
+                // zeros.
+                unsafe { tma::load(weights, &params.weights, [k, corner.feature], full.address()) };
+                if !FUSED {
+                    // SAFETY: likewise for the activations.
+
+                    unsafe {
                         tma::load(
                             activations,
                             &params.activations,
                             [k, corner.token],
                             full.address(),
-                        );
-                    }
+                        )
+                    };
                 }
             }
             turn.advance();
         }
     }
 
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn load_scales(
+    pub(super) fn load_scales(
         self,
         problem: &Problem,
         mut source: ScaleSource<TOKENS>,
@@ -65,7 +64,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         let mut turn = Turn::FIRST;
         for _ in 0..k_blocks {
             self.empty().wait_previous_lap(turn);
-            // SAFETY: the caller's promise.
+            // SAFETY: the source starts at this block's first block of K, and it has this many.
             unsafe {
                 source.fetch_next(problem, self.scales().at(turn.stage()), self.full().of(turn))
             };
@@ -75,17 +74,14 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
 
     /// Quantises every fourth block of K, 16 lanes to a token. The tile's other rows reach only
     /// columns that are not stored.
-    ///
-    /// # Safety
-    /// As for [`super::run`], with at most [`MAX_FUSED_TOKENS`].
     #[inline(always)]
-    pub(super) unsafe fn quantize(self, params: &Params, k_blocks: Range<u32>, quantizer: u32) {
+    pub(super) fn quantize(self, params: &Params, k_blocks: Range<u32>, quantizer: u32) {
         const LANES: u32 = WARP / MAX_FUSED_TOKENS;
         let (problem, x) = (&params.problem, &params.unquantized);
         let (token, own_k) = (thread::lane() / LANES, thread::lane() % LANES * 8);
         let load = |k_block: u32| {
             let k = k_block * BLOCK + own_k;
-            // SAFETY: the caller's promise, and only what exists is read.
+            // SAFETY: only what exists is read, and the rows are aligned.
             unsafe {
                 memory::load_if::<[u32; 4]>(token < problem.m && k < problem.k, x.at([token, k]))
             }

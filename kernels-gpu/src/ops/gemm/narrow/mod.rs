@@ -82,8 +82,8 @@ pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: u
 /// cluster for each tile.
 ///
 /// # Safety
-/// The parameter must be as its fields say, with no size 0, `n` and `k` multiples of 8, and the
-/// output's rows dense and aligned to 8 bytes.
+/// The parameter must be as its fields say, with no size 0, `n` even, `k` a multiple of 8, and
+/// the output's rows dense and aligned to 4 bytes.
 #[inline(always)]
 pub unsafe fn run<
     E: Element,
@@ -133,33 +133,31 @@ pub unsafe fn run<
     }
     sync::block();
 
-    // SAFETY: the caller's promise.
-    unsafe {
-        // What needs no memory comes before the wait for the prior kernels, and what the outputs need
-        // comes before the first stage does.
-        let source = ScaleSource::new(problem, corner, k_blocks.start);
-        if warp == math_warps && warp::elect() {
-            for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + EARLY_K_BLOCKS) {
-                tma::prefetch(&params.weights, [k_block * depth::<E>(), corner.feature]);
-            }
+    // What needs no memory comes before the wait for the prior kernels, and what the outputs need
+    // comes before the first stage does.
+    let source = ScaleSource::new(problem, corner, k_blocks.start);
+    if warp == math_warps && warp::elect() {
+        for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + EARLY_K_BLOCKS) {
+            // SAFETY: the map is of the weights.
+            unsafe { tma::prefetch(&params.weights, [k_block * depth::<E>(), corner.feature]) };
         }
-        sync::grid_dependency_wait();
-        let count = k_blocks.end - k_blocks.start;
-        if warp == math_warps {
-            shared.load_operands::<FUSED>(params, corner, k_blocks);
-        } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
-            shared.load_scales(problem, source, count);
-        } else if FUSED && warp > math_warps {
-            shared.quantize(params, k_blocks, warp - math_warps - 2);
-        }
-        let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
-        if warp < math_warps {
-            let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
-            let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, team, seat);
-            shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
-        }
-        shared.store_outputs(&outputs, split);
     }
+    sync::grid_dependency_wait();
+    let count = k_blocks.end - k_blocks.start;
+    if warp == math_warps {
+        shared.load_operands::<FUSED>(params, corner, k_blocks);
+    } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
+        shared.load_scales(problem, source, count);
+    } else if FUSED && warp > math_warps {
+        shared.quantize(params, k_blocks, warp - math_warps - 2);
+    }
+    let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
+    if warp < math_warps {
+        let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
+        let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, team, seat);
+        shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
+    }
+    shared.store_outputs(&outputs, split);
 }
 
 impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>

@@ -84,13 +84,15 @@ pub struct Outputs {
     affine: [(f32, f32); 4],
     /// The outputs from the thread's first feature of the tile's first token.
     out: Array<1>,
+    /// The four are aligned to their size.
+    is_run: bool,
+    /// The last two exist.
+    has_second_pair: bool,
 }
 
 impl Outputs {
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn new<const TOKENS: usize, const FEATURES: usize>(
+    pub(super) fn new<const TOKENS: usize, const FEATURES: usize>(
         problem: &Problem,
         corner: Corner,
         rank: u32,
@@ -106,10 +108,11 @@ impl Outputs {
         let Array { stride_bytes: [row_bytes, _], dtype, .. } = problem.out;
         Self {
             feature,
+            is_run: problem.has_whole_runs(8),
+            has_second_pair: column + 2 < problem.n,
             tokens: token * split + rank..end,
             token_step: tokens_at_once * split,
-            // SAFETY: the caller's promise.
-            affine: [0, 1, 2, 3].map(|i| unsafe { problem.affine(column + i) }),
+            affine: [0, 1, 2, 3].map(|i| problem.affine(column + i)),
             out: Array {
                 address: problem.out.at([corner.token, column]),
                 stride_bytes: [row_bytes],
@@ -127,8 +130,18 @@ impl Outputs {
             let [a, b, c, d] =
                 [0, 1, 2, 3].map(|i| math::fma(sums[i], self.affine[i].0, self.affine[i].1));
             let packed = [pack(self.out.dtype, [a, b]), pack(self.out.dtype, [c, d])];
-            // SAFETY: the token and the four features exist, and the promise that `new` took aligns them.
-            unsafe { memory::store(self.out.at([token]), packed) };
+            let address = self.out.at([token]);
+            // SAFETY: the token and the first pair exist, and pairs are aligned.
+            unsafe {
+                if self.is_run {
+                    memory::store(address, packed);
+                } else {
+                    memory::store(address, packed[0]);
+                    if self.has_second_pair {
+                        memory::store(address + 4, packed[1]);
+                    }
+                }
+            }
             token += self.token_step;
         }
     }

@@ -28,7 +28,7 @@ impl<const RUNS: usize> BaseState<RUNS> {
         let mut held = [StoredSlab::EMPTY; SLABS];
         unrolled::<SLABS>(|i| {
             if i < LaneRows::<RUNS>::slabs_at_once(dtype) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the slot and the strip exist, and the slab is clamped to the range.
                 held[i] =
                     unsafe { lane_rows.load_slab((slabs.start + i as u32).min(slabs.end - 1)) };
             }
@@ -51,7 +51,8 @@ impl<const RUNS: usize> BaseState<RUNS> {
                 if i < at_once && (i == 0 || !is_lone) {
                     y = [y[1], y[2], y[3], read_out(dtype, &self.held[i], &c)];
                     if has_more {
-                        // SAFETY: the promise that `fetch` took, and the slab is in the range.
+                        // SAFETY: `fetch` was given a slot and a strip that exist, and the slab is
+                        // in the range.
                         self.held[i] = unsafe { self.lane_rows.load_slab(first + i as u32) };
                     }
                 }

@@ -3,7 +3,8 @@
 //! - **plain** reads the state, advances it and stores it;
 //! - **replay** keeps a base state and a ring of the tokens since. A step reads both and appends to
 //!   the ring. Only if the new tokens might overfill the window does it *flush*: fold the ring's
-//!   live entries, which exclude the new tokens, into the base state;
+//!   live entries, which exclude the new tokens, into the base state.
+//!   A linear ring is the exception: it folds its one new token too, and also when it is told to;
 //! - **verify** changes no state, and leaves records in the same form as a ring for [`commit`](crate::ops::commit).
 //!
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
@@ -18,7 +19,7 @@ pub mod replay;
 use core::ops::Range;
 
 use super::Problem;
-use crate::abi::{Array, Cursor, Fault, Lookup, Mark, Marked, Pages};
+use crate::abi::{Array, Cursor, Cursors, Fault, Lookup, Mark, Marked, Pages};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, warp};
 use crate::recurrence::MAX_TOKENS;
@@ -93,6 +94,13 @@ struct Page {
     conv: Mark,
 }
 
+/// A [`Page`] on its way from memory.
+#[derive(Clone, Copy)]
+struct FetchedPage {
+    cursor_bits: u32,
+    conv: Mark,
+}
+
 /// A warp's place among those that read a cursor, in its first lane.
 #[derive(Clone, Copy)]
 struct Ticket {
@@ -102,17 +110,14 @@ struct Ticket {
 
 impl Step {
     /// The slot that a row will likely start from, if the block is one of the early ones.
-    ///
-    /// # Safety
-    /// The step must be as its fields say.
     #[inline(always)]
-    unsafe fn likely_source(&self, row: u32) -> Option<u32> {
+    fn likely_source(&self, row: u32) -> Option<u32> {
         let Problem { packing, pool, .. } = &self.problem;
         if thread::block() >= self.early_blocks || row >= packing.batch {
             return None;
         }
         memory::prefetch_parameter(self);
-        // SAFETY: the caller's promise. An i64's first word is its low one.
+        // SAFETY: the row is in the batch. An i64's first word is its low one.
         let slot = warp::uniform(unsafe { memory::peek(packing.sources.at([row])) });
         (slot < pool.slots).then_some(slot)
     }
@@ -128,14 +133,13 @@ impl Step {
         let (t, line) =
             (self.first_token + thread::lane() % PASS_TOKENS, thread::lane() / PASS_TOKENS);
         let token = row * packing.max_tokens + t;
-        // SAFETY: the caller's promise, and the bounds here.
-        unsafe {
-            self.problem.prefetch_head(head);
-            if t < packing.max_tokens
-                && !packing.cu_seqlens.is_present()
-                && 64 * line < sizes.dstate
-            {
-                let group = head / sizes.heads_per_group;
+        // SAFETY: the head is in range.
+        unsafe { self.problem.prefetch_head(head) };
+        if t < packing.max_tokens && !packing.cu_seqlens.is_present() && 64 * line < sizes.dstate {
+            let group = head / sizes.heads_per_group;
+            // SAFETY: equally long rows have this token, and the head, the group and the line are
+            // in range.
+            unsafe {
                 self.problem.dt.prefetch([token, head]);
                 self.problem.x.prefetch([token, head, column]);
                 self.problem.z.prefetch([token, head, column]);
@@ -159,29 +163,31 @@ impl Step {
         columns: Range<u32>,
     ) -> Option<Work> {
         let problem = &self.problem;
-        // SAFETY: the caller's promise, and each arm's bound on the row.
-        unsafe {
-            let tokens = if row < problem.packing.batch {
-                match self.read_row::<PLAIN>(row) {
-                    Ok(work) => return Some(work),
-                    Err((fault, tokens)) => {
-                        if let (Some(fault), 0) = (fault, thread::lane()) {
-                            problem.packing.status.report(fault, row);
-                        }
-                        if self.form == Form::Verify && head == 0 && thread::lane() == 0 {
-                            let is_empty = fault.is_none() && tokens.is_empty();
-                            self.appended.set_verified(row, if is_empty { NO_TOKENS } else { 0 });
-                        }
-                        tokens
+        let tokens = if row < problem.packing.batch {
+            // SAFETY: the row is in the batch.
+            match unsafe { self.read_row::<PLAIN>(row) } {
+                Ok(work) => return Some(work),
+                Err((fault, tokens)) => {
+                    if let (Some(fault), 0) = (fault, thread::lane()) {
+                        problem.packing.status.report(fault, row);
                     }
+                    if self.form == Form::Verify && head == 0 && thread::lane() == 0 {
+                        let is_empty = fault.is_none() && tokens.is_empty();
+                        // SAFETY: the records have a page for each row.
+                        unsafe {
+                            self.appended.set_verified(row, if is_empty { NO_TOKENS } else { 0 })
+                        };
+                    }
+                    tokens
                 }
-            } else if row < problem.packing.rows() {
-                first_unused_token(&problem.packing)..problem.packing.tokens
-            } else {
-                0..0
-            };
-            self.zero_outputs(tokens, head, columns);
-        }
+            }
+        } else if row < problem.packing.rows() {
+            first_unused_token(&problem.packing)..problem.packing.tokens
+        } else {
+            0..0
+        };
+        // SAFETY: these tokens were checked, and the head and the columns are in range.
+        unsafe { self.zero_outputs(tokens, head, columns) };
         None
     }
 
@@ -193,7 +199,7 @@ impl Step {
     unsafe fn zero_outputs(&self, tokens: Range<u32>, head: u32, columns: Range<u32>) {
         for token in tokens {
             for column in (columns.start + thread::lane()..columns.end).step_by(WARP as usize) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the token, the head and the column are in range.
                 unsafe { self.problem.out.set_float([token, head, column], 0.0) };
             }
         }
@@ -209,7 +215,7 @@ impl Step {
         row: u32,
     ) -> Result<Work, (Option<Fault>, Range<u32>)> {
         let problem = &self.problem;
-        // SAFETY: the caller's promise.
+        // SAFETY: the row is in the batch.
         let (bounds, mut source, destination) = unsafe {
             (
                 problem.packing.bounds(row),
@@ -222,7 +228,7 @@ impl Step {
             .ok_or((Some(Fault::BadSequenceBounds), 0..0))?;
         let len = tokens.end - tokens.start;
         if PLAIN && self.token_slots.is_present() {
-            // SAFETY: the caller's promise, and both columns are clamped.
+            // SAFETY: the row is in the batch, and both columns are clamped.
             unsafe {
                 let column = (self.accepted.integer([row]).max(1) - 1)
                     .min((problem.packing.max_tokens - 1).into());
@@ -262,17 +268,15 @@ impl Step {
         if !self.token_slots.is_present() {
             return (t == work.len - 1).then_some(work.destination);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the work's row is in the batch, and the table has a column for each of its
+        // tokens.
         self.problem.pool.lookup(unsafe { self.token_slots.integer([work.row, t]) }).slot()
     }
 
     /// In the plain form, marks the slots that get a state. One whole warp of each row calls this.
-    ///
-    /// # Safety
-    /// `work` must be this step's.
     #[inline(always)]
-    unsafe fn mark_stored(&self, work: Work) {
-        // SAFETY: the caller's promise.
+    fn mark_stored(&self, work: Work) {
+        // SAFETY: the token is clamped to the row, and `slot_after` checks the slot.
         unsafe {
             if let Some(slot) = self.slot_after(work, thread::lane().min(work.len - 1)) {
                 self.problem.pool.pages.claim(work.row, None, Some(slot));
@@ -288,24 +292,37 @@ impl Step {
     }
 
     /// Starts reading that page.
-    ///
-    /// # Safety
-    /// `work` must be this step's.
     #[inline(always)]
-    unsafe fn page(&self, work: Work) -> Page {
-        let index = self.page_index(work);
-        let has_history = self.form == Form::Replay || self.first_token > 0;
-        // SAFETY: the caller's promise.
-        unsafe {
-            Page {
-                cursor: if has_history { self.appended.cursor(index) } else { Cursor::default() },
-                conv: if self.accepts_all {
-                    self.appended.mark(index, Marked::Conv)
-                } else {
-                    Mark::EMPTY
-                },
-            }
+    fn fetch_page(&self, work: Work) -> FetchedPage {
+        let (pages, mut page) = (&self.appended, FetchedPage { cursor_bits: 0, conv: Mark::EMPTY });
+        let index = if self.is_linear() { work.row } else { self.page_index(work) };
+        if self.form == Form::Replay || self.first_token > 0 {
+            // SAFETY: the work's row and slot exist.
+            page.cursor_bits = unsafe { pages.fetch_cursor(index) };
         }
+        if self.accepts_all {
+            // SAFETY: so does the slot of a ring with its own cursors, which alone accepts a step whole.
+            page.conv = unsafe { pages.mark(index, Marked::Conv) };
+        }
+        page
+    }
+
+    #[inline(always)]
+    fn page(&self, work: Work, FetchedPage { cursor_bits, conv }: FetchedPage) -> Page {
+        let cursor = self.appended.inside_ring(cursor_bits);
+        if self.first_token == 0 || self.appended.cursors == Cursors::Own {
+            return Page { cursor, conv };
+        }
+        // The first pass could not move a cursor that is the caller's.
+        let whole = Work { len: self.first_token + work.len, ..work };
+        let Cursor { start, live, .. } = self.flushed(whole, cursor);
+        let cursor = Cursor { start, live: live + self.first_token, pending: BETWEEN_PASSES };
+        Page { cursor: self.appended.wrapped(cursor), conv }
+    }
+
+    #[inline(always)]
+    fn is_linear(&self) -> bool {
+        self.appended.cursors == Cursors::Linear
     }
 
     /// Whether the row comes out of order. If so, this reports it, and zeroes its outputs in `columns`
@@ -315,11 +332,11 @@ impl Step {
     /// `work` and `page` must be this step's, and the rest in range.
     #[inline(always)]
     unsafe fn refuses(&self, work: Work, page: Page, head: u32, columns: Range<u32>) -> bool {
-        let is_pending =
-            page.cursor.pending != if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
+        let expected = if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
+        let is_pending = page.cursor.pending != expected && !self.is_linear();
         let is_refused = is_pending || page.conv == Mark::SPECULATED;
         if is_refused {
-            // SAFETY: the caller's promise.
+            // SAFETY: the tokens are the work's, and the head and the columns are in range.
             unsafe {
                 if thread::lane() == 0 && self.first_token == 0 {
                     let fault = if is_pending { Fault::NotAccepted } else { Fault::ConvOutOfStep };
@@ -333,18 +350,24 @@ impl Step {
 
     #[inline(always)]
     fn flushes(&self, work: Work, cursor: Cursor) -> bool {
-        self.form == Form::Replay && cursor.live + work.len > self.appended.window
+        let is_due =
+            cursor.live + work.len > self.appended.window || self.is_linear() && cursor.pending > 0;
+        self.form == Form::Replay && is_due
+    }
+
+    /// The cursor after any flush.
+    #[inline(always)]
+    fn flushed(&self, work: Work, cursor: Cursor) -> Cursor {
+        let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
+        Cursor { start: cursor.start + folded, live: cursor.live - folded, ..cursor }
     }
 
     /// Counts this warp among the `readers` of a row's cursor, once it has used that.
-    ///
-    /// # Safety
-    /// `work` must be this step's.
     #[inline(always)]
-    unsafe fn count_reader(&self, work: Work, readers: u32) -> Ticket {
+    fn count_reader(&self, work: Work, readers: u32) -> Ticket {
         warp::sync();
-        let earlier = if thread::lane() == 0 {
-            // SAFETY: the caller's promise.
+        let earlier = if thread::lane() == 0 && self.appended.cursors == Cursors::Own {
+            // SAFETY: the work's page exists, and has a header since the cursors are its own.
             unsafe { self.appended.count_reader(self.page_index(work)) }
         } else {
             readers
@@ -353,39 +376,32 @@ impl Step {
     }
 
     /// Moves the cursor past the `done` tokens that have run, if this warp was the last to read it.
-    ///
-    /// # Safety
-    /// `work` and `page` must be this step's.
     #[inline(always)]
-    unsafe fn move_cursor(&self, work: Work, page: Page, done: u32, ticket: Ticket) {
+    fn move_cursor(&self, work: Work, page: Page, done: u32, ticket: Ticket) {
         if ticket.earlier != ticket.readers - 1 {
             return;
         }
-        let (pages, cursor) = (&self.problem.pool.pages, page.cursor);
-        let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
-        let (start, live) = (cursor.start + folded, cursor.live - folded);
+        let (pages, Cursor { start, live, .. }) =
+            (&self.problem.pool.pages, self.flushed(work, page.cursor));
         let (live, pending) = match (done < work.len, self.accepts_all) {
             (true, _) => (live + done, BETWEEN_PASSES),
             (false, true) => (live + done, 0),
-            (false, false) => (live - self.first_token, self.first_token + done),
+            (false, false) => (live.saturating_sub(self.first_token), self.first_token + done),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the work's page and slot exist.
         unsafe {
             self.appended.set_cursor(self.page_index(work), Cursor { start, live, pending });
             if self.form == Form::Verify {
-                self.appended.set_verified(self.page_index(work), pages.page(work.source));
+                self.appended.set_verified(self.page_index(work), pages.id(work.source));
             }
             let mark = if self.accepts_all { Mark::STORED } else { Mark::SPECULATED };
             pages.set_mark(work.source, Marked::State, mark);
         }
     }
 
-    /// # Safety
-    /// The step must be as its fields say.
     #[inline(always)]
-    unsafe fn dither_for(&self, slot: u32) -> Dither {
-        // SAFETY: the caller's promise.
-        unsafe { Dither::new(self.dither, self.problem.pool.layer, slot) }
+    fn dither_for(&self, slot: u32) -> Dither {
+        Dither::new(self.dither, self.problem.pool.layer, slot)
     }
 
     /// # Safety
@@ -393,7 +409,7 @@ impl Step {
     #[inline(always)]
     unsafe fn fetch_rates(&self, work: Work, head: u32) -> Rates {
         let (problem, lane) = (&self.problem, thread::lane());
-        // SAFETY: the caller's promise.
+        // SAFETY: the head is in range, and only the row's tokens are read.
         unsafe {
             Rates {
                 dt: problem.dt.fetch_if(lane < work.len, [work.start + lane, head]),

@@ -77,7 +77,7 @@ pub unsafe fn add_skip(
 ) {
     let d: [f32; 8] = match problem.d.stride_bytes[1] {
         0 => [skip; 8],
-        // SAFETY: the caller's promise.
+        // SAFETY: the head and the lane's eight rows are in range.
         _ => core::array::from_fn(|row| unsafe { problem.d.float([head, own_row + row as u32]) }),
     };
     unrolled::<2>(|next| {
@@ -96,30 +96,29 @@ pub unsafe fn add_skip(
 #[inline(always)]
 pub unsafe fn store(step: &Step, work: Work, [head, own_row, first_slab]: [u32; 3], y: &Outputs) {
     let problem = &step.problem;
-    // SAFETY: the caller's promise. Only the row's tokens are touched.
-    unsafe {
-        unrolled::<2>(|next| {
-            let t = 2 * seat() + next as u32;
-            if t < work.len {
-                let at = [work.start + t, head, own_row];
-                let mut values: [f32; 8] =
-                    core::array::from_fn(|row| y[row / 2][2 * (row % 2) + next]);
-                if problem.z.is_present() {
-                    let z = unpack_eight(DType::BF16, memory::load(problem.z.at(at)));
-                    for row in 0..8 {
-                        values[row] *= scalar::silu(z[row]);
-                    }
-                }
-                let (address, packed @ [a, b, c, d]) =
-                    (problem.out.at(at), pack_eight(DType::BF16, values));
-                if step.splits_strips {
-                    let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
-                    let own = if first_slab.is_multiple_of(2) { even } else { odd };
-                    memory::store(address + u64::from(4 * first_slab), own);
-                } else {
-                    memory::store(address, packed);
+    unrolled::<2>(|next| {
+        let t = 2 * seat() + next as u32;
+        if t < work.len {
+            let at = [work.start + t, head, own_row];
+            let mut values: [f32; 8] = core::array::from_fn(|row| y[row / 2][2 * (row % 2) + next]);
+            if problem.z.is_present() {
+                // SAFETY: the token is the row's, and its rows are in range and aligned.
+                let z = unpack_eight(DType::BF16, unsafe { memory::load(problem.z.at(at)) });
+                for row in 0..8 {
+                    values[row] *= scalar::silu(z[row]);
                 }
             }
-        });
-    }
+            let (address, packed @ [a, b, c, d]) =
+                (problem.out.at(at), pack_eight(DType::BF16, values));
+            if step.splits_strips {
+                let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
+                let own = if first_slab.is_multiple_of(2) { even } else { odd };
+                // SAFETY: the slab's two rows are among the lane's outputs for that token.
+                unsafe { memory::store(address + u64::from(4 * first_slab), own) };
+            } else {
+                // SAFETY: the outputs have the lane's eight rows for that token, aligned.
+                unsafe { memory::store(address, packed) };
+            }
+        }
+    });
 }

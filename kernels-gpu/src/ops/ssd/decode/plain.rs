@@ -34,28 +34,35 @@ pub unsafe fn run<const DSTATE: u32>(step: &Step) {
     let (row, head) = (item / warps / sizes.heads, item / warps % sizes.heads);
     let first_row = item % warps * step.warp_rows;
     let rows = WarpRows { head, group: head / sizes.heads_per_group, first_row };
-    // SAFETY: the caller's promise; `work` checks the rest.
-    unsafe {
-        if let Some(slot) = step.likely_source(row) {
-            if first_row == 0 {
-                step.prefetch_inputs(row, head, first_row);
-            }
+    if let Some(slot) = step.likely_source(row) {
+        if first_row == 0 {
+            // SAFETY: the row has a likely source, so it is in the batch, and the rest are
+            // remainders.
+            unsafe { step.prefetch_inputs(row, head, first_row) };
+        }
+        // SAFETY: the slot was checked, and the states are aligned.
+        unsafe {
             prefetch_rows(
                 &step.problem.pool,
                 sizes,
                 slot,
                 head,
                 first_row..first_row + step.warp_rows,
-            );
-        }
-        sync::grid_dependency_wait();
-        let Some(work) = step.work::<true>(row, head, first_row..first_row + step.warp_rows) else {
-            return;
+            )
         };
-        if head == 0 && first_row == 0 {
-            step.mark_stored(work);
-        }
-        let typed = |dtype| Array { dtype, ..states };
+    }
+    sync::grid_dependency_wait();
+    // SAFETY: the head and the rows are remainders.
+    let work = unsafe { step.work::<true>(row, head, first_row..first_row + step.warp_rows) };
+    let Some(work) = work else {
+        return;
+    };
+    if head == 0 && first_row == 0 {
+        step.mark_stored(work);
+    }
+    let typed = |dtype| Array { dtype, ..states };
+    // SAFETY: the work is the step's, and the rows are in range.
+    unsafe {
         match states.dtype {
             DType::F32 => advance::<DSTATE>(step, work, rows, typed(DType::F32)),
             DType::BF16 => advance::<DSTATE>(step, work, rows, typed(DType::BF16)),
@@ -89,22 +96,22 @@ unsafe fn advance<const DSTATE: u32>(
     let element_bytes = states.dtype.size_bytes() as u32;
     let states = Array { stride_bytes: [states.stride_bytes[0], element_bytes.into()], ..states };
     let end = rows.first_row + step.warp_rows;
-    // SAFETY: the caller's promise.
-    unsafe {
-        // A 16-bit part is too small to keep memory busy by itself.
-        if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE {
-            let Problem { pool, sizes, .. } = &step.problem;
-            prefetch_rows(pool, sizes, work.source, rows.head, rows.first_row..end);
-        }
-        let rates = step.fetch_rates(work, rows.head);
-        loop {
-            // This stops addresses being kept from part to part: there are no registers for it.
-            let afresh = WarpRows { head: warp::opaque(rows.head), ..rows };
-            advance_part::<DSTATE>(step, work, afresh, states, rates);
-            rows.first_row += ELEMENTS / DSTATE;
-            if rows.first_row == end {
-                return;
-            }
+    // A 16-bit part is too small to keep memory busy by itself.
+    if element_bytes == 2 && step.warp_rows > ELEMENTS / DSTATE {
+        let Problem { pool, sizes, .. } = &step.problem;
+        // SAFETY: the work's slot and the rows exist, and are aligned.
+        unsafe { prefetch_rows(pool, sizes, work.source, rows.head, rows.first_row..end) };
+    }
+    // SAFETY: the head is in range.
+    let rates = unsafe { step.fetch_rates(work, rows.head) };
+    loop {
+        // This stops addresses being kept from part to part: there are no registers for it.
+        let afresh = WarpRows { head: warp::opaque(rows.head), ..rows };
+        // SAFETY: the part is one of the warp's rows.
+        unsafe { advance_part::<DSTATE>(step, work, afresh, states, rates) };
+        rows.first_row += ELEMENTS / DSTATE;
+        if rows.first_row == end {
+            return;
         }
     }
 }
@@ -127,56 +134,60 @@ unsafe fn advance_part<const DSTATE: u32>(
     let (keepers, first_lane) = (lanes / SWEEPS as u32, lane / lanes * lanes);
     let own_row = first_row + (lane % lanes / keepers * SWEEP + 4 * first_lane) / DSTATE;
 
-    // SAFETY: the caller's promise.
-    unsafe {
-        let mut stored = [[0; 4]; SWEEPS];
-        for sweep in 0..SWEEPS {
-            stored[sweep] = load_run(&sweep_of(sweep), [work.source, first_element]);
-        }
-        let d = problem.d.fetch_if(true, [head, own_row]);
-        let mut token = Token::fetch::<DSTATE>(step, work.start, [head, own_row], group);
-        let (a, own_step) = rates.get(step, work);
-        let mut state = stored.map(|bits| widen_run(states.dtype, bits));
+    let mut stored = [[0; 4]; SWEEPS];
+    for sweep in 0..SWEEPS {
+        // SAFETY: the part is inside the work's slot, and aligned.
 
-        let mut t = 0;
-        loop {
-            let widen = |halves: [[u32; 2]; 2]| {
-                halves.map(|[low, high]| widen_run(problem.x.dtype, [low, high, 0, 0]))
-            };
-            let (b, c, x, z) = (widen(token.b), widen(token.c), token.x.get(), token.z.get());
-            let size = warp::shuffle_f32(own_step, t);
-            let (decay, mut shares) = (scalar::exp(a * size), [0.0; SWEEPS]);
+        stored[sweep] = unsafe { load_run(&sweep_of(sweep), [work.source, first_element]) };
+    }
+    // SAFETY: the head and the row are in range.
+    let d = unsafe { problem.d.fetch_if(true, [head, own_row]) };
+    // SAFETY: a work has a first token.
+    let mut token = unsafe { Token::fetch::<DSTATE>(step, work.start, [head, own_row], group) };
+    let (a, own_step) = rates.get(step, work);
+    let mut state = stored.map(|bits| widen_run(states.dtype, bits));
+
+    let mut t = 0;
+    loop {
+        let widen = |halves: [[u32; 2]; 2]| {
+            halves.map(|[low, high]| widen_run(problem.x.dtype, [low, high, 0, 0]))
+        };
+        let (b, c, x, z) = (widen(token.b), widen(token.c), token.x.get(), token.z.get());
+        let size = warp::shuffle_f32(own_step, t);
+        let (decay, mut shares) = (scalar::exp(a * size), [0.0; SWEEPS]);
+        unrolled::<SWEEPS>(|sweep| {
+            let input = warp::shuffle_f32(size * x, first_lane + keepers * sweep as u32);
+            let half = usize::from(DSTATE > SWEEP && sweep % 2 == 1);
+            for i in 0..4 {
+                state[sweep][i] = math::fma(state[sweep][i], decay, input * b[half][i]);
+                shares[sweep] = math::fma(state[sweep][i], c[half][i], shares[sweep]);
+            }
+        });
+        // SAFETY: the token is the row's.
+        if let Some(slot) = unsafe { step.slot_after(work, t) } {
+            let dither =
+                if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
+            let mut peak = Peak::NONE;
             unrolled::<SWEEPS>(|sweep| {
-                let input = warp::shuffle_f32(size * x, first_lane + keepers * sweep as u32);
-                let half = usize::from(DSTATE > SWEEP && sweep % 2 == 1);
-                for i in 0..4 {
-                    state[sweep][i] = math::fma(state[sweep][i], decay, input * b[half][i]);
-                    shares[sweep] = math::fma(state[sweep][i], c[half][i], shares[sweep]);
-                }
+                let values = dithered(dither, first_element + sweep as u32 * SWEEP, state[sweep]);
+                peak.note(states.dtype, values);
+                // SAFETY: `slot_after` checked the slot, which has the same part.
+                unsafe { store_run(&sweep_of(sweep), [slot, first_element], values) };
             });
-            if let Some(slot) = step.slot_after(work, t) {
-                let dither =
-                    if states.dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
-                let mut peak = Peak::NONE;
-                unrolled::<SWEEPS>(|sweep| {
-                    let values =
-                        dithered(dither, first_element + sweep as u32 * SWEEP, state[sweep]);
-                    peak.note(states.dtype, values);
-                    store_run(&sweep_of(sweep), [slot, first_element], values);
-                });
-                peak.report(problem.packing.status, work.row);
-            }
-            let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
-            if lane.is_multiple_of(WARP * DSTATE / ELEMENTS) {
-                let gate = if problem.z.is_present() { scalar::silu(z) } else { 1.0 };
-                problem.out.set_float([work.start + t, head, own_row], y * gate);
-            }
-            t += 1;
-            if t == work.len {
-                return;
-            }
-            token = Token::fetch::<DSTATE>(step, work.start + t, [head, own_row], group);
+            peak.report(problem.packing.status, work.row);
         }
+        let y = math::fma(d.get(), x, sum_by_row::<DSTATE>(shares));
+        if lane.is_multiple_of(WARP * DSTATE / ELEMENTS) {
+            let gate = if problem.z.is_present() { scalar::silu(z) } else { 1.0 };
+            // SAFETY: the token is the row's.
+            unsafe { problem.out.set_float([work.start + t, head, own_row], y * gate) };
+        }
+        t += 1;
+        if t == work.len {
+            return;
+        }
+        // SAFETY: so is the next one.
+        token = unsafe { Token::fetch::<DSTATE>(step, work.start + t, [head, own_row], group) };
     }
 }
 
@@ -199,7 +210,7 @@ impl Token {
         group: u32,
     ) -> Self {
         let (problem, column) = (&step.problem, 4 * thread::lane() % DSTATE);
-        // SAFETY: the caller's promise.
+        // SAFETY: the token, the head, the row and the group are in range, and B and C aligned.
         unsafe {
             let halves = |array: &Array<3>| {
                 let first = array.at([token, group, 0]) + u64::from(2 * column);

@@ -17,7 +17,7 @@ use core::ops::Range;
 use super::base::{BaseState, Vector, slab_times};
 use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
 use super::{Form, PASS_TOKENS, Step, Work};
-use crate::abi::{Array, Cursor, DType};
+use crate::abi::{Array, Cursor, Cursors, DType};
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::recurrence::codes;
@@ -46,92 +46,109 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let (head, own_row) = (strip.head, strip.own_row(sizes));
     let group = head / sizes.heads_per_group;
 
-    // SAFETY: the caller's promise; `work` checks the rest.
-    unsafe {
-        if let Some(slot) = step.likely_source(row).filter(|_| slabs.start == 0) {
+    if let Some(slot) = step.likely_source(row).filter(|_| slabs.start == 0) {
+        // SAFETY: a row with a likely source is in the batch, and that slot and the strip are in
+        // range.
+        unsafe {
             step.prefetch_inputs(row, head, strip.start);
             prefetch_slot::<RUNS>(step, slot, strip, dtype);
         }
-        sync::grid_dependency_wait();
-        let Some(work) = step.work::<false>(row, head, strip.start..strip.end(sizes)) else {
-            return;
-        };
-        if work.len <= step.first_token {
-            return;
-        }
-        let work =
-            Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
-        let page = step.page(work);
-        let rates = step.fetch_rates(work, head);
-        let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
-        let c = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group));
-        let b = load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group));
-        let x = load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row));
-        let lane_rows = LaneRows::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
-        let base = BaseState::fetch(lane_rows, dtype, slabs.clone());
+    }
+    sync::grid_dependency_wait();
+    // SAFETY: the strip is one of the state's.
+    let work = unsafe { step.work::<false>(row, head, strip.start..strip.end(sizes)) };
+    let Some(work) = work else {
+        return;
+    };
+    if work.len <= step.first_token {
+        return;
+    }
+    let work =
+        Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
+    let page = step.fetch_page(work);
+    // SAFETY: the head is in range.
+    let rates = unsafe { step.fetch_rates(work, head) };
+    let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
+    // SAFETY: only the rows of the work's tokens are read.
+    let c =
+        unsafe { load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group)) };
+    // SAFETY: the same for B.
+    let b =
+        unsafe { load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group)) };
+    // SAFETY: the same for x.
+    let x = unsafe {
+        load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row))
+    };
+    let lane_rows = LaneRows::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
+    // SAFETY: the work's slot and the strip exist, and are aligned.
+    let base = unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
 
-        if step.refuses(work, page, head, strip.start..strip.end(sizes)) {
-            return;
-        }
-        let cursor = page.cursor;
-        let ring = Ring::new(
-            &step.appended,
-            step.page_index(work),
-            cursor.start,
-            sizes,
-            head,
-            DType::BF16,
-        );
-        let history_steps = ring.fetch_steps(cursor.live);
-        ring.prefetch::<RUNS>(cursor.live, strip.start);
-        let (a, own_step) = rates.get(step, work);
-        if slabs.start == 0 {
-            let is_first_of_group = head == group * sizes.heads_per_group && strip.start == 0;
+    let page = step.page(work, page);
+    // SAFETY: the strip is one of the state's.
+    if unsafe { step.refuses(work, page, head, strip.start..strip.end(sizes)) } {
+        return;
+    }
+    let cursor = page.cursor;
+    let ring =
+        Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, DType::BF16);
+    // SAFETY: the ring is the work's, and its cursor inside it.
+    let history_steps = unsafe { ring.fetch_steps(cursor.live) };
+    // SAFETY: the same entries.
+    unsafe { ring.prefetch::<RUNS>(cursor.live, strip.start) };
+    let (a, own_step) = rates.get(step, work);
+    // A linear flush reads the new entry back, so each warp writes all of it that it needs.
+    if slabs.start == 0 || step.is_linear() {
+        let is_first_of_group = head == group * sizes.heads_per_group && strip.start == 0;
+        // SAFETY: a ring has room for a step beyond its window.
+        unsafe {
             append(
                 &ring,
                 cursor.live,
                 work,
                 (own_row, &x),
-                (dtype, is_first_of_group.then_some(&b)),
+                (dtype, (is_first_of_group || step.is_linear()).then_some(&b)),
                 own_step,
-            );
-        }
-        let x = ParkedInputs::new(x);
-        let ticket = step.count_reader(work, Part::count(step));
-        let decays = Decays::new(a, own_step);
-        let mixed = weigh(
-            scores(&c, &b),
-            [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
-        );
-
-        let flushes = step.flushes(work, cursor);
-        // A flush adds the base state's part later.
-        let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { base.times(c) };
-        let skip = problem.d.fetch_if(true, [head, 0]);
-        let history = || History::of_steps(ring, cursor.live, a, history_steps);
-        add_history(
-            &mut y,
-            (ring, cursor.live),
-            history,
-            own_row,
-            (dtype, &c),
-            decays.through_quad,
-        );
-        let x = x.get();
-        add_tokens(&mut y, &x, problem.packing.max_tokens == 1, mixed);
-        outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x);
-
-        step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
-        if !flushes {
-            return outputs::store(step, work, [head, own_row, slabs.start], &y);
-        }
-        let history = |strip: Strip, page| {
-            let ring =
-                Ring::new(&step.appended, page, cursor.start, sizes, strip.head, DType::BF16);
-            History::of_steps(ring, cursor.live, a, history_steps)
+            )
         };
-        flush::<RUNS>(step, dtype, (item, work), history, (y, decays.through_quad));
     }
+    let x = ParkedInputs::new(x);
+    let ticket = step.count_reader(work, Part::count(step));
+    let decays = Decays::new(a, own_step);
+    let mixed = weigh(
+        scores(&c, &b),
+        [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
+    );
+
+    let flushes = step.flushes(work, cursor);
+    // A linear ring takes its token's δ as one more entry's, which leaves `e` at 1. They share a register.
+    let step_or_decay =
+        if step.is_linear() { warp::shuffle_f32(own_step, 0) } else { decays.through_quad };
+    // A flush adds the base state's part later.
+    let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { base.times(c) };
+    // SAFETY: the head is in range.
+    let skip = unsafe { problem.d.fetch_if(true, [head, 0]) };
+    let is_new = step.is_linear() && thread::lane() == cursor.live;
+    let history_steps = if is_new { step_or_decay } else { history_steps };
+    let decay = if step.is_linear() { 1.0 } else { step_or_decay };
+    let history = || History::of_steps(ring, cursor.live, a, history_steps);
+    // SAFETY: the ring has this many live entries.
+    unsafe { add_history(&mut y, (ring, cursor.live), history, own_row, (dtype, &c), decay) };
+    let x = x.get();
+    add_tokens(&mut y, &x, problem.packing.max_tokens == 1, mixed);
+    // SAFETY: the head and the lane's rows are in range.
+    unsafe { outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x) };
+
+    step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
+    if !flushes {
+        // SAFETY: the work is the step's, and the rows are in range.
+        return unsafe { outputs::store(step, work, [head, own_row, slabs.start], &y) };
+    }
+    let history = |strip: Strip, page| {
+        let ring = Ring::new(&step.appended, page, cursor.start, sizes, strip.head, DType::BF16);
+        History::of_steps(ring, cursor.live + u32::from(step.is_linear()), a, history_steps)
+    };
+    // SAFETY: the work is this warp's, and flushes.
+    unsafe { flush::<RUNS>(step, dtype, (item, work), history, (y, decay)) };
 }
 
 /// Folds the history into the base state, and stores the outputs once `y` has the base state's part.
@@ -153,26 +170,23 @@ unsafe fn flush<const RUNS: usize>(
     let part = || Part::of(step, warp::opaque(item));
     let (Part { strip, slabs, .. }, slot) = (part(), warp::opaque(work.source));
     let (history, group) = (history(strip, slot), strip.head / sizes.heads_per_group);
-    // SAFETY: the caller's promise.
+    let add = |index, slab: &_| {
+        let row = c.at([work.start + quad(), warp::opaque(group), 0]);
+        // SAFETY: only the rows of the work's tokens are read.
+        let product =
+            slab_times(dtype, slab, unsafe { load_vector(dtype, quad() < work.len, row) });
+        y.add(index, product, base_decays(&history, decay));
+    };
+    // SAFETY: the work's slot and the strip exist, and a flush has an entry.
+    let peak = unsafe {
+        fold::<RUNS>((pool, sizes), dtype, (strip, slabs), [slot; 2], &history, step.dither, add)
+    };
+    let Part { row, strip, slabs } = part();
+    peak.report(step.problem.packing.status, row);
+    // SAFETY: the work is the step's, and the rows are in range.
     unsafe {
-        let add = |index, slab: &_| {
-            let row = c.at([work.start + quad(), warp::opaque(group), 0]);
-            let product = slab_times(dtype, slab, load_vector(dtype, quad() < work.len, row));
-            y.add(index, product, base_decays(&history, decay));
-        };
-        let peak = fold::<RUNS>(
-            (pool, sizes),
-            dtype,
-            (strip, slabs),
-            [slot; 2],
-            &history,
-            step.dither,
-            add,
-        );
-        let Part { row, strip, slabs } = part();
-        peak.report(step.problem.packing.status, row);
-        outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get());
-    }
+        outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get())
+    };
 }
 
 /// How far the base state has decayed by token `2 * seat` and the next. `decay` is `e`.
@@ -188,13 +202,13 @@ fn base_decays(history: &History, decay: f32) -> [f32; 2] {
 #[inline(always)]
 unsafe fn prefetch_slot<const RUNS: usize>(step: &Step, slot: u32, strip: Strip, dtype: DType) {
     let Problem { pool, sizes, .. } = &step.problem;
-    // SAFETY: the caller's promise. Any start that a cursor has had is inside the ring.
+    // SAFETY: the slot and the strip exist, and any cursor is clamped to the ring.
     unsafe {
         prefetch_rows(pool, sizes, slot, strip.head, strip.start..strip.end(sizes));
         if codes::is_scaled(dtype) {
             memory::prefetch(LaneRows::<RUNS>::new(pool, sizes, slot, strip, dtype).scales);
         }
-        if step.form == Form::Replay {
+        if step.form == Form::Replay && pool.pages.cursors == Cursors::Own {
             let Cursor { start, live, .. } = pool.pages.likely_cursor(slot);
             let ring = Ring::new(&pool.pages, slot, start, sizes, strip.head, DType::BF16);
             memory::prefetch(ring.step(thread::lane().min(live)));
@@ -267,7 +281,7 @@ unsafe fn load_vector<const RUNS: usize>(dtype: DType, wanted: bool, row: u64) -
     let mut vector = [[0; 4]; RUNS];
     unrolled::<RUNS>(|run| {
         let half = |half| own + u64::from(2 * half_start(dtype, run, half, 0));
-        // SAFETY: the caller's promise.
+        // SAFETY: a row that is wanted has these runs, aligned.
         vector[run] = unsafe {
             if dtype == DType::F32 {
                 let [[a, b], [c, d]] = [0, 1].map(|i| memory::load_if(wanted, half(i)));
@@ -286,7 +300,7 @@ unsafe fn load_vector<const RUNS: usize>(dtype: DType, wanted: bool, row: u64) -
 unsafe fn load_inputs(first: u32, count: u32, row: impl Fn(u32) -> u64) -> Inputs {
     core::array::from_fn(|next| {
         let index = first + 2 * seat() + next as u32;
-        // SAFETY: the caller's promise.
+        // SAFETY: only an index below the count is read.
         unsafe { memory::load_if(index < count, row(index)) }
     })
 }
@@ -315,33 +329,30 @@ fn weigh(scores: [f32; 2], weights: [f32; 2]) -> [f32; 2] {
     [0, 1].map(|i| if weights[i] == 0.0 { 0.0 } else { scores[i] * weights[i] })
 }
 
-/// Adds two sets of eight entries' x, each by its weights.
+/// Adds eight entries' x by their weights. Those go in as a bf16 and its residue, each in half of the
+/// product: a weight's error is the same in all of a head's outputs, so it would not average out.
 #[inline(always)]
-fn add_entries(y: &mut Outputs, x: [Inputs; 2], weights: [u32; 2]) {
+fn add_entries(y: &mut Outputs, x: Inputs, weights: [f32; 2]) {
+    let weights = scalar::bf16_with_residue(weights);
     for slab in 0..SLABS {
-        let ([a, b], [c, d]) = (
-            transpose_halves(x[0][0][slab], x[0][1][slab]),
-            transpose_halves(x[1][0][slab], x[1][1][slab]),
-        );
-        y[slab] = warp::mma_m16n8k16(y[slab], [a, b, c, d], weights);
+        let [a, b] = transpose_halves(x[0][slab], x[1][slab]);
+        y[slab] = warp::mma_m16n8k16(y[slab], [a, b, a, b], weights);
     }
 }
 
 /// Adds the new tokens' x, by the weights that token `quad` gives them.
 #[inline(always)]
 fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
-    // A token's own term can cancel against D, so the idle half of the product adds the residue.
-    let weights = scalar::bf16_with_residue(weights);
     let probe = || (0..4).fold(0, |probe, i| math::fma_bf16x2(x[0][i], x[1][i], probe));
     if is_lone || !warp::any(scalar::not_finite_bf16(probe()) != 0) {
-        return add_entries(y, [*x; 2], weights);
+        return add_entries(y, *x, weights);
     }
     // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
     let mut token = 0;
     while token < warp::opaque(PASS_TOKENS) {
         let own = |next: usize| 2 * seat() + next as u32;
         let (so_far, mut sums) = ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), *y);
-        add_entries(&mut sums, [so_far; 2], weights);
+        add_entries(&mut sums, so_far, weights);
         for i in 0..4 * SLABS {
             y[i / 4][i % 4] =
                 if own(i % 2) == token { sums[i / 4][i % 4] } else { y[i / 4][i % 4] };
@@ -363,32 +374,27 @@ unsafe fn add_history<const RUNS: usize>(
     (dtype, c): (DType, &Vector<RUNS>),
     decay: f32,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: only live entries are read.
     let load = |first: u32| unsafe {
-        let b = |first| load_vector(dtype, first + quad() < count, ring.b(first + quad(), 0));
-        let x = |first| load_inputs(first, count, |entry| ring.x(entry, own_row));
-        ([b(first), b(first + 8)], [x(first), x(first + 8)])
+        let b = load_vector(dtype, first + quad() < count, ring.b(first + quad(), 0));
+        (b, load_inputs(first, count, |entry| ring.x(entry, own_row)))
     };
     // The weights are worked out while the first entries are on their way.
-    let (oldest, history) = (load(0), history());
+    let (older, newer, history) = (load(0), load(8), history());
     let through = base_decays(&history, decay);
     for i in 0..4 * SLABS {
         y[i / 4][i % 4] *= through[i % 2];
     }
-    let mut add = |first: u32, (b, x): ([Vector<RUNS>; 2], [Inputs; 2])| {
-        let weights = |set: usize| {
-            let entry = first + 8 * set as u32 + 2 * seat();
-            let weight = |next| decay * warp::shuffle_f32(history.weight, entry + next);
-            scalar::bf16_with_residue(weigh(scores(c, &b[set]), [weight(0), weight(1)]))
-        };
-        // A weight's error is the same in all of a head's outputs, so it does not average out.
-        let (older, newer) = (weights(0), weights(1));
-        add_entries(y, x, [older[0], newer[0]]);
-        add_entries(y, x, [older[1], newer[1]]);
+    let mut add = |first: u32, (b, x): (Vector<RUNS>, Inputs)| {
+        let weight = |next| decay * warp::shuffle_f32(history.weight, first + 2 * seat() + next);
+        add_entries(y, x, weigh(scores(c, &b), [weight(0), weight(1)]));
     };
-    add(0, oldest);
-    if count > 16 {
-        add(16, load(16));
+    add(0, older);
+    add(8, newer);
+    let mut first = 16;
+    while first < count {
+        add(first, load(first));
+        first = warp::opaque(first + 8);
     }
 }
 
@@ -405,27 +411,29 @@ unsafe fn append<const RUNS: usize>(
     (dtype, b): (DType, Option<&Vector<RUNS>>),
     own_step: f32,
 ) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        for next in 0..2 {
-            let t = 2 * seat() + next as u32;
-            if t < work.len {
-                memory::store(ring.x(live + t, own_row), x[next]);
-            }
+    for next in 0..2 {
+        let t = 2 * seat() + next as u32;
+        if t < work.len {
+            // SAFETY: the ring has room for the token.
+            unsafe { memory::store(ring.x(live + t, own_row), x[next]) };
         }
-        if let Some(b) = b.filter(|_| quad() < work.len) {
-            unrolled::<RUNS>(|run| {
-                let half = |half| ring.b(live + quad(), half_start(dtype, run, half, seat()));
+    }
+    if let Some(b) = b.filter(|_| quad() < work.len) {
+        unrolled::<RUNS>(|run| {
+            let half = |half| ring.b(live + quad(), half_start(dtype, run, half, seat()));
+            // SAFETY: the ring has room for the token.
+            unsafe {
                 if dtype == DType::F32 {
                     memory::store(half(0), [b[run][0], b[run][1]]);
                     memory::store(half(1), [b[run][2], b[run][3]]);
                 } else {
                     memory::store(half(0), b[run]);
                 }
-            });
-        }
-        if thread::lane() < work.len {
-            memory::store(ring.step(live + thread::lane()), own_step);
-        }
+            }
+        });
+    }
+    if thread::lane() < work.len {
+        // SAFETY: the ring has room for the token.
+        unsafe { memory::store(ring.step(live + thread::lane()), own_step) };
     }
 }

@@ -24,10 +24,8 @@ struct Inputs {
 impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<PANELS, STAGES, WRITERS>>
 {
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn carry<const STATE: usize>(self, params: &Params, seat: Seat)
+    pub(super) fn carry<const STATE: usize>(self, params: &Params, seat: Seat)
     where
         [f32; STATE]: RegisterAccumulator<Bf16>,
     {

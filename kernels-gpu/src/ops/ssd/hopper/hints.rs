@@ -14,7 +14,7 @@ use crate::tile::ragged;
 pub unsafe fn prefetch_dt(problem: &Problem, head: u32, tokens: Range<u32>) {
     for i in 0..2 {
         let token = (tokens.start + 2 * thread::lane() + i).min(tokens.end - 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the head is in range, and the token is clamped to the chunk.
         unsafe { memory::prefetch(problem.dt.at([token, head])) };
     }
 }
@@ -31,17 +31,17 @@ pub unsafe fn prefetch_tiles<const PANELS: usize>(
 ) {
     let at =
         |head, panel| ragged::coordinates(tokens.start, tokens.end - tokens.start, head, panel);
-    // SAFETY: the caller's promise.
-    unsafe {
-        if warp::elect() {
-            tma::prefetch(&params.x, at(item.head, item.strip));
-            // A group's heads run together, so they take turns.
-            if (item.head + tokens.start / CHUNK).is_multiple_of(8) {
-                for panel in 0..PANELS as u32 {
-                    tma::prefetch(&params.b, at(group, panel));
-                    if has_c {
-                        tma::prefetch(&params.c, at(group, panel));
-                    }
+    if warp::elect() {
+        // SAFETY: a ragged box holds only these tokens, of the item's head.
+        unsafe { tma::prefetch(&params.x, at(item.head, item.strip)) };
+        // A group's heads run together, so they take turns.
+        if (item.head + tokens.start / CHUNK).is_multiple_of(8) {
+            for panel in 0..PANELS as u32 {
+                // SAFETY: the same tokens, of its group.
+                unsafe { tma::prefetch(&params.b, at(group, panel)) };
+                if has_c {
+                    // SAFETY: the same for C.
+                    unsafe { tma::prefetch(&params.c, at(group, panel)) };
                 }
             }
         }
@@ -49,11 +49,8 @@ pub unsafe fn prefetch_tiles<const PANELS: usize>(
 }
 
 /// What the block will likely load first. It needs no wait for the prior kernels.
-///
-/// # Safety
-/// As for [`super::run`].
 #[inline(always)]
-pub unsafe fn prefetch_first_item(params: &Params) {
+pub fn prefetch_first_item(params: &Params) {
     let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
     let first = Items::unsorted(partition).next_place(partition, packing, problem.sizes.heads);
     let Some(Item { row, head, strip }) =
@@ -61,18 +58,20 @@ pub unsafe fn prefetch_first_item(params: &Params) {
     else {
         return;
     };
-    // SAFETY: the caller's promise, and what is peeked at is checked. An i64's first word is its low one.
-    unsafe {
-        let (start, slot) =
-            (memory::peek(packing.cu_seqlens.at([row])), memory::peek(packing.sources.at([row])));
-        let (start, slot) = (warp::uniform(start), warp::uniform(slot));
-        if packing.has_initial_states.is_present() && slot < problem.pool.slots {
-            let rows = strip * STRIP..problem.sizes.headdim.min((strip + 1) * STRIP);
-            prefetch_rows(&problem.pool, &problem.sizes, slot, head, rows);
-        }
-        if start < packing.tokens {
-            prefetch_dt(problem, head, start..packing.tokens.min(start + CHUNK));
-        }
-        problem.prefetch_head(head);
+    // SAFETY: the row is in the batch. An i64's first word is its low one.
+    let (start, slot) = (unsafe { memory::peek(packing.cu_seqlens.at([row])) }, unsafe {
+        memory::peek(packing.sources.at([row]))
+    });
+    let (start, slot) = (warp::uniform(start), warp::uniform(slot));
+    if packing.has_initial_states.is_present() && slot < problem.pool.slots {
+        let rows = strip * STRIP..problem.sizes.headdim.min((strip + 1) * STRIP);
+        // SAFETY: the slot was checked, and the rows are the item's.
+        unsafe { prefetch_rows(&problem.pool, &problem.sizes, slot, head, rows) };
     }
+    if start < packing.tokens {
+        // SAFETY: the tokens were clamped to the buffer.
+        unsafe { prefetch_dt(problem, head, start..packing.tokens.min(start + CHUNK)) };
+    }
+    // SAFETY: the item's head is in range.
+    unsafe { problem.prefetch_head(head) };
 }

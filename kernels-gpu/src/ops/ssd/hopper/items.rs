@@ -70,13 +70,11 @@ impl Items {
         }
     }
 
-    /// # Safety
-    /// The packing must be as its fields say.
     #[inline(always)]
-    pub unsafe fn new(partition: &Partition, packing: &Packing) -> Self {
+    pub fn new(partition: &Partition, packing: &Packing) -> Self {
         let (lane, mut own_place) = (thread::lane(), 0);
         if partition.sorts {
-            // SAFETY: the caller's promise, and the row is clamped.
+            // SAFETY: the row is clamped to the batch.
             let [start, end] = unsafe { packing.bounds(lane.min(packing.batch - 1)) };
             // Lanes past the batch come last.
             let len = if lane < packing.batch { end.wrapping_sub(start) as u32 } else { 0 };

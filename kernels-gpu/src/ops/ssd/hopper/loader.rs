@@ -49,32 +49,32 @@ impl<const STAGES: usize> Walk<STAGES> {
 impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<PANELS, STAGES, WRITERS>>
 {
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn load_chunks(self, params: &Params, seat: Seat) {
+    pub(super) fn load_chunks(self, params: &Params, seat: Seat) {
         let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
         let mut walk = Walk { turn: Turn::FIRST, stage: seat.warp, is_fresh: true };
-        // SAFETY: the caller's promise; the schedule checks the rest.
-        unsafe {
-            let mut items = Items::new(partition, packing);
-            while let Some(item @ Item { head, .. }) =
-                items.next(partition, packing, problem.sizes.heads)
-            {
-                let subject = Subject {
-                    item,
-                    group: head / problem.sizes.heads_per_group,
-                    bias: problem.dt_bias.fetch_if(true, [head]),
-                    a: problem.a.fetch_if(true, [head]),
-                    skip: problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
-                };
-                match Row::read(packing, &problem.pool, item.row) {
-                    Row::Scan(sequence) => self.load_sequence(params, subject, sequence, &mut walk),
-                    Row::Zero(tokens) if partition.part() == 0 => {
-                        zero_outputs(problem, tokens, item, seat)
-                    }
-                    Row::Zero(_) => {}
-                }
+        let mut items = Items::new(partition, packing);
+        while let Some(item @ Item { head, .. }) =
+            items.next(partition, packing, problem.sizes.heads)
+        {
+            // SAFETY: an item's head is in range.
+            let (bias, a, skip) = unsafe {
+                (
+                    problem.dt_bias.fetch_if(true, [head]),
+                    problem.a.fetch_if(true, [head]),
+                    problem.d.fetch_if(problem.d.stride_bytes[1] == 0, [head, 0]),
+                )
+            };
+            let subject =
+                Subject { item, group: head / problem.sizes.heads_per_group, bias, a, skip };
+            // SAFETY: an item's row is one of the packing's.
+            match unsafe { Row::read(packing, &problem.pool, item.row) } {
+                Row::Scan(sequence) => self.load_sequence(params, subject, sequence, &mut walk),
+                // SAFETY: the schedule checked the tokens.
+                Row::Zero(tokens) if partition.part() == 0 => unsafe {
+                    zero_outputs(problem, tokens, item, seat)
+                },
+                Row::Zero(_) => {}
             }
         }
         for _ in 0..WRITERS {
@@ -94,10 +94,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         }
     }
 
-    /// # Safety
-    /// As for [`super::run`], with the item's sequence from the schedule.
     #[inline(always)]
-    unsafe fn load_sequence(
+    fn load_sequence(
         self,
         params: &Params,
         subject: Subject,
@@ -109,55 +107,57 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             return;
         }
         let end = own.end.min(sequence.tokens().end);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(slot) = sequence.source
-                && let Some(turn) = walk.step()
-            {
-                self.load_state(params, turn, subject.item, slot);
+        if let Some(slot) = sequence.source
+            && let Some(turn) = walk.step()
+        {
+            // SAFETY: the schedule checked the slot.
+            unsafe { self.load_state(params, turn, subject.item, slot) };
+        }
+        while let Some(chunk) = sequence.next_chunk::<CHUNK>(&problem.packing, &problem.pool) {
+            if chunk.start >= own.end {
+                break;
             }
-            while let Some(chunk) = sequence.next_chunk::<CHUNK>(&problem.packing, &problem.pool) {
-                if chunk.start >= own.end {
-                    break;
-                }
-                let Some(turn) = walk.step() else { continue };
-                let is_silent = chunk.start < own.start;
-                let store = chunk.store.filter(|_| !is_silent);
-                let is_last = sequence.is_finished() || chunk.start + chunk.len >= own.end;
-                let order = CarrierOrder {
-                    decay: 0.0,
-                    task: if chunk.len == 0 {
-                        task::PASS
-                    } else if is_silent {
-                        task::SILENT
-                    } else {
-                        task::FULL
-                    },
-                    then: if store.is_some() { then::STORE } else { 0 }
-                        | if is_last { then::RESET } else { 0 },
-                    slot: store.unwrap_or(0),
-                };
-                let is_urgent = core::mem::take(&mut walk.is_fresh) || is_silent;
-                self.load_chunk(params, turn, subject, (chunk, order), is_urgent);
+            let Some(turn) = walk.step() else { continue };
+            let is_silent = chunk.start < own.start;
+            let store = chunk.store.filter(|_| !is_silent);
+            let is_last = sequence.is_finished() || chunk.start + chunk.len >= own.end;
+            let order = CarrierOrder {
+                decay: 0.0,
+                task: if chunk.len == 0 {
+                    task::PASS
+                } else if is_silent {
+                    task::SILENT
+                } else {
+                    task::FULL
+                },
+                then: if store.is_some() { then::STORE } else { 0 }
+                    | if is_last { then::RESET } else { 0 },
+                slot: store.unwrap_or(0),
+            };
+            let is_urgent = core::mem::take(&mut walk.is_fresh) || is_silent;
+            self.load_chunk(params, turn, subject, (chunk, order), is_urgent);
 
-                // This warp's next chunk is likely a lap on.
-                let next = chunk.start + STAGES as u32 * CHUNK;
-                if next < end {
-                    let tokens = next..end.min(next + CHUNK);
-                    hints::prefetch_dt(problem, subject.item.head, tokens.clone());
-                    // A longer ring covers the latency of DRAM by itself.
-                    if STAGES == 2 {
+            // This warp's next chunk is likely a lap on.
+            let next = chunk.start + STAGES as u32 * CHUNK;
+            if next < end {
+                let tokens = next..end.min(next + CHUNK);
+                // SAFETY: these tokens are the sequence's, and the head the item's.
+                unsafe { hints::prefetch_dt(problem, subject.item.head, tokens.clone()) };
+                // A longer ring covers the latency of DRAM by itself.
+                if STAGES == 2 {
+                    // SAFETY: the same tokens.
+                    unsafe {
                         hints::prefetch_tiles::<PANELS>(
                             params,
                             subject.item,
                             subject.group,
                             tokens,
                             next >= own.start,
-                        );
-                    }
-                    if sequence.skip_chunks::<CHUNK>(STAGES as u32 - 1) {
-                        walk.turn = turn.a_lap_later();
-                    }
+                        )
+                    };
+                }
+                if sequence.skip_chunks::<CHUNK>(STAGES as u32 - 1) {
+                    walk.turn = turn.a_lap_later();
                 }
             }
         }
@@ -176,7 +176,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         let (Problem { pool, sizes, .. }, full) = (&params.problem, self.full().of(turn));
         let lines = (sizes.dstate * pool.states.stride_bytes[1] as u32).div_ceil(ROW_BYTES);
         let staged: Smem<Staged> = self.tiles().at(turn.stage()).offset(0);
-        // SAFETY: the caller's promise; TMA clips the strip to the headdim.
+        // SAFETY: the slot and the head are in range, and TMA clips the strip to the headdim.
         unsafe {
             self.empty().wait_previous_lap(turn);
             if warp::elect() {
@@ -193,11 +193,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
 
     /// The decays are worked out while the stage is still in use, unless it `is_urgent`: likely free
     /// already. Then the tiles go first.
-    ///
-    /// # Safety
-    /// As for [`super::run`], with the chunk from the schedule.
     #[inline(always)]
-    unsafe fn load_chunk(
+    fn load_chunk(
         self,
         params: &Params,
         turn: Turn<STAGES>,
@@ -207,14 +204,13 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     ) {
         let (problem, Item { row, head, strip }) = (&params.problem, subject.item);
         let (first, has_outputs) = (chunk.start + 2 * thread::lane(), order.task == task::FULL);
-        // SAFETY: the caller's promise; only tokens that exist are read.
+        // SAFETY: only the chunk's tokens are read.
         let dt = [0, 1]
             .map(|i| unsafe { problem.dt.fetch_if(live(chunk.len)[i], [first + i as u32, head]) });
         let load_tiles = || {
             self.empty().wait_previous_lap(turn);
             if warp::elect() {
-                // SAFETY: the caller's promise.
-                unsafe { self.load_tiles(params, turn, subject, chunk, has_outputs) };
+                self.load_tiles(params, turn, subject, chunk, has_outputs);
             }
         };
         if is_urgent {
@@ -235,10 +231,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         );
     }
 
-    /// # Safety
-    /// As for [`Self::load_chunk`].
     #[inline(always)]
-    unsafe fn load_tiles(
+    fn load_tiles(
         self,
         params: &Params,
         turn: Turn<STAGES>,
@@ -254,33 +248,40 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         full.arrive_expecting(
             (1 + PANELS + if has_c { PANELS } else { 0 }) * size_of::<ChunkTile>(),
         );
-        // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
+        // SAFETY: a ragged box holds only the chunk's tokens.
         unsafe {
-            tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), full.address());
-            // Of two sharers, the first loads B and the second C.
-            let (is_shared, rank) = (params.partition.sharers > 1, thread::cluster_rank());
-            let load = |to: Smem<[ChunkTile; PANELS]>, map, wanted: bool, loader: u32| {
-                if wanted && !is_shared {
-                    for panel in 0..PANELS as u32 {
-                        tma::load(to.at(panel).address(), map, at(group, panel), full.address());
-                    }
-                } else if wanted && rank == loader {
-                    for panel in 0..PANELS as u32 {
+            tma::load(tiles.x().address(), &params.x, at(item.head, item.strip), full.address())
+        };
+        // Of two sharers, the first loads B and the second C.
+        let (is_shared, rank) = (params.partition.sharers > 1, thread::cluster_rank());
+        let load = |to: Smem<[ChunkTile; PANELS]>, map, wanted: bool, loader: u32| {
+            if wanted && !is_shared {
+                for panel in 0..PANELS as u32 {
+                    // SAFETY: the same for B or C.
+                    unsafe {
+                        tma::load(to.at(panel).address(), map, at(group, panel), full.address())
+                    };
+                }
+            } else if wanted && rank == loader {
+                for panel in 0..PANELS as u32 {
+                    // SAFETY: the same for B or C.
+                    unsafe {
                         tma::load_multicast(
                             to.at(panel).address(),
                             map,
                             at(group, panel),
                             full.address(),
                             0b11,
-                        );
-                    }
+                        )
+                    };
                 }
-            };
-            load(tiles.b(), &params.b, true, 0);
-            load(tiles.c(), &params.c, has_c, 1);
-            if has_c && params.problem.z.is_present() {
-                tma::prefetch(&params.z, at(item.head, item.strip));
             }
+        };
+        load(tiles.b(), &params.b, true, 0);
+        load(tiles.c(), &params.c, has_c, 1);
+        if has_c && params.problem.z.is_present() {
+            // SAFETY: the same for z.
+            unsafe { tma::prefetch(&params.z, at(item.head, item.strip)) };
         }
     }
 
@@ -314,7 +315,7 @@ unsafe fn zero_outputs(problem: &Problem, tokens: Range<u32>, item: Item, seat: 
         item.strip * STRIP + thread % LANES_PER_TOKEN * 8,
     );
     while token < tokens.end && column < problem.sizes.headdim {
-        // SAFETY: the caller's promise.
+        // SAFETY: the token, the head and the eight columns are in range, and aligned.
         unsafe { memory::store(problem.out.at([token, item.head, column]), [0u16; 8]) };
         token += WARPS * WARP / LANES_PER_TOKEN;
     }

@@ -181,42 +181,37 @@ pub unsafe fn run<
         tma::prefetch_map(&params.c);
         tma::prefetch_map(&params.out);
     } else if warp == 2 {
-        // SAFETY: the caller's promise.
-        unsafe { params.problem.packing.prefetch() };
+        params.problem.packing.prefetch();
     }
     sync::block();
     sync::cluster();
     if warp == WARPS {
-        // SAFETY: the caller's promise.
-        unsafe { hints::prefetch_first_item(params) };
+        hints::prefetch_first_item(params);
     }
     sync::grid_dependency_wait();
 
     let (seat, warpgroup) = (Seat::in_warp(warp), warp / WARPS);
-    // SAFETY: the caller's promise.
-    unsafe {
-        if warpgroup == 0 {
-            if WRITERS == 1 {
-                thread::claim_registers::<200>()
-            } else {
-                thread::claim_registers::<144>()
-            }
-            shared.carry::<STATE>(params, seat);
-        } else if warpgroup <= WRITERS as u32 {
-            if WRITERS == 1 {
-                thread::release_registers::<152>()
-            } else {
-                thread::release_registers::<128>()
-            }
-            shared.write(params, warpgroup - 1, seat);
+    if warpgroup == 0 {
+        if WRITERS == 1 {
+            thread::claim_registers::<200>()
         } else {
-            if WRITERS == 1 {
-                thread::release_registers::<152>()
-            } else {
-                thread::release_registers::<112>()
-            }
-            shared.load_chunks(params, seat);
+            thread::claim_registers::<144>()
         }
+        shared.carry::<STATE>(params, seat);
+    } else if warpgroup <= WRITERS as u32 {
+        if WRITERS == 1 {
+            thread::release_registers::<152>()
+        } else {
+            thread::release_registers::<128>()
+        }
+        shared.write(params, warpgroup - 1, seat);
+    } else {
+        if WRITERS == 1 {
+            thread::release_registers::<152>()
+        } else {
+            thread::release_registers::<112>()
+        }
+        shared.load_chunks(params, seat);
     }
     // A block must outlive the arrivals that its peers send it.
     sync::cluster();

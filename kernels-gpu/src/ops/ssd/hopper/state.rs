@@ -83,7 +83,7 @@ impl<'a> Rows<'a> {
         staged: Smem<Staged>,
         slot: u32,
     ) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the slot is in range.
         unsafe {
             match self.pool.states.dtype {
                 DType::F32 => self.load_as(state, staged, slot, DType::F32),
@@ -98,22 +98,23 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub unsafe fn store<const STATE: usize>(self, state: &[f32; STATE], slot: u32) -> Peak {
         let mut peak = Peak::NONE;
-        // SAFETY: the caller's promise.
+        if self.exist && self.pool.states.dtype == DType::F16 {
+            each_pair::<STATE>(|pair| peak.note(DType::F16, fragment::pair(state, pair)));
+        }
+        // SAFETY: the slot is in range, and only rows that exist are stored.
         unsafe {
             match self.pool.states.dtype {
                 _ if !self.exist => {}
                 DType::F32 => self.store_as(state, slot, DType::F32),
                 DType::BF16 => self.store_as(state, slot, DType::BF16),
-                DType::F16 => {
-                    each_pair::<STATE>(|pair| peak.note(DType::F16, fragment::pair(state, pair)));
-                    self.store_as(state, slot, DType::F16)
-                }
+                DType::F16 => self.store_as(state, slot, DType::F16),
                 DType::I8 => self.store_as(state, slot, DType::I8),
                 _ => self.store_as(state, slot, DType::F8E4M3),
             }
-            if self.row == 0 && self.seat.lane == 0 {
-                self.pool.pages.note_replaced(slot);
-            }
+        }
+        if self.row == 0 && self.seat.lane == 0 {
+            // SAFETY: the slot is in range.
+            unsafe { self.pool.pages.note_replaced(slot) };
         }
         peak
     }
@@ -141,7 +142,7 @@ impl<'a> Rows<'a> {
         dtype: DType,
     ) {
         let has_scales = codes::is_scaled(dtype) && self.exist;
-        // SAFETY: the caller's promise.
+        // SAFETY: only the scales of rows that exist are read.
         let scales: [f32; 2] =
             [0, 1].map(|second| unsafe { memory::load_if(has_scales, self.scale(slot, second)) });
         let (size, corner) = (dtype.size_bytes() as u32, Seat { warp: 0, lane: 0 });
@@ -176,25 +177,20 @@ impl<'a> Rows<'a> {
             unrolled::<2>(|second| {
                 let scale = RowScale::new(dtype, reduce::group_amax(amax[second], 4));
                 factors[second] = scale.factor;
-                // SAFETY: the caller's promise. A row's four lanes write the same scale.
+                // SAFETY: the slot and the row exist. Its four lanes write the same scale.
                 unsafe { memory::store(self.scale(slot, second), scale.stored) };
             });
         }
         each_pair::<STATE>(|pair| {
             let (address, values @ [first, second]) =
                 (self.address::<STATE>(slot, pair, dtype), fragment::pair(state, pair));
-            // SAFETY: the caller's promise.
+            let scaled = [first * factors[pair % 2], second * factors[pair % 2], 0.0, 0.0];
+            // SAFETY: the pair is inside a row that exists, and aligned.
             unsafe {
                 match dtype.size_bytes() {
                     4 => memory::store(address, values),
                     2 => memory::store(address, pack(dtype, values)),
-                    _ => memory::store(
-                        address,
-                        codes::encode_four(
-                            dtype,
-                            [first * factors[pair % 2], second * factors[pair % 2], 0.0, 0.0],
-                        ) as u16,
-                    ),
+                    _ => memory::store(address, codes::encode_four(dtype, scaled) as u16),
                 }
             }
         });

@@ -18,10 +18,8 @@ pub type Sums = [f32; CHUNK as usize / 2];
 impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     Smem<Layout<PANELS, STAGES, WRITERS>>
 {
-    /// # Safety
-    /// As for [`super::run`].
     #[inline(always)]
-    pub(super) unsafe fn write(self, params: &Params, index: u32, seat: Seat) {
+    pub(super) fn write(self, params: &Params, index: u32, seat: Seat) {
         let (mut count, recipient) =
             (warp::uniform(index), Recipient::new(params.partition.sharers));
         // A chunk's outputs are sent during the next chunk's first product, so the fence overlaps that.
@@ -30,8 +28,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             let (turn, own) = (Turn::after(count), Turn::after(count));
             self.full().wait(turn);
             let order = self.notes().at(turn.stage()).writer_order().load();
-            // SAFETY: the loader's orders come from the schedule, which checked them.
-            let send = move || unsafe { self.send_outputs(params, staged, index, seat) };
+            let send = move || self.send_outputs(params, staged, index, seat);
             if order.outputs == WriterOrder::STOP {
                 send();
                 break;
@@ -40,13 +37,10 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                 self.consumed().of(own).arrive_as_warp();
                 self.empty().of(turn).arrive_at(recipient);
             } else {
-                // SAFETY: as above.
-                unsafe {
-                    let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
-                    self.empty().of(turn).arrive_at(recipient);
-                    gate(&mut y, &params.problem, order, seat);
-                    self.stage_outputs(&y, index, seat);
-                }
+                let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
+                self.empty().of(turn).arrive_at(recipient);
+                gate(&mut y, &params.problem, order, seat);
+                self.stage_outputs(&y, index, seat);
                 staged = order;
             }
             count = count.wrapping_add(WRITERS as u32);
@@ -55,10 +49,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         tma::wait_stores_read::<0>();
     }
 
-    /// # Safety
-    /// As for [`super::run`], with the order from the schedule.
     #[inline(always)]
-    unsafe fn outputs(
+    fn outputs(
         self,
         problem: &Problem,
         order: WriterOrder,
@@ -98,8 +90,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         self.consumed().of(own).arrive_as_warp();
         let mut y = causal::add_product((earlier, weights.decay), m, tiles.x(), seat);
         if problem.d.stride_bytes[1] != 0 {
-            // SAFETY: the caller's promise.
-            unsafe { add_skip(&mut y, problem, order, tiles.x().at(0), seat) };
+            add_skip(&mut y, problem, order, tiles.x().at(0), seat);
         }
         y
     }
@@ -116,11 +107,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     }
 
     /// Each warp stores its own tokens.
-    ///
-    /// # Safety
-    /// As for [`Self::outputs`].
     #[inline(always)]
-    unsafe fn send_outputs(self, params: &Params, order: WriterOrder, writer: u32, seat: Seat) {
+    fn send_outputs(self, params: &Params, order: WriterOrder, writer: u32, seat: Seat) {
         let (tile, first) = (self.desks().at(writer).out(), WARP_ROWS * seat.warp);
         sync::fence_async_proxy();
         warp::sync();
@@ -131,7 +119,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                 order.head,
                 order.strip,
             );
-            // SAFETY: the caller's promise; a ragged box holds only the chunk's tokens.
+            // SAFETY: the order is from the schedule, and a ragged box holds only its tokens.
             unsafe { tma::store(&params.out, at, tile.rows_from(first).address()) };
             tma::commit_stores();
         }
@@ -139,23 +127,14 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
 }
 
 /// Adds `D x`, for a D that has a value for each column.
-///
-/// # Safety
-/// As for [`super::run`], with the order from the schedule.
 #[inline(always)]
-unsafe fn add_skip(
-    y: &mut Sums,
-    problem: &Problem,
-    order: WriterOrder,
-    x: Smem<ChunkTile>,
-    seat: Seat,
-) {
+fn add_skip(y: &mut Sums, problem: &Problem, order: WriterOrder, x: Smem<ChunkTile>, seat: Seat) {
     unrolled::<STEPS>(|step| {
         let x = x.load_fragment(seat, step as u32);
         unrolled::<8>(|i| {
             let (pair, next) = (4 * step + i / 2, i % 2);
             let column = order.strip * STRIP + seat.column(pair) + next as u32;
-            // SAFETY: the caller's promise, and only columns that exist are read.
+            // SAFETY: the order's head is in range, and only columns that exist are read.
             let d =
                 unsafe { problem.d.fetch_if(column < problem.sizes.headdim, [order.head, column]) };
             let x = math::unpack_bf16(x[i / 2])[next];
@@ -165,11 +144,8 @@ unsafe fn add_skip(
 }
 
 /// Multiplies by `silu(z)`, if there is a z.
-///
-/// # Safety
-/// As for [`super::run`], with the order from the schedule.
 #[inline(always)]
-unsafe fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
+fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
     if !problem.z.is_present() {
         return;
     }
@@ -177,7 +153,7 @@ unsafe fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) 
     unrolled::<{ 4 * STEPS }>(|pair| {
         let (row, column) = (seat.row(pair), order.strip * STRIP + seat.column(pair));
         let exists = row < order.outputs && column < problem.sizes.headdim;
-        // SAFETY: the caller's promise, and only what exists is read.
+        // SAFETY: only the order's tokens and columns that exist are read.
         z[pair] = unsafe {
             memory::load_if(
                 exists,

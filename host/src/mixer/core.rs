@@ -1,0 +1,325 @@
+//! What lies between a mixer's two projections.
+
+use std::ops::Range;
+
+use super::{DecodeRows, MixerConfig, PrefillRows};
+use crate::cache::{Cursors, Layer, LayerMut};
+use crate::conv::{ConvPrefill, ConvUpdate, Filter};
+use crate::norm::GatedNorm;
+use crate::runtime::error::require;
+use crate::runtime::plan::{ACTIVATIONS, Planner};
+use crate::runtime::tensor::Layout;
+use crate::ssd::{Decode, Inputs, Prefill};
+use crate::{DType, Plan, Result, Stream, View, ViewMut};
+
+/// The rows of the workspace's matrices start on 128 bytes, whatever the number of heads.
+const ROW_UNIT: usize = 64;
+
+/// The parameters of a [`Core`], as in [`MixerWeights`](super::MixerWeights).
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "`MixerWeights` gives each one's shape")]
+pub struct CoreWeights<'a> {
+    pub conv_weight: View<'a>,
+    pub conv_bias: Option<View<'a>>,
+    pub a: View<'a>,
+    pub d: View<'a>,
+    pub dt_bias: View<'a>,
+    pub norm_weight: Option<View<'a>>,
+}
+
+/// A mixed batch's conv, prefill, decode and gated norm, in one call on borrowed memory.
+#[derive(Debug)]
+#[must_use]
+pub struct Core<'a> {
+    config: &'a MixerConfig,
+    weights: CoreWeights<'a>,
+    projected: View<'a>,
+    layer: Layer<'a>,
+    workspace: View<'a>,
+    decode: Option<(usize, DecodeRows<'a>)>,
+    prefill: Option<(usize, PrefillRows<'a>)>,
+}
+
+/// One kind of rows' tokens, on their way from the projection to the norm.
+struct Region<'a> {
+    xbc: View<'a>,
+    convolved: View<'a>,
+    inputs: Inputs<'a>,
+    /// If there is no norm to apply it.
+    gate: Option<View<'a>>,
+    scanned: View<'a>,
+}
+
+/// Gives a prefill or a decode the mixer's options.
+macro_rules! with_options {
+    ($op:expr, $weights:expr, $gate:expr, $limit:expr) => {{
+        let op = $op
+            .d($weights.d)
+            .dt_bias($weights.dt_bias)
+            .dt_softplus(true)
+            .dt_limit($limit[0], $limit[1]);
+        set(op, $gate, |op, z| op.z(z))
+    }};
+}
+
+/// Applies an option, if it is given.
+fn set<Op, T>(op: Op, value: Option<T>, apply: impl FnOnce(Op, T) -> Op) -> Op {
+    match value {
+        Some(value) => apply(op, value),
+        None => op,
+    }
+}
+
+impl MixerConfig {
+    /// The u8 workspace that a [`Core`] needs for up to `tokens` tokens.
+    pub fn workspace_bytes(&self, tokens: usize) -> usize {
+        let width = |columns: usize| columns.div_ceil(ROW_UNIT).saturating_mul(2 * ROW_UNIT);
+        width(self.conv_channels()).saturating_add(width(self.inner())).saturating_mul(tokens)
+    }
+}
+
+impl<'a> Core<'a> {
+    /// Describes the call, with no rows yet. `projected` is the input projection's result: for each of the
+    /// decode rows' tokens and then the prefill rows', z, x, B, C and dt, in bf16 or f16.
+    pub fn new(
+        config: &'a MixerConfig,
+        weights: CoreWeights<'a>,
+        projected: View<'a>,
+        layer: LayerMut<'a>,
+        workspace: ViewMut<'a>,
+    ) -> Self {
+        Self {
+            config,
+            weights,
+            projected,
+            layer: layer.0,
+            workspace: workspace.into_view(),
+            decode: None,
+            prefill: None,
+        }
+    }
+
+    /// Gives the first `tokens` to these rows.
+    pub fn decode(self, tokens: usize, rows: DecodeRows<'a>) -> Self {
+        Self { decode: Some((tokens, rows)), ..self }
+    }
+
+    /// Gives the last `tokens` to these rows.
+    pub fn prefill(self, tokens: usize, rows: PrefillRows<'a>) -> Self {
+        Self { prefill: Some((tokens, rows)), ..self }
+    }
+
+    /// Checks the call. `out` is `[tokens, heads * headdim]`: the output projection's input.
+    pub fn plan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
+        let scanned = self.scanned(stream)?;
+        match self.norm(scanned, None)? {
+            Some(norm) => {
+                Ok(self.plan_scan(ViewMut::new(scanned), stream)?.then(norm.plan(out, stream)?))
+            }
+            None => self.plan_scan(out, stream),
+        }
+    }
+
+    /// As [`Self::plan`], but it stops before the norm, for a caller that runs a [`GatedNorm`] itself: in
+    /// two phases, or into FP8. A mixer with no norm has been gated by then.
+    pub fn plan_scan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
+        let ([convolved, _], out) = (self.matrices(stream)?, out.into_view());
+        let (tokens, decoded) = (convolved.shape()[0], self.decode.map_or(0, |(tokens, _)| tokens));
+        let shape = [tokens, self.config.inner()];
+        require!(out.shape() == shape, "out", out.shape(), "have the shape {shape:?}");
+        // SAFETY: there is nothing to launch.
+        let mut plan = unsafe { Planner::new(stream).finish(Vec::new()) };
+        if let Some((_, rows)) = self.decode {
+            plan = plan.then(self.plan_decode(
+                rows,
+                self.region(convolved, out, 0..decoded)?,
+                stream,
+            )?);
+        }
+        if let Some((_, rows)) = self.prefill {
+            plan = plan.then(self.plan_prefill(
+                rows,
+                self.region(convolved, out, decoded..tokens)?,
+                stream,
+            )?);
+        }
+        Ok(plan)
+    }
+
+    /// Where the workspace has room for the scan's outputs.
+    pub(super) fn scanned(&self, stream: &'a Stream) -> Result<View<'a>> {
+        self.matrices(stream).map(|[_, scanned]| scanned)
+    }
+
+    /// The norm of the scan's outputs, if there is one. One that shards share needs their `squares`.
+    pub(super) fn norm(
+        &self,
+        scanned: View<'a>,
+        squares: Option<View<'a>>,
+    ) -> Result<Option<GatedNorm<'a>>> {
+        let (config, Some(weight)) = (self.config, self.weights.norm_weight) else {
+            return Ok(None);
+        };
+        let shards = config.norm_shards;
+        require!(
+            shards == 1 || squares.is_some(),
+            "norm_shards",
+            shards,
+            "be 1 for a norm in one phase: this one needs a sum over the shards"
+        );
+        let z = self.projected.narrow(1, 0..config.inner())?;
+        let norm = GatedNorm::new(scanned, z, weight, config.epsilon)
+            .group_size(config.inner() / config.norm_groups);
+        Ok(Some(set(norm, squares, |norm, squares| norm.squares(squares, shards * config.inner()))))
+    }
+
+    /// Checks the sizes, and gives the workspace's room for the conv's outputs and for the scan's.
+    fn matrices(&self, stream: &'a Stream) -> Result<[View<'a>; 2]> {
+        let (config, dtype) = (self.config, self.projected.dtype());
+        config.check()?;
+        let tokens = self
+            .decode
+            .map_or(0, |rows| rows.0)
+            .saturating_add(self.prefill.map_or(0, |rows| rows.0));
+        let (shape, found) = ([tokens, config.projected()], (dtype, self.projected.shape()));
+        require!(
+            found.1 == shape && ACTIVATIONS.contains(&dtype),
+            "projected",
+            found,
+            "be bf16 or f16 of {shape:?}, for these rows"
+        );
+        let workspace = Planner::new(stream)
+            .workspace(ViewMut::new(self.workspace), config.workspace_bytes(tokens))?;
+        let matrix = |start: usize, columns: usize| {
+            let layout = Layout::strided(
+                dtype,
+                &[tokens, columns],
+                &[columns.next_multiple_of(ROW_UNIT), 1],
+            )?;
+            Ok(workspace.narrow(0, start..workspace.shape()[0])?.bytes_as(layout))
+        };
+        let first_bytes =
+            tokens * config.conv_channels().next_multiple_of(ROW_UNIT) * DType::BF16.size_bytes();
+        Ok([matrix(0, config.conv_channels())?, matrix(first_bytes, config.inner())?])
+    }
+
+    fn region(
+        &self,
+        convolved: View<'a>,
+        scanned: View<'a>,
+        tokens: Range<usize>,
+    ) -> Result<Region<'a>> {
+        let (config, [heads, headdim, dstate]) = (self.config, self.config.state_shape);
+        let (inner, channels, by_group) =
+            (config.inner(), config.conv_channels(), [config.groups, dstate]);
+        let [projected, convolved, scanned] =
+            [self.projected, convolved, scanned].map(|all| all.narrow(0, tokens.clone()));
+        let (projected, convolved) = (projected?, convolved?);
+        let part = |all: View<'a>, start: usize, extents: [usize; 2]| {
+            all.narrow(1, start..start + extents[0] * extents[1])?.unflatten(1, &extents)
+        };
+        let inputs = Inputs {
+            x: part(convolved, 0, [heads, headdim])?,
+            dt: projected.narrow(1, inner + channels..config.projected())?,
+            a: self.weights.a,
+            b: part(convolved, inner, by_group)?,
+            c: part(convolved, inner + config.groups * dstate, by_group)?,
+        };
+        Ok(Region {
+            xbc: projected.narrow(1, inner..inner + channels)?,
+            convolved,
+            inputs,
+            gate: self
+                .weights
+                .norm_weight
+                .is_none()
+                .then(|| part(projected, 0, [heads, headdim]))
+                .transpose()?,
+            scanned: part(scanned?, 0, [heads, headdim])?,
+        })
+    }
+
+    fn filter(&self) -> Filter<'a> {
+        Filter { weight: self.weights.conv_weight, bias: self.weights.conv_bias, silu: true }
+    }
+
+    // In both of these the conv writes what only the scan reads, and `new` took the layer and the workspace
+    // mutably.
+    fn plan_decode(
+        &self,
+        rows: DecodeRows<'a>,
+        region: Region<'a>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let Region { xbc, convolved, inputs, gate, scanned } = region;
+        let (layer, slots, scanned) = (self.layer, rows.state_indices, ViewMut::new(scanned));
+        let cursors = layer.config().replay.as_ref().map(|ring| ring.cursors);
+        require!(
+            !rows.is_pending || cursors == Some(Cursors::Own),
+            "pending",
+            cursors,
+            "go with a ring that has its own cursors"
+        );
+        let (has_slots, has_counts) = (rows.token_slots.is_some(), rows.accepted.is_some());
+        require!(
+            has_slots == (has_counts && cursors.is_none()),
+            "token_slots",
+            cursors,
+            "come with `accepted`, and be given for it if there is no ring"
+        );
+        let keeps_all = rows.row_tokens == 1 || cursors != Some(Cursors::Shared);
+        require!(
+            keeps_all || has_counts,
+            "accepted",
+            format_args!("none"),
+            "be given for several tokens with shared cursors"
+        );
+
+        let conv =
+            ConvUpdate::new(xbc, self.filter(), slots, LayerMut(layer), ViewMut::new(convolved));
+        let conv = conv.tokens(rows.row_tokens).speculative(rows.is_pending || has_counts);
+        let conv = set(
+            set(conv, rows.cu_seqlens, ConvUpdate::cu_seqlens),
+            rows.accepted,
+            ConvUpdate::accepted,
+        );
+        let scan = match cursors {
+            None => Decode::new(inputs, slots, LayerMut(layer), scanned),
+            Some(cursors) => Decode::replay(inputs, slots, LayerMut(layer), scanned)
+                .accept_all(cursors == Cursors::Own && !rows.is_pending),
+        };
+        let scan = set(scan.tokens(rows.row_tokens), rows.cu_seqlens, Decode::cu_seqlens);
+        let scan = set(scan, rows.token_slots.zip(rows.accepted), |scan, (slots, counts)| {
+            scan.token_slots(slots, counts)
+        });
+        let scan = set(scan, rows.positions, |scan, [positions, flushes]| {
+            scan.positions(positions, flushes)
+        });
+        let scan = with_options!(scan, self.weights, gate, self.config.decode_dt_limit);
+        Ok(conv.plan(stream)?.then(scan.plan(stream)?))
+    }
+
+    fn plan_prefill(
+        &self,
+        rows: PrefillRows<'a>,
+        region: Region<'a>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
+        let Region { xbc, convolved, inputs, gate, scanned } = region;
+        let PrefillRows { batch, has_initial_states, snapshots } = rows;
+        let conv = ConvPrefill::new(
+            xbc,
+            self.filter(),
+            batch,
+            LayerMut(self.layer),
+            ViewMut::new(convolved),
+        );
+        let conv =
+            set(conv.has_initial_states(has_initial_states), snapshots, ConvPrefill::snapshots);
+        let scan = Prefill::new(inputs, batch, LayerMut(self.layer), ViewMut::new(scanned));
+        let scan = set(scan.has_initial_states(has_initial_states), snapshots, Prefill::snapshots);
+        let scan = scan.cuts_at_padding(self.config.batch_invariant);
+        let scan = with_options!(scan, self.weights, gate, self.config.prefill_dt_limit);
+        Ok(conv.plan(stream)?.then(scan.plan(stream)?))
+    }
+}
