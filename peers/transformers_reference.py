@@ -36,7 +36,11 @@ class Recipe:
 SMALL = {"vocab_size": 96, "hidden_size": 32, "initializer_range": 0.1}
 HYBRID = SMALL | {"intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
 IBM = HYBRID | {"num_hidden_layers": 2, "mamba_n_heads": 8, "mamba_d_state": 16}
-FALCON = IBM | {"num_hidden_layers": 1, "mamba_d_ssm": 48, "ssm_in_multiplier": 1.25}
+FALCON: dict[str, Any] = IBM | {
+    "num_hidden_layers": 1,
+    "mamba_d_ssm": 48,
+    "ssm_in_multiplier": 1.25,
+}
 FALCON |= {"ssm_multipliers": [0.7, 1.5, 2.0, 1.2, 0.4], "ssm_out_multiplier": 0.3}
 RECIPES = {
     # The tuned kernels' sizes, with two groups and a limit that the step sizes do meet.

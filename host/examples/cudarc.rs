@@ -28,7 +28,7 @@ unsafe fn view<'a, T>(
     shape: &[usize],
 ) -> ferromamba::Result<View<'a>> {
     assert_eq!(buffer.num_bytes(), shape.iter().product::<usize>() * dtype.size_bytes());
-    // SAFETY: the buffer is as large as the view, and the caller's promise.
+    // SAFETY: the buffer is as large as the view, and is freed only after the stream's work.
     unsafe { View::from_raw(buffer.device_ptr(stream).0, dtype, shape, &strides(shape)) }
 }
 
@@ -58,55 +58,52 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut states = theirs.alloc_zeros::<f32>(HEADS * HEADDIM * DSTATE)?;
     let mut out = theirs.alloc_zeros::<u16>(TOKENS * HEADS * HEADDIM)?;
 
-    // SAFETY: the context and the stream outlive ours, and only that stream uses the buffers.
-    unsafe {
-        let device = Device::from_raw_context(context.cu_ctx().cast())?;
-        let stream = Stream::from_raw(&device, theirs.cu_stream().cast())?;
-        let states = view_mut(&mut states, &theirs, DType::F32, &[1, HEADS, HEADDIM, DSTATE])?;
-        let mut cache = StateCache::over(
-            &stream,
-            &CacheConfig::new(1, 1, [HEADS, HEADDIM, DSTATE]),
-            vec![states],
-        )?;
-        let (x, bc) = (
+    // SAFETY: the context outlives our device.
+    let device = unsafe { Device::from_raw_context(context.cu_ctx().cast()) }?;
+    // SAFETY: the stream is that context's, and outlives ours.
+    let stream = unsafe { Stream::from_raw(&device, theirs.cu_stream().cast()) }?;
+    // SAFETY: only that stream uses the buffers.
+    let (x, bc, dt, a, cu_seqlens, state_indices, states, mut outputs) = unsafe {
+        (
             view(&x, &theirs, DType::BF16, &[TOKENS, HEADS, HEADDIM])?,
             view(&bc, &theirs, DType::BF16, &[TOKENS, 1, DSTATE])?,
-        );
-        let (dt, a) = (
             view(&dt, &theirs, DType::F32, &[TOKENS, HEADS])?,
             view(&a, &theirs, DType::F32, &[HEADS])?,
-        );
-        let batch = Batch {
-            cu_seqlens: view(&cu_seqlens, &theirs, DType::I32, &[2])?,
-            state_indices: view(&slots, &theirs, DType::I32, &[1])?,
-        };
-        let mut out = view_mut(&mut out, &theirs, DType::BF16, &[TOKENS, HEADS, HEADDIM])?;
+            view(&cu_seqlens, &theirs, DType::I32, &[2])?,
+            view(&slots, &theirs, DType::I32, &[1])?,
+            view_mut(&mut states, &theirs, DType::F32, &[1, HEADS, HEADDIM, DSTATE])?,
+            view_mut(&mut out, &theirs, DType::BF16, &[TOKENS, HEADS, HEADDIM])?,
+        )
+    };
+    let config = CacheConfig::new(1, 1, [HEADS, HEADDIM, DSTATE]);
+    let mut cache = StateCache::over(&stream, &config, vec![states])?;
+    let batch = Batch { cu_seqlens, state_indices };
 
-        let inputs = |tokens: std::ops::Range<usize>| -> ferromamba::Result<_> {
-            let [x, dt, bc] = [x, dt, bc].map(|all| all.narrow(0, tokens.clone()));
-            Ok(Inputs { x: x?, dt: dt?, a, b: bc.clone()?, c: bc? })
-        };
-        let (prompt, last) = (0..TOKENS - 1, TOKENS - 1..TOKENS);
-        Prefill::new(
-            inputs(prompt.clone())?,
-            batch,
-            cache.layer_mut(0)?,
-            out.reborrow().narrow(0, prompt)?,
-        )
-        .dt_softplus(false)
-        .plan(&stream)?
-        .launch()?;
-        Decode::new(
-            inputs(last.clone())?,
-            batch.state_indices,
-            cache.layer_mut(0)?,
-            out.narrow(0, last)?,
-        )
-        .dt_softplus(false)
-        .plan(&stream)?
-        .launch()?;
-        stream.synchronize()?;
-    }
+    let inputs = |tokens: std::ops::Range<usize>| -> ferromamba::Result<_> {
+        let [x, dt, bc] = [x, dt, bc].map(|all| all.narrow(0, tokens.clone()));
+        Ok(Inputs { x: x?, dt: dt?, a, b: bc.clone()?, c: bc? })
+    };
+    let (prompt, last) = (0..TOKENS - 1, TOKENS - 1..TOKENS);
+    Prefill::new(
+        inputs(prompt.clone())?,
+        batch,
+        cache.layer_mut(0)?,
+        outputs.reborrow().narrow(0, prompt)?,
+    )
+    .dt_softplus(false)
+    .plan(&stream)?
+    .launch()?;
+    Decode::new(
+        inputs(last.clone())?,
+        batch.state_indices,
+        cache.layer_mut(0)?,
+        outputs.narrow(0, last)?,
+    )
+    .dt_softplus(false)
+    .plan(&stream)?
+    .launch()?;
+    stream.synchronize()?;
+    drop(cache);
 
     // With no decay, each token adds dt * x * (B · C) = 1 to the output.
     for (token, row) in theirs.clone_dtoh(&out)?.chunks(HEADS * HEADDIM).enumerate() {

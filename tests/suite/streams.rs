@@ -30,7 +30,7 @@ fn a_graph_keeps_its_memory_alive() {
     let graph = stream.capture(|| call.op()?.plan(&stream)?.launch()).unwrap();
     drop(call);
     // Only the cache's table of layers, which prefill does not use, has gone.
-    assert_eq!(device.allocated_bytes(), with_call - 16);
+    assert_eq!(device.allocated_bytes(), with_call - size_of::<u64>());
     graph.replay().unwrap();
     stream.synchronize().unwrap();
     drop(graph);

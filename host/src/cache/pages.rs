@@ -20,6 +20,7 @@ const ALIGN_BYTES: usize = 128;
 #[derive(Clone, Debug)]
 pub(crate) struct Placed {
     pub part: Part,
+    #[cfg_attr(not(feature = "checkpoint"), expect(dead_code, reason = "only files need it"))]
     pub layout: Layout,
     pub bytes: Range<usize>,
 }

@@ -166,11 +166,9 @@ impl Mamba2Mixer {
     ) -> Result<Plan<'a>> {
         let (core, buffers, turn) = self.core(batcher, layer, stream)?;
         let scanned = core.scanned(stream)?;
+        let first = turn.then(self.plan_in_proj(x, &buffers, stream)?);
         let last = self.plan_out_proj(&core, None, out, buffers.workspace, stream)?;
-        Ok(turn
-            .then(self.plan_in_proj(x, &buffers, stream)?)
-            .then(core.plan_scan(ViewMut::new(scanned), stream)?)
-            .then(last))
+        Ok(first.then(core.plan_scan(ViewMut::new(scanned), stream)?).then(last))
     }
 
     /// The first half of [`Self::plan`], for a shard whose norm is [shared](MixerConfig::norm_shards). It

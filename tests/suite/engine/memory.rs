@@ -5,7 +5,7 @@ use ferromamba::cache::{
 };
 use ferromamba::harness::{HostTensor, Random};
 use ferromamba::mixer::DecodeRows;
-use ferromamba::{DType, Error, Tensor, Tier, View, ViewMut};
+use ferromamba::{DType, Device, Error, Stream, Tensor, Tier, View, ViewMut};
 
 use super::pager::{Arrangement, Pager};
 use super::rig::Rig;
@@ -127,9 +127,9 @@ fn indices_may_be_i32_u32_or_i64() {
 }
 
 #[test]
-#[cfg_attr(feature = "gpu", ignore = "needs the emulator")]
 fn the_emulator_runs_on_the_hosts_own_memory() {
-    let (stream, config) = (stream(), CacheConfig::new(1, 2, [1, 1, 2]));
+    let stream = Stream::new(&Device::emulator(0).unwrap()).unwrap();
+    let config = CacheConfig::new(1, 2, [1, 1, 2]);
     let (mut pool, states, slots) = ([0f32; 4], [1f32, 2.0], [1i32]);
     // SAFETY: the arrays outlive the synchronisation.
     let (to, from, slots) = unsafe {

@@ -301,7 +301,7 @@ fn no_bytes_in_a_recycled_page_and_no_cursors_send_a_kernel_outside_its_slot() {
                 let mut cache = StateCache::over_layers(vec![engine.pager.layer(0)]).unwrap();
                 let (slots, a) = (vector(&stream, &ROWS), engine.rig.mixer.weights().a.view());
                 let a = a.unflatten(0, &[1, 2]).unwrap();
-                Materialize::new(&mut cache, slots.view(), a)
+                Materialize::new(&mut cache, a, slots.view())
                     .plan(&stream)
                     .unwrap()
                     .launch()
