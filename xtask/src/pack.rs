@@ -77,7 +77,8 @@ fn executable(messages: &str, name: &str, is_test: bool) -> Result<PathBuf> {
 
 fn compress(sh: &Shell, folder: &Path, archive: &Path, level: u32) -> Result<()> {
     let tar = cmd!(sh, "tar --create --xz --file {archive} --directory {folder} .");
-    Ok(tar.env("XZ_OPT", format!("-{level} --threads=0")).quiet().run()?)
+    // Each program holds the same kernels, and a window this long stores them once.
+    Ok(tar.env("XZ_OPT", format!("--lzma2=preset={level},dict=64MiB")).quiet().run()?)
 }
 
 /// An archive of one family's peers, which is staged again only when a script has changed.

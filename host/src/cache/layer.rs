@@ -117,8 +117,9 @@ impl<'a> Layer<'a> {
                     format_args!("none"),
                 )
             };
-            let (places, layout) =
-                (self.cursors.ok_or_else(missing)?, Layout::dense(DType::I32, &[config.slots])?);
+            let places = self.cursors.ok_or_else(missing)?;
+            pages.cursor_bytes = places[0].slot_bytes as u32;
+            let layout = Layout::strided(DType::I32, &[config.slots], &[places[0].slot_bytes / 4])?;
             places.iter().try_for_each(|place| {
                 planner.keep("layer", View::at(place.address, layout, place.owner))
             })?;

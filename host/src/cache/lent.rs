@@ -48,7 +48,7 @@ impl<'a> LayerMut<'a> {
     }
 
     /// Gives a ring its [shared](Cursors::Shared) cursors: for each slot, the row of its oldest entry and
-    /// how many are live. Both are dense `[slots]`, i32 or u32.
+    /// how many are live. Both are `[slots]` of i32 or u32, with one stride.
     pub fn cursors(self, starts: View<'a>, lives: View<'a>) -> Result<Self> {
         let (cursors, slots) = (self.0.config.cursors(), self.0.config.slots);
         require!(
@@ -60,12 +60,13 @@ impl<'a> LayerMut<'a> {
         for (argument, view) in [("starts", starts), ("lives", lives)] {
             let is_valid = matches!(view.dtype(), DType::I32 | DType::U32)
                 && view.shape() == [slots]
-                && view.layout.dense_from() == 0;
+                && view.strides() == starts.strides()
+                && u32::try_from(place_of(&view).slot_bytes).is_ok();
             require!(
                 is_valid,
                 argument,
                 (view.dtype(), view.shape(), view.strides()),
-                "be a dense vector of {slots} i32 or u32"
+                "be {slots} of i32 or u32, with the same stride as the other, under 4 GiB"
             );
         }
         Ok(Self(Layer { cursors: Some([place_of(&starts), place_of(&lives)]), ..self.0 }))

@@ -112,6 +112,7 @@ impl<'a> Core<'a> {
     /// Checks the call. `out` is `[tokens, heads * headdim]`: the output projection's input.
     pub fn plan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
         let scanned = self.scanned(stream)?;
+        require!(self.has_gate(), "projected", self.projected.shape(), "start with z, to be gated");
         match self.norm(scanned, None)? {
             Some(norm) => {
                 Ok(self.plan_scan(ViewMut::new(scanned), stream)?.then(norm.plan(out, stream)?))
@@ -121,7 +122,8 @@ impl<'a> Core<'a> {
     }
 
     /// As [`Self::plan`], but it stops before the norm, for a caller that runs a [`GatedNorm`] itself: in
-    /// two phases, or into FP8. A mixer with no norm has been gated by then.
+    /// two phases, or into FP8. A mixer with no norm has been gated by then. For this call `projected` may
+    /// leave out z, and then nothing is gated.
     pub fn plan_scan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
         let ([convolved, _], out) = (self.matrices(stream)?, out.into_view());
         let (tokens, decoded) = (convolved.shape()[0], self.decode.map_or(0, |(tokens, _)| tokens));
@@ -144,6 +146,10 @@ impl<'a> Core<'a> {
             )?);
         }
         Ok(plan)
+    }
+
+    fn has_gate(&self) -> bool {
+        self.projected.shape().last() == Some(&self.config.projected())
     }
 
     /// Where the workspace has room for the scan's outputs.
@@ -183,7 +189,8 @@ impl<'a> Core<'a> {
             .saturating_add(self.prefill.map_or(0, |rows| rows.0));
         let (shape, found) = ([tokens, config.projected()], (dtype, self.projected.shape()));
         require!(
-            found.1 == shape && ACTIVATIONS.contains(&dtype),
+            (found.1 == shape || found.1 == [tokens, shape[1] - config.inner()])
+                && ACTIVATIONS.contains(&dtype),
             "projected",
             found,
             "be bf16 or f16 of {shape:?}, for these rows"
@@ -212,6 +219,7 @@ impl<'a> Core<'a> {
         let (config, [heads, headdim, dstate]) = (self.config, self.config.state_shape);
         let (inner, channels, by_group) =
             (config.inner(), config.conv_channels(), [config.groups, dstate]);
+        let start = if self.has_gate() { inner } else { 0 };
         let [projected, convolved, scanned] =
             [self.projected, convolved, scanned].map(|all| all.narrow(0, tokens.clone()));
         let (projected, convolved) = (projected?, convolved?);
@@ -220,19 +228,16 @@ impl<'a> Core<'a> {
         };
         let inputs = Inputs {
             x: part(convolved, 0, [heads, headdim])?,
-            dt: projected.narrow(1, inner + channels..config.projected())?,
+            dt: projected.narrow(1, start + channels..start + channels + heads)?,
             a: self.weights.a,
             b: part(convolved, inner, by_group)?,
             c: part(convolved, inner + config.groups * dstate, by_group)?,
         };
         Ok(Region {
-            xbc: projected.narrow(1, inner..inner + channels)?,
+            xbc: projected.narrow(1, start..start + channels)?,
             convolved,
             inputs,
-            gate: self
-                .weights
-                .norm_weight
-                .is_none()
+            gate: (self.has_gate() && self.weights.norm_weight.is_none())
                 .then(|| part(projected, 0, [heads, headdim]))
                 .transpose()?,
             scanned: part(scanned?, 0, [heads, headdim])?,

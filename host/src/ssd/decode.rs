@@ -230,6 +230,7 @@ impl<'a> Decode<'a> {
         Ok(Pages {
             lives: dense("positions", positions, &[DType::I32, DType::U32])?,
             starts: dense("flushes", flushes, &[DType::U8, DType::I8])?,
+            cursor_bytes: 4,
             ring_rows: ring.window as u32,
             // The last row is for the token that fills the ring, which is never left live.
             window: ring.window as u32 - 1,

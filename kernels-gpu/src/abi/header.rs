@@ -100,15 +100,17 @@ impl Pages {
             // SAFETY: a ring with its own cursors has headers.
             return unsafe { memory::atomic_load(self.at(Part::Header, index)) } as u32;
         }
-        let entry = |table: u64, bytes: u32| {
+        let entry = |address: u64, bytes: u32| {
             // SAFETY: the caller's tables have an entry for each slot, or if they are linear for each row.
-            unsafe { memory::load_narrow(table + u64::from(bytes) * u64::from(index), bytes) }
-                .min(0xff)
+            unsafe { memory::load_narrow(address, bytes) }.min(0xff)
         };
-        let live = entry(self.lives, 4);
+        let offset = u64::from(self.cursor_bytes) * u64::from(index);
+        let live = entry(self.lives + offset, 4);
         match self.cursors {
-            Cursors::Linear => Cursor { start: 0, live, pending: entry(self.starts, 1) },
-            _ => Cursor { start: entry(self.starts, 4), live, pending: 0 },
+            Cursors::Linear => {
+                Cursor { start: 0, live, pending: entry(self.starts + u64::from(index), 1) }
+            }
+            _ => Cursor { start: entry(self.starts + offset, 4), live, pending: 0 },
         }
         .to_bits()
     }

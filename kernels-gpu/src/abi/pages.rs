@@ -60,6 +60,8 @@ pub struct Pages {
     pub ring_rows: u32,
     /// The most live entries.
     pub window: u32,
+    /// The distance between the i32s of `starts`, and of `lives`.
+    pub cursor_bytes: u32,
 }
 
 impl Pages {

@@ -80,16 +80,20 @@ impl Engine {
             HostTensor::vector(&flushes),
         ]
         .map(|table| table.upload(stream).unwrap());
-        let [cu_seqlens, accepted, at, start, live] =
-            [&bounds(lengths), &self.accepted[..slots.len()], &positions, starts, lives]
+        let [cu_seqlens, accepted, at] =
+            [&bounds(lengths), &self.accepted[..slots.len()], &positions]
                 .map(|table| vector(stream, table));
+        // Side by side, so that neither is dense.
+        let pairs =
+            Vec::from_iter(starts.iter().zip(&*lives).flat_map(|(&start, &live)| [start, live]));
+        let pairs = Tensor::from_slice(stream, &[SLOTS, 2], &pairs)?;
 
         let (mut layer, mut rows) = (self.pager.layer(0), DecodeRows::new(indices.view()));
         if speculates {
             rows = rows.tokens(self.row_tokens).cu_seqlens(cu_seqlens.view());
         }
         if kind == Some(Cursors::Shared) {
-            layer = layer.cursors(start.view(), live.view())?;
+            layer = layer.cursors(pairs.view().select(1, 0)?, pairs.view().select(1, 1)?)?;
         }
         rows = match kind {
             Some(Cursors::Own) => rows.pending(speculates),
