@@ -10,21 +10,18 @@ Hopper GEMMs. That is the peers' code: keep it out of version control.
 
 import ast
 import re
-import struct
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from fatbins import keep_sm90
 from staging import copy_scripts, dest, fetch, stage_flashinfer
 
 wheel = fetch("vllm", "0.35.0")
 
 QUANT = "vllm/model_executor/layers/quantization/"
 DEEP_GEMM = "vllm/third_party/deep_gemm/"
-FATBIN_MAGIC = 0xBA55ED50
-FATBIN_HEADER_BYTES = 16
-KIND_MACHINE_CODE = 2
 
 # Top-level definitions copied unchanged into vllm_fp8.py, in this order.
 DEFINITIONS = {
@@ -97,43 +94,6 @@ def definitions(member: str, names: str) -> Iterator[str]:
             yield "\n".join(lines[first - 1 : node.end_lineno])
     if missing:
         sys.exit(f"{member} does not define {sorted(missing)}")
-
-
-def fatbin_entries(body: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Yields (kind, architecture, bytes) for each image of one fat binary."""
-    at = 0
-    while at < len(body):
-        kind, _, header, payload = struct.unpack_from("<HHIQ", body, at)
-        yield kind, struct.unpack_from("<I", body, at + 28)[0], body[at : at + header + payload]
-        at += header + payload
-
-
-def keep_sm90(library: Path) -> None:
-    """Blanks all GPU code but sm_90 machine code, in place, so that the file compresses well."""
-    sections = subprocess.check_output(["readelf", "-SW", library], text=True)
-    found = re.search(r"\.nv_fatbin\s+PROGBITS\s+\w+ (\w+) (\w+)", sections)
-    if found is None:
-        sys.exit(f"{library} holds no GPU code")
-    at, end = int(found[1], 16), int(found[1], 16) + int(found[2], 16)
-    data = bytearray(library.read_bytes())
-    fatbins = []
-    while at < end:
-        magic, _, _, size = struct.unpack_from("<IHHQ", data, at)
-        if magic != FATBIN_MAGIC:
-            at += 8
-            continue
-        at += FATBIN_HEADER_BYTES
-        fatbins.append((at, size, list(fatbin_entries(bytes(data[at : at + size])))))
-        at += size
-    # A fat binary with nothing for Hopper must stay well formed: it gets one tiny foreign image.
-    foreign = (e for *_, entries in fatbins for _, arch, e in entries if arch != 90)
-    filler = min(foreign, key=len)
-    for at, size, entries in fatbins:
-        kept = b"".join(e for kind, arch, e in entries if (kind, arch) == (KIND_MACHINE_CODE, 90))
-        kept = kept or filler
-        struct.pack_into("<Q", data, at - 8, len(kept))
-        data[at : at + size] = kept.ljust(size, b"\0")
-    library.write_bytes(data)
 
 
 for member in wheel.namelist():

@@ -7,7 +7,7 @@ dist=$(cd "$(dirname "$0")" && pwd)
 # Prints the folder that an archive is unpacked in. It stays, since the peers' caches name it.
 unpacked() {
     local archive=$dist/$1.tar.xz folder
-    [ -f "$archive" ] || { echo "no $1 here: make dist/ with cargo xtask pack --peers" >&2; exit 1; }
+    [ -f "$archive" ] || { echo "no $1 here: make dist/ with cargo xtask pack --peers or --vllm" >&2; exit 1; }
     folder=${XDG_CACHE_HOME:-$HOME/.cache}/ferromamba/$1-$(cksum <"$archive" | cut -d' ' -f1)
     mkdir -p "$folder"
     flock "$folder" sh -c '[ -e "$2/done" ] || { tar -xJf "$1" -C "$2" && touch "$2/done"; }' \
@@ -67,6 +67,15 @@ bench)
     peers ssm --out "$results/peers-ssm.json"
     fp8_peers --out "$results/peers-fp8.json"
     ;;
+python)
+    PYTHONPATH=$ours/site python3 -m pytest "$ours/python/tests/ops" "$@"
+    ;;
+vllm)
+    engine=$(unpacked peers-vllm)
+    # Or else each engine would compile the same sources.
+    python3 -m compileall -qq -j0 "$engine" || true
+    PYTHONPATH=$ours/site python3 "$engine/vllm_${1:?name accuracy, timing or linear}.py" "${@:2}"
+    ;;
 ferromamba)
     "$ours/ferromamba" "$@"
     ;;
@@ -77,6 +86,8 @@ usage: run test [FILTER]              the whole suite, golden files included, an
        run transformers               compares a model of the 130m size with transformers
        run compile                    compiles the peers ahead of bench, which can overlap the above
        run bench FOLDER               times ours and the peers, for cargo xtask bench --from FOLDER
+       run python [ARGUMENTS]         the Python functions' tests
+       run vllm SCRIPT FOLDER         the real engine: its accuracy, its timing, or its linear layers
        run ferromamba [ARGUMENTS]     the program itself
 USAGE
     exit 2

@@ -27,9 +27,10 @@ pub fn run(sh: &Shell) -> Result<()> {
 
     let linters = tools::PYTHON_LINTERS.get(sh)?;
     let (ruff, mypy_cache) = (linters.join("bin/ruff"), scratch().join("mypy"));
+    cmd!(sh, "{ruff} format --no-cache --check peers python").run()?;
+    cmd!(sh, "{ruff} check --no-cache peers python").run()?;
+    // The package's types need PyTorch's, so `python` checks those.
     let _peers = sh.push_dir("peers");
-    cmd!(sh, "{ruff} format --no-cache --check").run()?;
-    cmd!(sh, "{ruff} check --no-cache").run()?;
     cmd!(sh, "python3 -m mypy --cache-dir {mypy_cache} .").env("PYTHONPATH", &linters).run()?;
     Ok(())
 }

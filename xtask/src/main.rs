@@ -7,6 +7,7 @@ mod machine;
 mod outside;
 mod pack;
 mod ptx;
+mod python;
 mod safety;
 mod tools;
 
@@ -27,11 +28,17 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Runs every test, on the GPU if there is one and else on the emulator.
+    /// Runs the Rust tests, on the GPU if there is one and else on the emulator.
     Test {
         /// Arguments for `cargo test`, such as a name to filter by.
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
+    },
+    /// Installs the wheel in a new environment, and runs mypy and the Python tests there.
+    Python {
+        /// Build the last commit by its git URL, and not the working tree.
+        #[arg(long)]
+        git: bool,
     },
     /// Runs rustfmt, clippy, rustdoc, ruff and mypy, and checks the layers and the `unsafe` blocks.
     Lint,
@@ -48,6 +55,9 @@ enum Task {
         /// Include the peers that the benchmarks compare with.
         #[arg(long)]
         peers: bool,
+        /// Include the vLLM engine instead.
+        #[arg(long, conflicts_with = "peers")]
+        vllm: bool,
     },
     /// Builds a new crate against the library and installs the program, as a user would.
     Outside {
@@ -56,7 +66,7 @@ enum Task {
     },
     /// Times ours and the peers on one card, and writes the results into docs/.
     Bench {
-        /// Time nothing, and take what `dist/run bench` wrote into this folder.
+        /// Time nothing, and take what `dist/run bench` or `dist/run vllm timing` wrote into this folder.
         #[arg(long, value_name = "FOLDER")]
         from: Option<PathBuf>,
     },
@@ -82,9 +92,12 @@ fn perform(task: Task) -> Result<ExitCode> {
             let features = machine::has_gpu().then_some("--features=gpu");
             cmd!(sh, "cargo test --locked --workspace {features...} {arguments...}").run()?;
         }
+        Task::Python { git } => python::run(&sh, git)?,
         Task::Lint => lint::run(&sh)?,
         Task::BuildPtx { check, filter } => ptx::build(&sh, check, &filter.unwrap_or_default())?,
-        Task::Pack { peers } => pack::run(&sh, peers)?,
+        Task::Pack { peers: true, .. } => pack::run(&sh, &pack::KERNEL_PEERS)?,
+        Task::Pack { vllm: true, .. } => pack::run(&sh, &pack::ENGINE)?,
+        Task::Pack { .. } => pack::run(&sh, &[])?,
         Task::Outside { route } => outside::run(&sh, route)?,
         Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
     }

@@ -7,18 +7,20 @@ use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use crate::machine::{link_root, root, scratch};
-use crate::tools;
+use crate::{python, tools};
 
 const LIMIT_MIB: u64 = 35;
 const LIMIT_WITH_PEERS_MIB: u64 = 45;
-const PEER_FAMILIES: [&str; 2] = ["ssm", "fp8"];
+/// Each is staged by a script in `peers/`.
+pub const KERNEL_PEERS: [&str; 2] = ["ssm", "fp8"];
+pub const ENGINE: [&str; 1] = ["vllm"];
 
 /// The folder that is written.
 pub fn dist() -> PathBuf {
     root().join("dist")
 }
 
-pub fn run(sh: &Shell, peers: bool) -> Result<()> {
+pub fn run(sh: &Shell, peers: &[&str]) -> Result<()> {
     let (dist, stage) = (dist(), scratch().join("pack"));
     for folder in [&dist, &stage] {
         sh.remove_path(folder)?;
@@ -41,25 +43,26 @@ pub fn run(sh: &Shell, peers: bool) -> Result<()> {
     let golden =
         sh.var_os("FERROMAMBA_GOLDEN").map_or(root().join("../shared/golden"), PathBuf::from);
     // They would take up the room that the peers need.
-    if golden.is_dir() && !peers {
+    if golden.is_dir() && peers.is_empty() {
         cmd!(sh, "cp -r --no-preserve=mode {golden} {stage}/golden").quiet().run()?;
     }
     cmd!(sh, "cp -r --parents tests/suite/golden tests/suite/layers/checkpoints {stage}")
         .quiet()
         .run()?;
+    let wheel = python::wheel(sh, false)?;
+    cmd!(sh, "python3 -m zipfile --extract {wheel} {stage}/site").quiet().run()?;
+    cmd!(sh, "cp -r --parents python/pyproject.toml python/tests/ops {stage}").quiet().run()?;
     sh.copy_file("peers/transformers_reference.py", &stage)?;
     compress(sh, &stage, &dist.join("ferromamba.tar.xz"), 1)?;
     sh.copy_file(root().join("xtask/dist-run.sh"), dist.join("run"))?;
 
-    if peers {
-        for family in PEER_FAMILIES {
-            sh.copy_file(staged_peers(sh, family)?, &dist)?;
-        }
+    for family in peers {
+        sh.copy_file(staged_peers(sh, family)?, &dist)?;
     }
 
     let sizes = sh.read_dir(&dist)?.into_iter().map(|file| Ok(file.metadata()?.len()));
     let mib = sizes.sum::<Result<u64>>()?.div_ceil(1 << 20);
-    let limit = if peers { LIMIT_WITH_PEERS_MIB } else { LIMIT_MIB };
+    let limit = if peers.is_empty() { LIMIT_MIB } else { LIMIT_WITH_PEERS_MIB };
     ensure!(mib <= limit, "dist/ is {mib} MiB, and must stay under {limit}");
     println!("Wrote dist/ ({mib} MiB). On the GPU machine, dist/run lists what it can do.");
     Ok(())
@@ -89,14 +92,14 @@ fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
     let scripts = sh.read_dir("peers")?;
     let is_used = |script: &&PathBuf| {
         let name = script.file_name().unwrap_or_default().to_string_lossy();
-        name.contains(family) || name == "staging.py"
+        name.contains(family) || ["fatbins.py", "staging.py"].contains(&&*name)
     };
     if modified(&archive) < scripts.iter().filter(is_used).filter_map(modified).max() {
         let wheels = tools::cache()?.join("wheels");
         sh.remove_path(&folder)?;
         cmd!(sh, "python3 -B peers/stage_{family}.py {folder} {wheels}").run()?;
         let partial = archive.with_added_extension("partial");
-        compress(sh, &folder, &partial, 3)?;
+        compress(sh, &folder, &partial, 4)?;
         std::fs::rename(partial, &archive)?;
     }
     Ok(archive)

@@ -10,7 +10,9 @@ const MAX_LINES: usize = 16;
 
 pub fn check(sh: &Shell) -> Result<()> {
     let mut all = Vec::new();
-    for file in cmd!(sh, "find host kernels-gpu tests xtask -name *.rs").quiet().read()?.lines() {
+    for file in
+        cmd!(sh, "find host kernels-gpu python/src tests xtask -name *.rs").quiet().read()?.lines()
+    {
         all.extend(
             problems(&sh.read_file(file)?)?.iter().map(|problem| format!("{file}:{problem}")),
         );

@@ -88,6 +88,15 @@ pub const PYTHON_LINTERS: Tool = Tool {
     installed: |_| None,
 };
 
+/// An installer that makes an environment of gigabytes in seconds.
+pub const UV: Tool = Tool {
+    name: "uv",
+    source: Source::Wheel("uv==0.13.15"),
+    folder: "uv-0.13.15",
+    path: "bin/uv",
+    installed: |_| None,
+};
+
 impl Tool {
     /// The tool's path, after fetching it if need be.
     pub fn get(&self, sh: &Shell) -> Result<PathBuf> {

@@ -2,6 +2,7 @@
 
 mod chart;
 mod drift;
+mod engine;
 mod profile;
 mod table;
 
@@ -27,9 +28,13 @@ struct Record {
     op: String,
     shape: String,
     us: f64,
-    floor_us: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    floor_us: Option<f64>,
     peer: Option<String>,
     peer_us: Option<f64>,
+    /// The card, for a record that is not from the report's own run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpu: Option<String>,
 }
 
 impl Record {
@@ -85,26 +90,53 @@ impl PeerRecord {
 }
 
 pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
-    let folder = from.map_or_else(|| measure(sh), Ok)?;
-    let mut report: Report = read(sh, &folder.join("ours.json"))?;
-    let is_peers = |path: &PathBuf| {
-        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("peers-"))
-    };
-    let files: Vec<_> = sh.read_dir(&folder)?.into_iter().filter(is_peers).collect();
-    ensure!(!files.is_empty(), "{} holds no peers-*.json", folder.display());
-    for file in files {
+    let (folder, docs) = (from.map_or_else(|| measure(sh), Ok)?, root().join("docs"));
+    let mut report: Report = read(sh, &docs.join("benchmarks.json"))?;
+    let mut engines = report.records.extract_if(.., |record| record.is_engines()).collect();
+
+    let runs = files(sh, &folder, "engine-")?;
+    if runs.is_empty() || folder.join("ours.json").exists() {
+        report = write_kernels(sh, &folder, &docs)?;
+    }
+    for run in &runs {
+        engine::merge(&mut engines, read(sh, run)?);
+    }
+    if !runs.is_empty() {
+        write_after_marker(sh, &docs.join("vllm.md"), &engine::table(&engines))?;
+    }
+    report.records.extend(engines);
+    Ok(sh.write_file(docs.join("benchmarks.json"), serde_json::to_string_pretty(&report)? + "\n")?)
+}
+
+/// Writes the kernels' tables and charts, and gives their report.
+fn write_kernels(sh: &Shell, folder: &Path, docs: &Path) -> Result<Report> {
+    let (mut report, peers): (Report, _) =
+        (read(sh, &folder.join("ours.json"))?, files(sh, folder, "peers-")?);
+    ensure!(!peers.is_empty(), "{} holds no peers-*.json", folder.display());
+    for file in peers {
         report.add_peers(&read(sh, &file)?)?;
     }
-
-    let docs = root().join("docs");
-    sh.write_file(docs.join("benchmarks.json"), serde_json::to_string_pretty(&report)? + "\n")?;
     chart::draw(&report, &docs.join("benchmarks.svg"))?;
-    let page = docs.join("benchmarks.md");
     let profile = read(sh, &folder.join("profile.json"))?;
-    sh.write_file(&page, table::replace_in(&sh.read_file(&page)?, &report, &profile)?)?;
+    write_after_marker(sh, &docs.join("benchmarks.md"), &table::all(&report, &profile))?;
     drift::draw(&read(sh, &folder.join("drift.json"))?, &docs.join("drift.svg"))?;
     println!("{}", table::summary(&report));
-    Ok(())
+    Ok(report)
+}
+
+fn files(sh: &Shell, folder: &Path, prefix: &str) -> Result<Vec<PathBuf>> {
+    let is_meant = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix))
+    };
+    Ok(sh.read_dir(folder)?.into_iter().filter(is_meant).collect())
+}
+
+fn write_after_marker(sh: &Shell, path: &Path, text: &str) -> Result<()> {
+    const MARKER: &str = "<!-- The rest is written by `cargo xtask bench`. -->\n";
+    let page = sh.read_file(path)?;
+    let (prose, _) =
+        page.split_once(MARKER).with_context(|| format!("{path:?} has lost its marker"))?;
+    Ok(sh.write_file(path, format!("{prose}{MARKER}\n{text}"))?)
 }
 
 fn measure(sh: &Shell) -> Result<PathBuf> {
@@ -114,7 +146,7 @@ fn measure(sh: &Shell) -> Result<PathBuf> {
          dist/run bench FOLDER there, then cargo xtask bench --from FOLDER"
     );
     let (dist, folder) = (pack::dist(), scratch().join("bench"));
-    pack::run(sh, true)?;
+    pack::run(sh, &pack::KERNEL_PEERS)?;
     sh.remove_path(&folder)?;
     cmd!(sh, "{dist}/run bench {folder}").run()?;
     Ok(folder)

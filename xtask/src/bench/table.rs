@@ -1,23 +1,17 @@
 //! The tables in `docs/benchmarks.md`.
 
-use anyhow::{Context, Result};
-
 use super::profile::Profile;
 use super::{Record, Report};
 
-const MARKER: &str = "<!-- The rest is written by `cargo xtask bench`. -->\n";
-
-/// The page, with everything after its marker made afresh.
-pub fn replace_in(page: &str, report: &Report, profile: &Profile) -> Result<String> {
-    let (prose, _) = page.split_once(MARKER).context("docs/benchmarks.md has lost its marker")?;
+pub fn all(report: &Report, profile: &Profile) -> String {
     let details: String = report.ops().map(detail).collect();
     let chart = "![Speed against the fastest peer](benchmarks.svg)";
-    Ok(format!(
-        "{prose}{MARKER}\n## Results on {}\n\n{}\n{chart}\n{}{details}",
+    format!(
+        "## Results on {}\n\n{}\n{chart}\n{}{details}",
         report.gpu,
         summary(report),
         profile.tables()
-    ))
+    )
 }
 
 /// A line for each class of shapes that has a peer.
@@ -38,11 +32,12 @@ pub fn summary(report: &Report) -> String {
 
 fn detail(records: &[Record]) -> String {
     let line = |record: &Record| {
-        let Record { shape, us, floor_us, .. } = record;
+        let Record { shape, us, .. } = record;
         let number = |value: Option<f64>| value.map_or("".into(), |value| format!("{value:.2}"));
-        let (peer_us, speedup) = (number(record.peer_us), number(record.speedup()));
+        let [floor_us, peer_us, speedup] =
+            [record.floor_us, record.peer_us, record.speedup()].map(number);
         let peer = record.peer.as_deref().unwrap_or("none");
-        format!("| {shape} | {us:.2} | {floor_us:.2} | {peer} | {peer_us} | {speedup} |\n")
+        format!("| {shape} | {us:.2} | {floor_us} | {peer} | {peer_us} | {speedup} |\n")
     };
     format!(
         "\n### `{}`\n\n| Shape | Ours, µs | Floor, µs | Fastest peer | Peer, µs | Speed-up |\n\

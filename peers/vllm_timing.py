@@ -1,0 +1,185 @@
+"""Times the real engine with and without the plug-in, compiled and with CUDA graphs.
+
+    python3 vllm_timing.py FOLDER [CASE ...]
+
+A case's two engines start together, since that is mostly compiling, and are then timed in turns. Times
+are by the host's clock: a prefill's is for all its prompts, and a decode's for one step.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_engine import Engine, Setup, kernel_counts, leave
+from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_QUARTER, Json
+
+PROMPT_TOKENS, STEP_TOKENS, TIMED_STEPS, TURNS = 2048, 8192, 64, 3
+# Without attention, a decode step takes the same time after any prompt.
+SHORT_PROMPT_TOKENS = 64
+# Steps to spare, beyond those in which a batch gets through its prefill.
+LEAD_STEPS = 20
+# While a batch decodes, a prompt arrives at every so many steps.
+ARRIVAL_STEPS = 8
+
+USUAL = {
+    "max_model_len": 2 * PROMPT_TOKENS,
+    "max_num_batched_tokens": STEP_TOKENS,
+    "max_num_seqs": 256,
+}
+# A cached prefix takes a second slot for each request, which one card has no room for.
+MAMBA2 = USUAL | {"enable_prefix_caching": False}
+INT8 = {"additional_config": {"ferromamba": {"state": "int8"}}}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its records are called `name/shape` and then `ending`."""
+
+    name: str
+    model: Json
+    arguments: Json
+    # What 256 requests need, in stock's pages and in ours.
+    cache_gib: tuple[float, float]
+    ending: str = ""
+
+    def setups(self) -> dict[str, Setup]:
+        sides = zip(("stock", "ours"), self.cache_gib, strict=True)
+        return {side: Setup(self.model, gib, self.arguments) for side, gib in sides}
+
+
+CASES = {
+    "mamba2": Case("mamba2", MAMBA2_2_7B, MAMBA2, (21, 24.5)),
+    "int8": Case("mamba2", MAMBA2_2_7B, MAMBA2 | INT8, (21, 14.5), "/int8"),
+    "nemotron-h": Case("nemotron-h", NEMOTRON_H_QUARTER, USUAL, (24, 26)),
+    "fp8": Case("nemotron-h", NEMOTRON_H_QUARTER | BLOCK_FP8, USUAL, (24, 26), "/fp8"),
+}
+
+
+def submit(llm: Any, batch: int, prompt_tokens: int, new_tokens: int) -> None:
+    """Adds requests that share no prefix with any other."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    settings = SamplingParams(
+        temperature=0,
+        max_tokens=new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+    tokens = range(llm.model_config.get_vocab_size())
+    for _ in range(batch):
+        prompt = {"prompt_token_ids": random.choices(tokens, k=prompt_tokens)}
+        llm.llm_engine.add_request(str(random.random()), prompt, settings)
+
+
+def finish(llm: Any) -> None:
+    while llm.llm_engine.has_unfinished_requests():
+        llm.llm_engine.step()
+
+
+@contextmanager
+def decoding(llm: Any, batch: int, steps: int) -> Iterator[None]:
+    """Within it, `batch` requests are decoding, with at least `steps` to go."""
+    context = PROMPT_TOKENS if llm.model_config.is_hybrid else SHORT_PROMPT_TOKENS
+    submit(llm, batch, context, batch * context // (STEP_TOKENS - batch) * 2 + LEAD_STEPS + steps)
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+
+    def count() -> int:
+        return sum(request.num_output_tokens > 2 for request in scheduler.running)
+
+    while count() < batch:
+        if llm.llm_engine.step():
+            raise RuntimeError(f"the cache is too small for {batch} requests")
+    yield
+    if count() < batch:
+        raise RuntimeError(f"the cache did not keep {batch} requests")
+    finish(llm)
+
+
+def prefill(llm: Any, batch: int) -> float:
+    submit(llm, batch, PROMPT_TOKENS, 1)
+    start = time.perf_counter()
+    finish(llm)
+    return time.perf_counter() - start
+
+
+def decode(llm: Any, batch: int) -> float:
+    with decoding(llm, batch, TIMED_STEPS):
+        start = time.perf_counter()
+        for _ in range(TIMED_STEPS):
+            llm.llm_engine.step()
+        return (time.perf_counter() - start) / TIMED_STEPS
+
+
+def slow_gap(llm: Any, batch: int) -> float:
+    """The 99th percentile of the time between a request's tokens, while prompts arrive."""
+    gaps = []
+    with decoding(llm, batch, 3 * TIMED_STEPS):
+        for step in range(3 * TIMED_STEPS):
+            if step % ARRIVAL_STEPS == 0:
+                submit(llm, 1, PROMPT_TOKENS, 1)
+            start = time.perf_counter()
+            llm.llm_engine.step()
+            gaps.append(time.perf_counter() - start)
+    return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
+
+
+WORK = [
+    *(("vllm_prefill", f"{n}x{PROMPT_TOKENS}", prefill, n) for n in (1, 16)),
+    *(("vllm_decode", f"b{n}", decode, n) for n in (1, 64, 256)),
+    ("vllm_token_gap_p99", "b64", slow_gap, 64),
+]
+
+
+def compare(name: str, case: Case, work: Path) -> Iterator[Json]:
+    stock, ours = (Engine(f"{name}-{n}", s, n == "ours", work) for n, s in case.setups().items())
+    for engine in (stock, ours):
+        engine.started.result()
+        # Triton compiles some kernels only now.
+        for _, _, measure, _ in WORK[:3]:
+            engine.submit(measure, 8).result()
+    for op, shape, measure, batch in WORK:
+        turns = [[e.submit(measure, batch).result() for e in (stock, ours)] for _ in range(TURNS)]
+        peer_us, us = (round(statistics.median(side) * 1e6, 1) for side in zip(*turns))
+        shape = f"{case.name}/{shape}{case.ending}"
+        yield {"op": op, "shape": shape, "us": us, "peer": "vllm", "peer_us": peer_us}
+    if stock.submit(kernel_counts).result() or not ours.submit(kernel_counts).result():
+        raise RuntimeError("our kernels must run with the plug-in, and only with it")
+    stock.stop()
+    ours.stop()
+
+
+def main() -> None:
+    import torch
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"there is no case called {unknown.pop()}")
+    failures = []
+    try:
+        for name in arguments.cases or CASES:
+            records = []
+            for record in compare(name, CASES[name], arguments.folder / "timing"):
+                print(record["op"], record["shape"], f"{record['peer_us'] / record['us']:.2f}")
+                records.append(record)
+            report = {"gpu": torch.cuda.get_device_name(), "records": records}
+            (arguments.folder / f"engine-{name}.json").write_text(json.dumps(report, indent=1))
+    except Exception:
+        failures.append(traceback.format_exc())
+    leave(failures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""The package as a new process finds it."""
+
+import subprocess
+import sys
+
+import ferromamba as fm
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_the_extension_links_to_neither_pytorch_nor_the_driver():
+    libraries = subprocess.check_output(["ldd", fm._native.__file__], text=True)
+    assert "libc." in libraries
+    assert not any(name in libraries for name in ("torch", "c10", "cuda", "python"))
+
+
+def test_cpu_tensors_are_refused_until_the_emulator_is_asked_for():
+    code = "import ferromamba, torch; ferromamba.scaled_fp8_quant(torch.ones(1, 8))"
+    message = "ValueError: `input` must be on a CUDA device, or on the CPU after"
+    assert message in python("-c", code).stderr
+
+
+def test_the_module_checks_three_ops(device):
+    result = python("-m", "ferromamba")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count(" right, ") == 3
+    assert ("emulator" in result.stdout) == (device == "cpu")
+    assert "plug-in" in result.stdout
+
+
+def test_the_module_says_what_an_older_card_cannot_take():
+    lines = python("-m", "ferromamba", "--sm", "80").stdout.splitlines()
+    assert ["general kernel" in line for line in lines[1:4]] == [True, False, True]

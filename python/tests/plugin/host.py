@@ -1,0 +1,52 @@
+"""Lets vLLM's GPU layers run on a CPU, with Triton interpreted. Import it before vLLM."""
+
+import os
+
+# vLLM keeps Triton without a driver only if the list of devices is empty.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+
+import vllm.platforms
+from triton.runtime import autotuner, interpreter
+from vllm.platforms.interface import Platform, PlatformEnum
+
+import ferromamba
+
+
+class Host(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "host"
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+
+class Launch(interpreter.GridExecutor):
+    """vLLM's conv writes to the dict that its grid is given, which on a GPU is a copy."""
+
+    def __call__(self, *args, **kwargs):
+        if callable(grid := self.grid):
+            self.grid = lambda arguments: grid(dict(arguments))
+        return super().__call__(*args, **kwargs)
+
+
+class FirstConfig(autotuner.Autotuner):
+    """Timing the others would need a GPU."""
+
+    def __init__(self, function, names, configs, *args, **kwargs):
+        super().__init__(function, names, configs[:1], *args, **kwargs)
+
+
+interpreter.GridExecutor, autotuner.Autotuner = Launch, FirstConfig
+vllm.platforms.current_platform = Host()
+ferromamba.emulate()
