@@ -74,7 +74,7 @@ vllm)
     engine=$(unpacked peers-vllm)
     # Or else each engine would compile the same sources.
     python3 -m compileall -qq -j0 "$engine" || true
-    PYTHONPATH=$ours/site python3 "$engine/vllm_${1:?name accuracy, timing or linear}.py" "${@:2}"
+    PYTHONPATH=$ours/site:$engine python3 "$engine/vllm_${1:?name accuracy, timing or linear}.py" "${@:2}"
     ;;
 ferromamba)
     "$ours/ferromamba" "$@"

@@ -4,7 +4,7 @@ use ferromamba::cache::{
     CacheConfig, Cursors, Gather, LayerMut, Part, ReplayConfig, Scatter, StateCache,
 };
 use ferromamba::harness::{HostTensor, Random};
-use ferromamba::mixer::DecodeRows;
+use ferromamba::mixer::{Core, DecodeRows};
 use ferromamba::{DType, Device, Error, Stream, Tensor, Tier, View, ViewMut};
 
 use super::pager::{Arrangement, Pager};
@@ -143,4 +143,28 @@ fn the_emulator_runs_on_the_hosts_own_memory() {
     Scatter::new(from.unwrap(), slots.unwrap(), layer).plan(&stream).unwrap().launch().unwrap();
     stream.synchronize().unwrap();
     assert_eq!(pool, [0.0, 0.0, 1.0, 2.0]);
+}
+
+#[test]
+fn a_scan_can_go_without_its_gate_but_a_norm_cannot() {
+    let mut rig = Rig::new(Tier::Tuned);
+    let (stream, [columns, inner]) = (&rig.stream.clone(), rig.widths());
+    let projected = rig.text(1, 0).projected.upload(stream).unwrap();
+    let (config, slots) = (rig.mixer.config(), vector(stream, &[1]));
+    let run = |first: usize, is_normed: bool| -> ferromamba::Result<Vec<f32>> {
+        let mut cache = StateCache::new(stream, &rig.cache_config())?;
+        let mut workspace = Tensor::zeros(stream, DType::U8, &[config.workspace_bytes(1)])?;
+        let mut out = Tensor::zeros(stream, DType::BF16, &[1, inner])?;
+        let (weights, given) =
+            (rig.mixer.weights().core(), projected.view().narrow(1, first..columns)?);
+        let core = Core::new(config, weights, given, cache.layer_mut(0)?, workspace.view_mut())
+            .decode(1, DecodeRows::new(slots.view()));
+        let plan = if is_normed { Core::plan } else { Core::plan_scan };
+        plan(core, out.view_mut(), stream)?.launch()?;
+        Ok(download(stream, &out).to_f32())
+    };
+    let scanned = run(inner, false).unwrap();
+    assert!(scanned.iter().any(|&value| value != 0.0));
+    assert_eq!(scanned, run(0, false).unwrap());
+    assert_invalid(run(inner, true), "projected", "start with z");
 }
