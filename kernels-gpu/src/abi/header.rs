@@ -47,6 +47,12 @@ impl Mark {
     pub const SPECULATED: Self = Self(2);
     /// A conv state took in a whole step, whether or not that is accepted.
     pub const AHEAD: Self = Self(3);
+
+    /// Whether this is its first byte.
+    #[inline(always)]
+    pub fn starts_with(self, byte: u32) -> bool {
+        self.0 == byte
+    }
 }
 
 /// One of a [`Header`]'s marks.
@@ -93,9 +99,9 @@ impl Pages {
         }
     }
 
-    /// Starts reading the cursor of a page that has a ring, or of a row if that is linear.
+    /// The bits of the cursor of a page that has a ring, or of a row if that is linear.
     #[inline(always)]
-    pub unsafe fn fetch_cursor(&self, index: u32) -> u32 {
+    unsafe fn cursor_bits(&self, index: u32) -> u32 {
         if self.cursors == Cursors::Own {
             // SAFETY: a ring with its own cursors has headers.
             return unsafe { memory::atomic_load(self.at(Part::Header, index)) } as u32;
@@ -119,7 +125,7 @@ impl Pages {
     #[inline(always)]
     pub unsafe fn cursor(&self, index: u32) -> Cursor {
         // SAFETY: the page exists.
-        self.inside_ring(unsafe { self.fetch_cursor(index) })
+        self.inside_ring(unsafe { self.cursor_bits(index) })
     }
 
     /// As [`Self::cursor`] with the ring's own, as a hint while a prior kernel may still be moving it.
@@ -134,18 +140,16 @@ impl Pages {
     pub unsafe fn has_pending(&self, slot: u32) -> bool {
         let has_own = self.ring_rows > 0 && self.cursors == Cursors::Own;
         // SAFETY: the page exists, and has such a ring.
-        has_own && Cursor::from_bits(unsafe { self.fetch_cursor(slot) }).pending > 0
+        has_own && Cursor::from_bits(unsafe { self.cursor_bits(slot) }).pending > 0
     }
 
-    /// Counts a warp that has read the cursor, and gives how many came before it. The last may move it.
-    ///
-    /// The cursor and the count are one 64-bit word, to which every access is atomic. All threads
-    /// agree on the order of those, so each read comes before its count and before the move, with no
-    /// fence. The page must have a header.
+    /// Counts one more reader of the ring's own cursor, and gives its bits and how many came before. One
+    /// atomic does both, so the last reader can move the cursor with no fence. The page must have a header.
     #[inline(always)]
-    pub unsafe fn count_reader(&self, index: u32) -> u32 {
-        // SAFETY: that word starts the header.
-        (unsafe { memory::atomic_add(self.at(Part::Header, index), 1 << 32) } >> 32) as u32
+    pub unsafe fn count_reader(&self, index: u32) -> (u32, u32) {
+        // SAFETY: the cursor and the count start the header.
+        let word = unsafe { memory::atomic_add(self.at(Part::Header, index), 1 << 32) };
+        (word as u32, (word >> 32) as u32)
     }
 
     /// Moves a cursor, whose start may be up to a lap too far, and leaves it no readers.

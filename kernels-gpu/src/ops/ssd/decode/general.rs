@@ -52,7 +52,7 @@ pub unsafe fn run(step: &Step) {
     let Some(work) = work else {
         return;
     };
-    let page = step.page(work, step.fetch_page(work));
+    let page = step.page(work, sizes.heads);
     // SAFETY: the head is in range.
     let (a, own_step) = unsafe { step.fetch_rates(work, head) }.get(step, work);
     // SAFETY: the head and the columns are in range.
@@ -82,7 +82,8 @@ pub unsafe fn run(step: &Step) {
         let writes_b = head.is_multiple_of(sizes.heads_per_group) || flushes && is_linear;
         // SAFETY: the history is that head's.
         unsafe { append(step, work, (head, writes_b), &history, own_step) };
-        let ticket = step.count_reader(work, sizes.heads);
+        // A linear flush reads back what other lanes have appended.
+        warp::sync();
         if flushes {
             // SAFETY: the entries are live, or the one just appended.
             let history = unsafe { History::new(ring, cursor.live + u32::from(is_linear), a) };
@@ -99,7 +100,7 @@ pub unsafe fn run(step: &Step) {
             }
             .report(problem.packing.status, work.row);
         }
-        step.move_cursor(work, page, work.len, ticket);
+        step.move_cursor(work, page, work.len);
     } else if head == 0 {
         step.mark_stored(work);
     }

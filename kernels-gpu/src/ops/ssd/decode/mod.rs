@@ -13,13 +13,14 @@
 mod base;
 pub mod general;
 mod outputs;
+mod page;
 pub mod plain;
 pub mod replay;
 
 use core::ops::Range;
 
 use super::Problem;
-use crate::abi::{Array, Cursor, Cursors, Fault, Lookup, Mark, Marked, Pages};
+use crate::abi::{Array, Fault, Lookup, Mark, Marked, Pages};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, warp};
 use crate::recurrence::MAX_TOKENS;
@@ -33,8 +34,6 @@ use crate::tile::global::Fetched;
 /// with the first's as history.
 pub const PASS_TOKENS: u32 = 8;
 const _: () = assert!(MAX_TOKENS <= 2 * PASS_TOKENS);
-/// A cursor's `pending` between the two passes.
-const BETWEEN_PASSES: u32 = 0xff;
 
 /// The form of a step.
 #[repr(u32)]
@@ -84,28 +83,6 @@ struct Work {
     len: u32,
     source: u32,
     destination: u32,
-}
-
-/// The page that a row appends to, as the step finds it.
-#[derive(Clone, Copy)]
-struct Page {
-    cursor: Cursor,
-    /// The conv state's mark, if the step is accepted whole.
-    conv: Mark,
-}
-
-/// A [`Page`] on its way from memory.
-#[derive(Clone, Copy)]
-struct FetchedPage {
-    cursor_bits: u32,
-    conv: Mark,
-}
-
-/// A warp's place among those that read a cursor, in its first lane.
-#[derive(Clone, Copy)]
-struct Ticket {
-    earlier: u32,
-    readers: u32,
 }
 
 impl Step {
@@ -282,120 +259,6 @@ impl Step {
                 self.problem.pool.pages.claim(work.row, None, Some(slot));
                 self.problem.pool.pages.set_mark(slot, Marked::State, Mark::STORED);
             }
-        }
-    }
-
-    /// The page that a row appends to.
-    #[inline(always)]
-    fn page_index(&self, work: Work) -> u32 {
-        if self.form == Form::Replay { work.source } else { work.row }
-    }
-
-    /// Starts reading that page.
-    #[inline(always)]
-    fn fetch_page(&self, work: Work) -> FetchedPage {
-        let (pages, mut page) = (&self.appended, FetchedPage { cursor_bits: 0, conv: Mark::EMPTY });
-        let index = if self.is_linear() { work.row } else { self.page_index(work) };
-        if self.form == Form::Replay || self.first_token > 0 {
-            // SAFETY: the work's row and slot exist.
-            page.cursor_bits = unsafe { pages.fetch_cursor(index) };
-        }
-        if self.accepts_all {
-            // SAFETY: so does the slot of a ring with its own cursors, which alone accepts a step whole.
-            page.conv = unsafe { pages.mark(index, Marked::Conv) };
-        }
-        page
-    }
-
-    #[inline(always)]
-    fn page(&self, work: Work, FetchedPage { cursor_bits, conv }: FetchedPage) -> Page {
-        let cursor = self.appended.inside_ring(cursor_bits);
-        if self.first_token == 0 || self.appended.cursors == Cursors::Own {
-            return Page { cursor, conv };
-        }
-        // The first pass could not move a cursor that is the caller's.
-        let whole = Work { len: self.first_token + work.len, ..work };
-        let Cursor { start, live, .. } = self.flushed(whole, cursor);
-        let cursor = Cursor { start, live: live + self.first_token, pending: BETWEEN_PASSES };
-        Page { cursor: self.appended.wrapped(cursor), conv }
-    }
-
-    #[inline(always)]
-    fn is_linear(&self) -> bool {
-        self.appended.cursors == Cursors::Linear
-    }
-
-    /// Whether the row comes out of order. If so, this reports it, and zeroes its outputs in `columns`
-    /// of `head`. A whole warp calls this.
-    ///
-    /// # Safety
-    /// `work` and `page` must be this step's, and the rest in range.
-    #[inline(always)]
-    unsafe fn refuses(&self, work: Work, page: Page, head: u32, columns: Range<u32>) -> bool {
-        let expected = if self.first_token > 0 { BETWEEN_PASSES } else { 0 };
-        let is_pending = page.cursor.pending != expected && !self.is_linear();
-        let is_refused = is_pending || page.conv == Mark::SPECULATED;
-        if is_refused {
-            // SAFETY: the tokens are the work's, and the head and the columns are in range.
-            unsafe {
-                if thread::lane() == 0 && self.first_token == 0 {
-                    let fault = if is_pending { Fault::NotAccepted } else { Fault::ConvOutOfStep };
-                    self.problem.packing.status.report(fault, work.row);
-                }
-                self.zero_outputs(work.start..work.start + work.len, head, columns);
-            }
-        }
-        is_refused
-    }
-
-    #[inline(always)]
-    fn flushes(&self, work: Work, cursor: Cursor) -> bool {
-        let is_due =
-            cursor.live + work.len > self.appended.window || self.is_linear() && cursor.pending > 0;
-        self.form == Form::Replay && is_due
-    }
-
-    /// The cursor after any flush.
-    #[inline(always)]
-    fn flushed(&self, work: Work, cursor: Cursor) -> Cursor {
-        let folded = if self.flushes(work, cursor) { cursor.live } else { 0 };
-        Cursor { start: cursor.start + folded, live: cursor.live - folded, ..cursor }
-    }
-
-    /// Counts this warp among the `readers` of a row's cursor, once it has used that.
-    #[inline(always)]
-    fn count_reader(&self, work: Work, readers: u32) -> Ticket {
-        warp::sync();
-        let earlier = if thread::lane() == 0 && self.appended.cursors == Cursors::Own {
-            // SAFETY: the work's page exists, and has a header since the cursors are its own.
-            unsafe { self.appended.count_reader(self.page_index(work)) }
-        } else {
-            readers
-        };
-        Ticket { earlier, readers }
-    }
-
-    /// Moves the cursor past the `done` tokens that have run, if this warp was the last to read it.
-    #[inline(always)]
-    fn move_cursor(&self, work: Work, page: Page, done: u32, ticket: Ticket) {
-        if ticket.earlier != ticket.readers - 1 {
-            return;
-        }
-        let (pages, Cursor { start, live, .. }) =
-            (&self.problem.pool.pages, self.flushed(work, page.cursor));
-        let (live, pending) = match (done < work.len, self.accepts_all) {
-            (true, _) => (live + done, BETWEEN_PASSES),
-            (false, true) => (live + done, 0),
-            (false, false) => (live.saturating_sub(self.first_token), self.first_token + done),
-        };
-        // SAFETY: the work's page and slot exist.
-        unsafe {
-            self.appended.set_cursor(self.page_index(work), Cursor { start, live, pending });
-            if self.form == Form::Verify {
-                self.appended.set_verified(self.page_index(work), pages.id(work.source));
-            }
-            let mark = if self.accepts_all { Mark::STORED } else { Mark::SPECULATED };
-            pages.set_mark(work.source, Marked::State, mark);
         }
     }
 

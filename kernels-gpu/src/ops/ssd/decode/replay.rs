@@ -65,7 +65,6 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     }
     let work =
         Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
-    let page = step.fetch_page(work);
     // SAFETY: the head is in range.
     let rates = unsafe { step.fetch_rates(work, head) };
     let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
@@ -83,7 +82,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     // SAFETY: the work's slot and the strip exist, and are aligned.
     let base = unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
 
-    let page = step.page(work, page);
+    let page = step.page(work, Part::count(step));
     // SAFETY: the strip is one of the state's.
     if unsafe { step.refuses(work, page, head, strip.start..strip.end(sizes)) } {
         return;
@@ -111,8 +110,9 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
             )
         };
     }
+    // For that read, and so that `ptxas` knows the warp to be together.
+    warp::sync();
     let x = ParkedInputs::new(x);
-    let ticket = step.count_reader(work, Part::count(step));
     let decays = Decays::new(a, own_step);
     let mixed = weigh(
         scores(&c, &b),
@@ -138,7 +138,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     // SAFETY: the head and the lane's rows are in range.
     unsafe { outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x) };
 
-    step.move_cursor(work, page, work.len.min(PASS_TOKENS), ticket);
+    step.move_cursor(work, page, work.len.min(PASS_TOKENS));
     if !flushes {
         // SAFETY: the work is the step's, and the rows are in range.
         return unsafe { outputs::store(step, work, [head, own_row, slabs.start], &y) };
