@@ -55,6 +55,10 @@ def renamed(error: ValueError, **names: str) -> ValueError:
     return ValueError(message)
 
 
+def dense_like(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def rows(like: Tensor, count: int) -> Tensor:
     """The indices of a call in which each row has the slot of its own number."""
     return torch.arange(count, dtype=torch.int32, device=like.device)

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._runtime import NULL_BLOCK_ID, PAD_SLOT_ID, ops, require, rows
+from ._runtime import NULL_BLOCK_ID, PAD_SLOT_ID, dense_like, ops, require, rows
 
 
 def _check_heads(dt: Tensor | None, A: Tensor, dt_bias: Tensor | None) -> None:
@@ -54,7 +54,7 @@ def selective_state_update(
     if state_batch_indices is None:
         batch = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
         state_batch_indices, null_block_id = rows(x, batch), PAD_SLOT_ID
-    out = x.new_empty(x.shape) if out is None else out
+    out = dense_like(x) if out is None else out
     ops.selective_state_update(
         *(state, x, dt, A, B, C, D, dt_bias, z, dt_softplus),
         *(state_batch_indices, dst_state_batch_indices, null_block_id, out),
@@ -96,7 +96,7 @@ def selective_state_update_replayssm_output_only(
     require(dt_cache.shape[-1] == max_cache_len, "max_cache_len", "be the ring's", max_cache_len)
     if state_batch_indices is None:
         state_batch_indices, null_block_id = rows(x, x.shape[0]), PAD_SLOT_ID
-    out = x.new_empty(x.shape) if out is None else out
+    out = dense_like(x) if out is None else out
     ops.replay_linear(
         *(state, x, dt, A, B, C, D, dt_bias, z, dt_softplus, x_cache, dt_cache, B_cache),
         *(write_pos, is_flush, state_batch_indices, null_block_id, out),

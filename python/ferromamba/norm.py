@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ._runtime import ops, require
+from ._runtime import dense_like, ops, require
 
 
 def _or_ones(weight: Tensor | None, like: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def rms_norm_gated(
 ) -> Tensor:
     """Mamba2's norm of `x * silu(z)`, which needs `norm_before_gate=False`."""
     require(bias is None, "bias", "be None", "a tensor")
-    out = x.new_empty(x.shape)
+    out = dense_like(x)
     if z is None:
         require(group_size in (None, x.shape[-1]), "group_size", "come with `z`", group_size)
         rms_norm(out, x, weight, eps)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._runtime import NULL_BLOCK_ID, PAD_SLOT_ID, ops, renamed, require, rows
+from ._runtime import NULL_BLOCK_ID, PAD_SLOT_ID, dense_like, ops, renamed, require, rows
 
 
 def ssd_prefill(
@@ -34,7 +34,7 @@ def ssd_prefill(
     An 8-bit `state` needs `state_scale`. `snapshots` are each row's bounds among the entries,
     and each entry's offset into its row and slot: the state after that many tokens goes there.
     """
-    out = x.new_empty(x.shape) if out is None else out
+    out = dense_like(x) if out is None else out
     ops.ssd_prefill(
         *(x, dt, A, B, C, cu_seqlens, state, state_indices, has_initial_states, out),
         *(D, z, dt_bias, dt_softplus, *dt_limit, state_scale),

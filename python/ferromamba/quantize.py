@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from ._runtime import NULL_BLOCK_ID, ops, require
+from ._runtime import NULL_BLOCK_ID, dense_like, ops, require
 
 _E4M3 = torch.float8_e4m3fn
 _DEFAULT_EPS = 1e-10
 
 
-def _codes(like: Tensor, shape: tuple[int, ...], argument: str, dtype: torch.dtype) -> Tensor:
+def _e4m3(argument: str, dtype: torch.dtype) -> torch.dtype:
     require(dtype == _E4M3, argument, "be float8_e4m3fn", dtype)
-    return like.new_empty(shape, dtype=_E4M3)
+    return dtype
 
 
 def _scales(
@@ -21,7 +21,7 @@ def _scales(
 ) -> Tensor:
     """`[*rows, groups]`. Each transposed matrix's columns are padded to the alignment."""
     if not is_transposed:
-        return like.new_empty((*rows, groups), dtype=torch.float32)
+        return like.new_empty(*rows, groups, dtype=torch.float32)
     height = (rows[-1] + alignment - 1) // alignment * alignment
     if len(rows) == 1:
         return like.new_empty_strided((*rows, groups), (1, height), dtype=torch.float32)
@@ -71,7 +71,7 @@ def per_token_group_quant_fp8(
     """Gives codes, and a scale for each group of columns."""
     require(eps == _DEFAULT_EPS, "eps", "be left as it is: scales have a fixed floor", eps)
     if out_q is None:
-        out_q = _codes(x, x.shape, "dtype", dtype or _E4M3)
+        out_q = dense_like(x, _e4m3("dtype", dtype or _E4M3))
     groups = _count_groups(x.shape[-1], group_size)
     scales = _scales(x, x.shape[:-1], groups, column_major_scales, 4 if tma_aligned_scales else 1)
     ops.per_token_group_quant_fp8(x, group_size, bool(use_ue8m0), out_q, scales)
@@ -86,7 +86,7 @@ def rms_norm_dynamic_per_token_quant(
     scale_ub: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    codes = _codes(input, input.shape, "quant_dtype", quant_dtype)
+    codes = dense_like(input, _e4m3("quant_dtype", quant_dtype))
     scales = _scales(input, (math.prod(input.shape[:-1]),), 1, False)
     ops.rms_norm_quant(input, weight, epsilon, None, scale_ub, residual, codes, scales)
     return codes, scales
@@ -106,7 +106,7 @@ def rms_norm_per_block_quant(
     is_by_token = len(group_size) == 2 and group_size[0] == 1
     require(is_by_token, "group_size", "be [1, columns]", group_size)
     require(tma_alignment in (0, 4), "tma_alignment", "be 0 or 4", tma_alignment)
-    codes, size = _codes(input, input.shape, "quant_dtype", quant_dtype), group_size[1]
+    codes, size = dense_like(input, _e4m3("quant_dtype", quant_dtype)), group_size[1]
     is_padded = is_scale_transposed and tma_alignment > 0
     rows = input.shape[:-1] if is_padded else (math.prod(input.shape[:-1]),)
     groups = _count_groups(input.shape[-1], size)
@@ -125,7 +125,7 @@ def silu_and_mul_per_block_quant(
     """Quantises `silu(gate) * up`, where each row is `gate` and then `up`."""
     require(input.dim() == 2, "input", "be a matrix", input.shape)
     tokens, columns = input.shape[0], input.shape[1] // 2
-    codes = _codes(input, (tokens, columns), "quant_dtype", quant_dtype)
+    codes = input.new_empty(tokens, columns, dtype=_e4m3("quant_dtype", quant_dtype))
     scales = _scales(input, (tokens,), _count_groups(columns, group_size), is_scale_transposed)
     ops.silu_and_mul_quant(input, group_size, scale_ub, codes, scales)
     return codes, scales

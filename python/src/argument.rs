@@ -18,7 +18,7 @@ const MAX_RANK: usize = 6;
 #[derive(Clone, Copy)]
 pub struct Strided {
     pub address: u64,
-    dtype: DType,
+    pub dtype: DType,
     rank: usize,
     shape: [usize; MAX_RANK],
     strides: [usize; MAX_RANK],

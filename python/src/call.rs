@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use dlpark::ffi::DLDevice;
-use ferromamba::{Plan, Stream, ViewMut};
+use ferromamba::{DType, Plan, Stream, ViewMut};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::IntoPyDict;
 
-use crate::argument::{Argument, Described, Strided};
+use crate::argument::{Described, Strided};
 use crate::error::{Result, invalid};
 use crate::streams::{self, describe, lock};
 
@@ -28,6 +26,7 @@ struct First<'py> {
     tensor: Bound<'py, PyAny>,
     device: DLDevice,
     stream: Stream,
+    element_bytes: usize,
 }
 
 #[derive(Default)]
@@ -55,7 +54,8 @@ impl<'py> Call<'py> {
             }
             None => {
                 let stream = streams::current(name, device, handle)?;
-                self.first = Some(First { name, tensor: tensor.clone(), device, stream });
+                let (tensor, element_bytes) = (tensor.clone(), strided.dtype.size_bytes());
+                self.first = Some(First { name, tensor, device, stream, element_bytes });
             }
         }
         let clashes = |&&(_, address, was_written): &&(&str, u64, bool)| {
@@ -79,14 +79,14 @@ impl<'py> Call<'py> {
 
     /// Memory from PyTorch's allocator, so that graphs and other streams each get their own.
     pub fn workspace(&mut self, bytes: usize) -> Result<ViewMut<'py>> {
-        static BYTE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let (like, py) = (&self.first().tensor, self.first().tensor.py());
-        let options =
-            [(intern!(py, "dtype"), BYTE.import(py, "torch", "uint8")?)].into_py_dict(py)?;
-        let tensor = like.call_method(intern!(py, "new_empty"), (bytes,), Some(&options))?;
-        let view = Argument::take(self, "workspace", &tensor);
+        let like = &self.first().tensor;
+        // Naming a type would take longer than the allocation.
+        let len = bytes.div_ceil(self.first().element_bytes);
+        let tensor = like.call_method1(intern!(like.py(), "new_empty"), (len,))?;
+        let address = Described::of("workspace", &tensor)?.strided.address;
         self.workspace = Some(tensor);
-        view
+        // SAFETY: the tensor is this long, and the call keeps it until its work is on the stream.
+        Ok(unsafe { ViewMut::from_raw(address, DType::U8, &[bytes], &[1]) }?)
     }
 }
 

@@ -51,7 +51,9 @@ pub fn run(sh: &Shell, peers: &[&str]) -> Result<()> {
         .run()?;
     let wheel = python::wheel(sh, false)?;
     cmd!(sh, "python3 -m zipfile --extract {wheel} {stage}/site").quiet().run()?;
-    cmd!(sh, "cp -r --parents python/pyproject.toml python/tests/ops {stage}").quiet().run()?;
+    cmd!(sh, "cp -r --parents docs/python.md python/pyproject.toml python/tests/ops {stage}")
+        .quiet()
+        .run()?;
     sh.copy_file("peers/transformers_reference.py", &stage)?;
     compress(sh, &stage, &dist.join("ferromamba.tar.xz"), 1)?;
     sh.copy_file(root().join("xtask/dist-run.sh"), dist.join("run"))?;

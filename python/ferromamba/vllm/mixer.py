@@ -190,6 +190,8 @@ class FerromambaMixer2(MambaMixer2):
     def _prefill_rows(self, step: Any) -> PrefillRows:
         if not step.num_prefills:
             return PrefillRows()
+        # Only here, since a step with a prefill is never captured.
+        report.say_faults()
         slots, checkpoints = step.state_indices_tensor_p, step.checkpoint_meta
         if self.has_linear_ring and self._plans_replayssm_decode:
             self._replayssm_ring_start.index_fill_(0, slots.long(), 0)

@@ -1,10 +1,10 @@
-"""What the layers chose: said in one line, and made part of the compile cache's key."""
+"""The log: what the layers chose, which is also in the compile cache's key, and kernels' faults."""
 
 import functools
 
 from vllm.config import VllmConfig
 
-from .. import __version__
+from .. import __version__, _native
 from . import logger
 
 _KEY = "ferromamba_choices"
@@ -34,3 +34,11 @@ def say() -> None:
     if _unsaid:
         logger.info("ferromamba %s: %s.", __version__, "; ".join(_unsaid))
         _unsaid.clear()
+
+
+def say_faults() -> None:
+    """vLLM never asks what finished kernels found. This waits only if they found something."""
+    try:
+        _native.check_rows()
+    except _native.SkippedRowError as error:
+        logger.error("ferromamba: %s", error)

@@ -6,10 +6,11 @@ import time
 
 import pytest
 import torch
-from calls import CALLS, build
+from calls import CALLS, SLOTS, Scan, build, ints, ring, states
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ferromamba as fm
+from ferromamba._reference import TOLERANCE, error
 
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -70,6 +71,20 @@ def test_compiled_for_any_size(name, device):
     torch.compiler.reset()
     compiled = torch.compile(call.function, fullgraph=True, dynamic=True, backend="aot_eager")
     call.check(call.run(compiled))
+
+
+def test_recoverssm_is_a_replay_on_empty_rings_and_then_a_fold(device):
+    with torch.device(device):
+        scan, state, parts = Scan(4), states(), ring(8)
+        zeros, kept, slots, bounds = ints(*[0] * SLOTS), ints(0, 3, 0, 0, 0, 0), ints(1), ints(0, 4)
+    before, out = state.clone(), torch.empty_like(scan.x)
+    expected, after = scan.expect(state[1:2], [0, 4])
+    fm.selective_state_update_replayssm_spec(
+        *(state, *parts, zeros, zeros, *scan.plain(), out, bounds, 4, slots), **scan.options()
+    )
+    assert torch.equal(state, before)
+    fm.materialize_ssm_state(state, *parts, zeros, kept, scan.A, 4, slots)
+    assert max(error(out, expected), error(state[1], after[2])) <= TOLERANCE
 
 
 @pytest.mark.gpu

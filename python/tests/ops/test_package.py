@@ -1,7 +1,9 @@
 """The package as a new process finds it."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import ferromamba as fm
 
@@ -33,3 +35,11 @@ def test_the_module_checks_three_ops(device):
 def test_the_module_says_what_an_older_card_cannot_take():
     lines = python("-m", "ferromamba", "--sm", "80").stdout.splitlines()
     assert ["general kernel" in line for line in lines[1:4]] == [True, False, True]
+
+
+def test_the_manuals_example_runs_and_it_names_every_function():
+    manual = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    result = python("-c", example)
+    assert result.returncode == 0, result.stderr
+    assert {name for name in fm.__all__ if f"`{name}" not in manual} == {"__version__"}

@@ -131,6 +131,16 @@ def test_each_choice_has_its_own_compile_cache():
     assert before == same and stock != ours
 
 
+def test_a_state_that_overflows_f16_is_logged_at_the_next_prefill(log):
+    runner = start({"mamba_ssm_cache_dtype": "float16"})
+    runner.layer.conv1d.bias.data.fill_(300)
+    runner.step(Row(runner.admit(0), 9, is_prompt=True))
+    runner.layer.conv1d.bias.data.zero_()
+    assert not log()
+    runner.step(Row(runner.admit(1), 9, is_prompt=True))
+    assert "f16" in log()[0]
+
+
 def test_teardown_frees_the_pages():
     runner = start({})
     layer, pages = runner.layer, weakref.ref(runner.pages.untyped_storage())

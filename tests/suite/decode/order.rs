@@ -145,6 +145,14 @@ fn the_conv_state_ends_where_the_state_does_or_the_row_is_reported() {
         }
         let Some(tokens) = history else {
             assert_eq!(faults(&stream), [(0, Fault::ConvOutOfStep)], "{then:?}");
+            if matches!(then, Then::AcceptAll) {
+                // The refusal left the cursor free to move, so the step leaves tokens pending.
+                for expected in [&[][..], &[(0, Fault::NotAccepted)]] {
+                    let op = second.replay(cache.layer_mut(0).unwrap()).unwrap();
+                    op.tokens(2).plan(&stream).unwrap().launch().unwrap();
+                    assert_eq!(faults(&stream), expected);
+                }
+            }
             continue;
         };
         let stored = download_pool(&stream, &cache, 0).unwrap();
