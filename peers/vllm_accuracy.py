@@ -20,9 +20,9 @@ from vllm_engine import Engine, Setup, kernel_counts, leave
 from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_8B, Json
 
 MOST_RATIO = 1.5
-REQUESTS, NEW_TOKENS = 12, 80
-# So few that a draft is often right.
-VOCABULARY = 4
+REQUESTS, NEW_TOKENS, CACHE_GIB = 12, 80, 0.75
+# So few that a draft is often right. The engine's warm-up needs five.
+VOCABULARY = 6
 
 SMALL = {"hidden_size": 1024, "vocab_size": VOCABULARY, "tie_word_embeddings": False}
 MODELS = {
@@ -60,7 +60,7 @@ class Mode:
 
     def setup(self) -> Setup:
         return Setup(
-            MODELS[self.model] | self.config, 1.5, USUAL | self.arguments, self.environment
+            MODELS[self.model] | self.config, CACHE_GIB, USUAL | self.arguments, self.environment
         )
 
 
@@ -160,7 +160,10 @@ def main() -> None:
     # Triton's products would otherwise be in TF32.
     judges = {
         model: Engine(
-            model, Setup(MODELS[model], 1.5, exact, {"TRITON_F32_DEFAULT": "ieee"}), False, work
+            model,
+            Setup(MODELS[model], CACHE_GIB, exact, {"TRITON_F32_DEFAULT": "ieee"}),
+            False,
+            work,
         )
         for model in {mode.model for mode in modes.values()}
     }

@@ -142,6 +142,7 @@ class FerromambaMixer2(MambaMixer2):
         )
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
+        report.say()
         step = (get_forward_context().attn_metadata or {}).get(self.prefix)
         if step is None:
             return self._warm_up(projected_states, output)
@@ -162,7 +163,6 @@ class FerromambaMixer2(MambaMixer2):
 
     def _warm_up(self, projected: Tensor, output: Tensor) -> None:
         """The engine's run with no cache, by which it measures the memory that a step needs."""
-        report.say()
         if self._takes_prefill or self._takes_decode:
             _native.warm_up(projected)
             projected.new_empty(len(projected), self.tped_conv_size + output.shape[1])

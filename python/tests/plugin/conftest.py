@@ -1,4 +1,4 @@
-"""These tests run vLLM's real layers on a CPU, so they need a process of their own."""
+"""These tests run vLLM's real layers and engine on a CPU, so they need a process of their own."""
 
 import host  # noqa: F401
 
@@ -16,7 +16,7 @@ def pytest_report_header():
     return f"{ferromamba.__path__[0]} on the emulator, with vLLM {vllm.__version__}"
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(autouse=True)
 def one_rank(tmp_path_factory):
     join_ranks(0, 1, tmp_path_factory.mktemp("ranks"))
     yield

@@ -5,7 +5,10 @@ import os
 # vLLM keeps Triton without a driver only if the list of devices is empty.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_DISABLE_COMPILE_CACHE="1")
 
+import torch
+import triton.language as tl
 import vllm.platforms
 from triton.runtime import autotuner, interpreter
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -25,6 +28,26 @@ class Host(Platform):
     @classmethod
     def is_pin_memory_available(cls):
         return False
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        return False
+
+    @classmethod
+    def get_current_memory_usage(cls, device=None):
+        return 0
+
+    @classmethod
+    def num_compute_units(cls, device_id=0):
+        return 2
+
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True
+
+    @classmethod
+    def manual_seed_all(cls, seed):
+        pass
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
@@ -47,6 +70,16 @@ class FirstConfig(autotuner.Autotuner):
         super().__init__(function, names, configs[:1], *args, **kwargs)
 
 
+class Builder(interpreter.InterpreterBuilder):
+    """It would multiply a bf16's bits as an integer."""
+
+    def create_dot(self, a, b, *rest):
+        a, b = (self.cast_impl(v, tl.float32) if v.dtype == tl.bfloat16 else v for v in (a, b))
+        return super().create_dot(a, b, *rest)
+
+
+interpreter.interpreter_builder.__class__ = Builder
+torch.cuda.get_device_capability = lambda device=None: (9, 0)
 interpreter.GridExecutor, autotuner.Autotuner = Launch, FirstConfig
 vllm.platforms.current_platform = Host()
 ferromamba.emulate()

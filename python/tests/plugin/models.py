@@ -61,6 +61,7 @@ MODELS = {
     | {
         "model_type": "granitemoehybrid",
         "layer_types": ["mamba", "attention"],
+        "attention_multiplier": 128**-0.5,
         "num_local_experts": 0,
         "shared_intermediate_size": 128,
     },

@@ -20,7 +20,7 @@ CANDIDATES = kernels._POSSIBLE_FP8_BLOCK_KERNELS
 
 
 class Quantized(TRITON):
-    """Multiplies in PyTorch, since Triton's interpreter has no bf16."""
+    """Multiplies in PyTorch, and counts its calls."""
 
     calls = 0
 

@@ -43,7 +43,7 @@ def test_names_order_and_defaults_are_vllms(name, home):
     ours = getattr(ferromamba, name)
     assert inspect.signature(theirs).parameters.keys() <= inspect.signature(ours).parameters.keys()
     theirs, ours = parameters(theirs), parameters(ours)
-    # We take more values than some of vLLM's, where a newer one has added them, or they may be left out.
+    # Ours may go on with what a newer vLLM has added, or give a default where it has none.
     assert [name for name, _ in ours][: len(theirs)] == [name for name, _ in theirs]
     defaults = {name: value for name, value in theirs if value is not inspect.Parameter.empty}
     assert defaults.items() <= dict(ours).items()

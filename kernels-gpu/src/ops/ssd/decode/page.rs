@@ -56,9 +56,12 @@ impl Step {
         // SAFETY: the work's row and slot exist.
         let byte = unsafe { self.fetch_byte(index) };
         let counts = is_first_lane && is_own && self.form != Form::Plain;
-        // SAFETY: a ring with its own cursors has headers.
-        let (own, earlier) =
-            if counts { unsafe { pages.count_reader(index) } } else { (0, readers) };
+        let (own, earlier) = if counts {
+            // SAFETY: a ring with its own cursors has headers.
+            unsafe { pages.count_reader(index) }
+        } else {
+            (0, readers)
+        };
 
         // Records start afresh at each step.
         let is_begun = self.form == Form::Replay || self.first_token > 0;

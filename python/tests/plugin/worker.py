@@ -1,0 +1,16 @@
+"""vLLM's worker for CPUs, which drives the GPU's model runner, with no need of vLLM's CPU build."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        with mock.patch.object(torch.ops._C, "init_cpu_memory_env", create=True):
+            super().__init__(*args, **kwargs)
+
+    def _maybe_get_memory_pool_context(self, tag):
+        return nullcontext()
