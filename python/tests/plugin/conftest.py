@@ -31,10 +31,12 @@ def no_skipped_rows():
 
 @pytest.fixture
 def log(caplog):
-    """The plug-in's lines."""
+    """The plug-in's lines, from a level up."""
     from ferromamba.vllm import logger, report
 
     report.say()
     caplog.clear()
     caplog.set_level(logging.INFO, logger.name)
-    return lambda: [r.getMessage() for r in caplog.records if r.name == logger.name]
+    return lambda level=logging.INFO: [
+        r.getMessage() for r in caplog.records if r.name == logger.name and r.levelno >= level
+    ]

@@ -1,6 +1,7 @@
 """Our mixer, in each of the engine's modes, against the stock one's f32 run of whole prompts."""
 
 import gc
+import logging
 import weakref
 
 import pytest
@@ -136,9 +137,10 @@ def test_a_state_that_overflows_f16_is_logged_at_the_next_prefill(log):
     runner.layer.conv1d.bias.data.fill_(300)
     runner.step(Row(runner.admit(0), 9, is_prompt=True))
     runner.layer.conv1d.bias.data.zero_()
-    assert not log()
+    assert not log(logging.ERROR)
     runner.step(Row(runner.admit(1), 9, is_prompt=True))
-    assert "f16" in log()[0]
+    (line,) = log(logging.ERROR)
+    assert "too large for f16" in line
 
 
 def test_teardown_frees_the_pages():
