@@ -4,7 +4,11 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+# The warm-up samples with top-p, and Triton cannot interpret vLLM 0.35's kernel for that.
+topk_topp_sampler.HAS_TRITON = False
 
 
 class Worker(CPUWorker):
