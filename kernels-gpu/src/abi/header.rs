@@ -104,7 +104,7 @@ impl Pages {
     unsafe fn cursor_bits(&self, index: u32) -> u32 {
         if self.cursors == Cursors::Own {
             // SAFETY: a ring with its own cursors has headers.
-            return unsafe { memory::atomic_load(self.at(Part::Header, index)) } as u32;
+            return unsafe { self.own_cursor_bits(index) };
         }
         let entry = |address: u64, bytes: u32| {
             // SAFETY: the caller's tables have an entry for each slot, or if they are linear for each row.
@@ -143,13 +143,23 @@ impl Pages {
         has_own && Cursor::from_bits(unsafe { self.cursor_bits(slot) }).pending > 0
     }
 
-    /// Counts one more reader of the ring's own cursor, and gives its bits and how many came before. One
-    /// atomic does both, so the last reader can move the cursor with no fence. The page must have a header.
+    /// The bits of the ring's own cursor. The page must have a header.
     #[inline(always)]
-    pub unsafe fn count_reader(&self, index: u32) -> (u32, u32) {
+    pub unsafe fn own_cursor_bits(&self, index: u32) -> u32 {
         // SAFETY: the cursor and the count start the header.
-        let word = unsafe { memory::atomic_add(self.at(Part::Header, index), 1 << 32) };
-        (word as u32, (word >> 32) as u32)
+        unsafe { memory::atomic_load(self.at(Part::Header, index)) as u32 }
+    }
+
+    /// Counts a thread that has read those bits, if that is `wanted`, and gives how many came before it.
+    /// The last may move them.
+    ///
+    /// The cursor and the count are one word, to which every access is atomic. All threads agree on the
+    /// order of those, so each read comes before its count and before the move, with no fence.
+    #[inline(always)]
+    pub unsafe fn count_reader(&self, wanted: bool, index: u32) -> u32 {
+        // SAFETY: that word starts the header.
+        (unsafe { memory::atomic_add_if(wanted, self.at(Part::Header, index), 1 << 32) } >> 32)
+            as u32
     }
 
     /// Moves a cursor, whose start may be up to a lap too far, and leaves it no readers.

@@ -295,20 +295,25 @@ pub unsafe fn atomic_max(address: u64, value: u64) {
     )
 }
 
-/// Adds to a `u64` in global memory, atomically, and gives its old value.
+/// Adds to a `u64` in global memory, atomically, and gives its old value, or 0 if that is not `wanted`.
 ///
 /// # Safety
-/// As for [`atomic_max`].
+/// If it is wanted, as for [`atomic_max`].
 #[inline(always)]
-pub unsafe fn atomic_add(address: u64, value: u64) -> u64 {
+pub unsafe fn atomic_add_if(wanted: bool, address: u64, value: u64) -> u64 {
     instruction!(
         ptx: value!(
-            reg64, "atom.relaxed.gpu.global.add.u64 {}, [{}], {};", in(reg64) address, in(reg64) value
+            reg64,
+            "{{ .reg .pred p; .reg .b64 old; mov.b64 old, 0; setp.ne.u32 p, {3}, 0;
+                @p atom.relaxed.gpu.global.add.u64 old, [{1}], {2}; mov.b64 {0}, old; }}",
+            in(reg64) address, in(reg64) value, in(reg32) u32::from(wanted)
         ),
-        model: {
+        model: if wanted {
             let old: u64 = global::load(address);
             global::store(address, old.wrapping_add(value));
             old
+        } else {
+            0
         },
     )
 }

@@ -155,7 +155,9 @@ pub unsafe fn lanes(params: &Params) {
             .to_bits()
         }
         // SAFETY: the input's last two words for thread 0, which nothing else uses.
-        Probe::AtomicAdd => unsafe { memory::atomic_add(params.input + 8, words[0].into()) as u32 },
+        Probe::AtomicAdd => unsafe {
+            memory::atomic_add_if(true, params.input + 8, words[0].into()) as u32
+        },
         Probe::Softplus => scalar::softplus(a).to_bits(),
         Probe::Shuffle => warp::shuffle(words[0], words[1]),
         Probe::WarpMax => warp::max(words[0]),

@@ -229,7 +229,7 @@ pub unsafe fn note_marks(params: &MarksParams) {
 pub unsafe fn count(address: &u64) {
     if thread::index() == 0 {
         // SAFETY: the address is of a writable `u64`.
-        unsafe { memory::atomic_add(*address, 1) };
+        unsafe { memory::atomic_add_if(true, *address, 1) };
     }
 }
 

@@ -21,6 +21,20 @@ pub struct BaseState<const RUNS: usize> {
 }
 
 impl<const RUNS: usize> BaseState<RUNS> {
+    /// Asks L2 for what [`Self::fetch`] will load.
+    ///
+    /// # Safety
+    /// As for [`LaneRows::load_slab`].
+    #[inline(always)]
+    pub unsafe fn prefetch(lane_rows: LaneRows<RUNS>, dtype: DType, slabs: Range<u32>) {
+        unrolled::<SLABS>(|i| {
+            if i < LaneRows::<RUNS>::slabs_at_once(dtype) {
+                // SAFETY: the slot and the strip exist, and the slab is clamped to the range.
+                unsafe { lane_rows.prefetch_slab((slabs.start + i as u32).min(slabs.end - 1)) };
+            }
+        });
+    }
+
     /// # Safety
     /// As for [`LaneRows::load_slab`], for as long as this lives.
     #[inline(always)]

@@ -52,7 +52,7 @@ pub unsafe fn run(step: &Step) {
     let Some(work) = work else {
         return;
     };
-    let page = step.page(work, sizes.heads);
+    let page = step.page(work);
     // SAFETY: the head is in range.
     let (a, own_step) = unsafe { step.fetch_rates(work, head) }.get(step, work);
     // SAFETY: the head and the columns are in range.
@@ -100,7 +100,7 @@ pub unsafe fn run(step: &Step) {
             }
             .report(problem.packing.status, work.row);
         }
-        step.move_cursor(work, page, work.len);
+        step.move_cursor(work, page, work.len, (step.count_reader(work), sizes.heads));
     } else if head == 0 {
         step.mark_stored(work);
     }

@@ -16,9 +16,11 @@ pub(super) struct Page {
     pub cursor: Cursor,
     /// The conv state speculated, though the step is accepted whole.
     is_conv_pending: bool,
-    /// In one lane of one warp: all the row's warps have read the cursor.
-    is_last_reader: bool,
 }
+
+/// In a warp's first lane, how many of the row's warps read the cursor before it.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(u32);
 
 impl Step {
     /// The page that a row appends to.
@@ -46,26 +48,20 @@ impl Step {
         unsafe { memory::load_narrow(select_unpredictable(is_own, conv, lent), bytes) }
     }
 
-    /// Reads that page. Each of the row's `readers` warps calls this once, and then [`Self::refuses`].
-    /// It waits for memory, so other loads should have started.
+    /// Reads that page. Loads that cross a branch are waited for together, so this goes before the state's.
     #[inline(always)]
-    pub(super) fn page(&self, work: Work, readers: u32) -> Page {
-        let (pages, is_first_lane) = (&self.appended, thread::lane() == 0);
+    pub(super) fn page(&self, work: Work) -> Page {
+        let pages = &self.appended;
         let index = if self.is_linear() { work.row } else { self.page_index(work) };
         let is_own = pages.cursors == Cursors::Own;
         // SAFETY: the work's row and slot exist.
         let byte = unsafe { self.fetch_byte(index) };
-        let counts = is_first_lane && is_own && self.form != Form::Plain;
-        let (own, earlier) = if counts {
-            // SAFETY: a ring with its own cursors has headers.
-            unsafe { pages.count_reader(index) }
-        } else {
-            (0, readers)
-        };
-
         // Records start afresh at each step.
         let is_begun = self.form == Form::Replay || self.first_token > 0;
-        let own = warp::uniform(if is_begun { own } else { 0 });
+        // SAFETY: a ring with its own cursors has headers.
+        let own = if is_own && is_begun { unsafe { pages.own_cursor_bits(index) } } else { 0 };
+        // The first lane is the one that is counted.
+        let own = warp::uniform(own);
         let [first, live] = [0, 1].map(|lane| warp::shuffle(byte, lane));
         let (bits, is_conv_pending) = match pages.cursors {
             Cursors::Own => (own, Mark::SPECULATED.starts_with(first)),
@@ -80,7 +76,7 @@ impl Step {
             let live = live + self.first_token;
             cursor = pages.wrapped(Cursor { start, live, pending: BETWEEN_PASSES });
         }
-        Page { cursor, is_conv_pending, is_last_reader: earlier == readers - 1 }
+        Page { cursor, is_conv_pending }
     }
 
     #[inline(always)]
@@ -88,8 +84,8 @@ impl Step {
         self.appended.cursors == Cursors::Linear
     }
 
-    /// Whether the row comes out of order. If so, this reports it, leaves the cursor where it was,
-    /// and zeroes its outputs in `columns` of `head`. A whole warp calls this.
+    /// Whether the row comes out of order. If so, this reports it, and zeroes its outputs in `columns`
+    /// of `head`. A whole warp calls this.
     ///
     /// # Safety
     /// `work` and `page` must be this step's, and the rest in range.
@@ -105,14 +101,11 @@ impl Step {
         let is_pending = page.cursor.pending != expected && !self.is_linear();
         let is_refused = is_pending || page.is_conv_pending;
         if is_refused {
-            // SAFETY: the page and the tokens are the work's, and the head and the columns are in range.
+            // SAFETY: the tokens are the work's, and the head and the columns are in range.
             unsafe {
                 if thread::lane() == 0 && self.first_token == 0 {
                     let fault = if is_pending { Fault::NotAccepted } else { Fault::ConvOutOfStep };
                     self.problem.packing.status.report(fault, work.row);
-                }
-                if page.is_last_reader {
-                    self.appended.set_cursor(self.page_index(work), page.cursor);
                 }
                 self.zero_outputs(work.start..work.start + work.len, head, columns);
             }
@@ -134,10 +127,29 @@ impl Step {
         Cursor { start: cursor.start + folded, live: cursor.live - folded, ..cursor }
     }
 
-    /// Moves the cursor past the `done` tokens that have run, if this warp was the last to read it.
     #[inline(always)]
-    pub(super) fn move_cursor(&self, work: Work, page: Page, done: u32) {
-        if !page.is_last_reader {
+    fn is_counted(&self) -> bool {
+        thread::lane() == 0 && self.appended.cursors == Cursors::Own
+    }
+
+    /// Starts counting this warp among those that have read the cursor.
+    #[inline(always)]
+    pub(super) fn count_reader(&self, work: Work) -> Ticket {
+        // SAFETY: the work's page exists, and has a header since the cursors are its own.
+        Ticket(unsafe { self.appended.count_reader(self.is_counted(), self.page_index(work)) })
+    }
+
+    /// Moves the cursor past the `done` tokens that have run, if this warp was the last of its `readers`.
+    #[inline(always)]
+    pub(super) fn move_cursor(
+        &self,
+        work: Work,
+        page: Page,
+        done: u32,
+        (ticket, readers): (Ticket, u32),
+    ) {
+        // Opaque, or `ptxas` would compare it, and so wait for it, as soon as it is asked for.
+        if warp::opaque(ticket.0) != readers - 1 || !self.is_counted() {
             return;
         }
         let (pages, Cursor { start, live, .. }) =

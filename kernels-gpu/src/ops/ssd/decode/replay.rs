@@ -65,6 +65,16 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     }
     let work =
         Work { start: work.start + step.first_token, len: work.len - step.first_token, ..work };
+    let lane_rows = LaneRows::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
+    if thread::block() >= step.early_blocks {
+        // SAFETY: the work's slot and the strip exist, and are aligned.
+        unsafe { BaseState::prefetch(lane_rows, dtype, slabs.clone()) };
+    }
+    let page = step.page(work);
+    // SAFETY: the strip is one of the state's.
+    if unsafe { step.refuses(work, page, head, strip.start..strip.end(sizes)) } {
+        return;
+    }
     // SAFETY: the head is in range.
     let rates = unsafe { step.fetch_rates(work, head) };
     let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
@@ -78,15 +88,9 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let x = unsafe {
         load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row))
     };
-    let lane_rows = LaneRows::<RUNS>::new(&problem.pool, sizes, work.source, strip, dtype);
     // SAFETY: the work's slot and the strip exist, and are aligned.
     let base = unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
 
-    let page = step.page(work, Part::count(step));
-    // SAFETY: the strip is one of the state's.
-    if unsafe { step.refuses(work, page, head, strip.start..strip.end(sizes)) } {
-        return;
-    }
     let cursor = page.cursor;
     let ring =
         Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, DType::BF16);
@@ -112,6 +116,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     }
     // For that read, and so that `ptxas` knows the warp to be together.
     warp::sync();
+    let ticket = step.count_reader(work);
     let x = ParkedInputs::new(x);
     let decays = Decays::new(a, own_step);
     let mixed = weigh(
@@ -138,7 +143,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     // SAFETY: the head and the lane's rows are in range.
     unsafe { outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x) };
 
-    step.move_cursor(work, page, work.len.min(PASS_TOKENS));
+    step.move_cursor(work, page, work.len.min(PASS_TOKENS), (ticket, Part::count(step)));
     if !flushes {
         // SAFETY: the work is the step's, and the rows are in range.
         return unsafe { outputs::store(step, work, [head, own_row, slabs.start], &y) };
