@@ -21,7 +21,7 @@ from typing import Any
 from vllm_engine import Engine, Setup, kernel_counts, leave
 from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_QUARTER, Json
 
-PROMPT_TOKENS, STEP_TOKENS, TIMED_STEPS, TURNS = 2048, 8192, 64, 3
+PROMPT_TOKENS, STEP_TOKENS, TIMED_STEPS = 2048, 8192, 64
 # Without attention, a decode step takes the same time after any prompt.
 SHORT_PROMPT_TOKENS = 64
 # Steps to spare, beyond those in which a batch gets through its prefill.
@@ -33,6 +33,11 @@ USUAL = {
     "max_model_len": 2 * PROMPT_TOKENS,
     "max_num_batched_tokens": STEP_TOKENS,
     "max_num_seqs": 256,
+    # Only the graphs that are timed, since DeepGEMM compiles for each size.
+    "compilation_config": {
+        "decode_cudagraph_capture_request_sizes": [1, 64, 256],
+        "prefill_cudagraph_capture_token_sizes": [256],
+    },
 }
 # A cached prefix takes a second slot for each request, which one card has no room for.
 MAMBA2 = USUAL | {"enable_prefix_caching": False}
@@ -102,6 +107,7 @@ def decoding(llm: Any, batch: int, steps: int) -> Iterator[None]:
     yield
     if count() < batch:
         raise RuntimeError(f"the cache did not keep {batch} requests")
+    llm.llm_engine.abort_request(list(scheduler.requests), internal=True)
     finish(llm)
 
 
@@ -120,11 +126,11 @@ def decode(llm: Any, batch: int) -> float:
         return (time.perf_counter() - start) / TIMED_STEPS
 
 
-def slow_gap(llm: Any, batch: int) -> float:
+def slow_gap(llm: Any, batch: int, steps: int = 3 * TIMED_STEPS) -> float:
     """The 99th percentile of the time between a request's tokens, while prompts arrive."""
     gaps = []
-    with decoding(llm, batch, 3 * TIMED_STEPS):
-        for step in range(3 * TIMED_STEPS):
+    with decoding(llm, batch, steps):
+        for step in range(steps):
             if step % ARRIVAL_STEPS == 0:
                 submit(llm, 1, PROMPT_TOKENS, 1)
             start = time.perf_counter()
@@ -133,22 +139,30 @@ def slow_gap(llm: Any, batch: int) -> float:
     return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
 
 
+def warm_up(llm: Any) -> None:
+    """Triton and DeepGEMM compile some kernels only at their first call."""
+    prefill(llm, 1)
+    prefill(llm, 8)
+    slow_gap(llm, 64, 2 * ARRIVAL_STEPS)
+
+
+# Each record's op and shape, how it is measured, its batch, and the turns whose median it is.
 WORK = [
-    *(("vllm_prefill", f"{n}x{PROMPT_TOKENS}", prefill, n) for n in (1, 16)),
-    *(("vllm_decode", f"b{n}", decode, n) for n in (1, 64, 256)),
-    ("vllm_token_gap_p99", "b64", slow_gap, 64),
+    ("vllm_prefill", f"1x{PROMPT_TOKENS}", prefill, 1, 9),
+    ("vllm_prefill", f"16x{PROMPT_TOKENS}", prefill, 16, 3),
+    ("vllm_decode", "b1", decode, 1, 3),
+    ("vllm_decode", "b64", decode, 64, 1),
+    ("vllm_decode", "b256", decode, 256, 1),
+    ("vllm_token_gap_p99", "b64", slow_gap, 64, 1),
 ]
 
 
 def compare(name: str, case: Case, work: Path) -> Iterator[Json]:
     stock, ours = (Engine(f"{name}-{n}", s, n == "ours", work) for n, s in case.setups().items())
-    for engine in (stock, ours):
-        engine.started.result()
-        # Triton compiles some kernels only now.
-        for _, _, measure, _ in WORK[:3]:
-            engine.submit(measure, 8).result()
-    for op, shape, measure, batch in WORK:
-        turns = [[e.submit(measure, batch).result() for e in (stock, ours)] for _ in range(TURNS)]
+    for step in [stock.started, ours.started, *(e.submit(warm_up) for e in (stock, ours))]:
+        step.result()
+    for op, shape, measure, batch, count in WORK:
+        turns = [[e.submit(measure, batch).result() for e in (stock, ours)] for _ in range(count)]
         peer_us, us = (round(statistics.median(side) * 1e6, 1) for side in zip(*turns))
         shape = f"{case.name}/{shape}{case.ending}"
         yield {"op": op, "shape": shape, "us": us, "peer": "vllm", "peer_us": peer_us}
