@@ -48,6 +48,8 @@ class FerromambaMixer2(MambaMixer2):
         self.row_tokens = 1 + self.num_spec
         self.has_linear_ring = self.use_replayssm and not self.use_replayssm_trackers
         self.has_gate_columns = len(getattr(self, "in_proj_groups", [()])) == 1
+        layers = config.compilation_config.static_forward_context.values()
+        self._is_first = self is next(own for own in layers if isinstance(own, FerromambaMixer2))
         self._epsilon = self.norm.variance_epsilon
         # Buffers, so that they outlive a sleeping engine's discarded weights.
         rows = torch.arange(config.scheduler_config.max_num_seqs + 1, dtype=torch.int32)
@@ -190,8 +192,9 @@ class FerromambaMixer2(MambaMixer2):
     def _prefill_rows(self, step: Any) -> PrefillRows:
         if not step.num_prefills:
             return PrefillRows()
-        # Only here, since a step with a prefill is never captured.
-        report.say_faults()
+        # Only here, since a step with a prefill is never captured. It costs a copy from the device.
+        if self._is_first:
+            report.say_faults()
         slots, checkpoints = step.state_indices_tensor_p, step.checkpoint_meta
         if self.has_linear_ring and self._plans_replayssm_decode:
             self._replayssm_ring_start.index_fill_(0, slots.long(), 0)
