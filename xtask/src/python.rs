@@ -1,8 +1,11 @@
 //! `python`: the wheel, in a new environment outside the checkout, beside each vLLM that it supports.
 
+use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use xshell::{Shell, cmd};
 
 use crate::machine::{root, scratch};
@@ -43,9 +46,19 @@ pub fn run(sh: &Shell, from_git: bool) -> Result<()> {
     cmd!(sh, "{python} -m mypy --config-file {package}/pyproject.toml {package}/ferromamba")
         .run()?;
     cmd!(sh, "{python} -m pytest {package}/tests/ops").run()?;
+    // Each run keeps one core busy, so they go together, with each version's vLLM first on its path.
+    let mut runs = Vec::new();
     for version in VLLM_VERSIONS {
-        cmd!(sh, "{uv} pip install --quiet --no-deps vllm=={version}").run()?;
-        cmd!(sh, "{python} -m pytest {package}/tests/plugin").run()?;
+        let own = folder.path().join(version);
+        cmd!(sh, "{uv} pip install --quiet --no-deps --target {own} vllm=={version}").run()?;
+        let tests = cmd!(sh, "{python} -m pytest --basetemp {own}.tmp {package}/tests/plugin");
+        runs.push(Command::from(tests.env("PYTHONPATH", &own).env("OMP_NUM_THREADS", "1")));
     }
+    let outputs: Vec<_> = runs.par_iter_mut().map(Command::output).collect::<Result<_, _>>()?;
+    for output in &outputs {
+        stdout().write_all(&output.stdout)?;
+        stderr().write_all(&output.stderr)?;
+    }
+    ensure!(outputs.iter().all(|output| output.status.success()), "the plug-in's tests failed");
     Ok(())
 }
