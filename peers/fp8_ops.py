@@ -155,13 +155,6 @@ def gemm_flashinfer(a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tenso
     return call
 
 
-def gemm_bf16(a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor) -> Call:
-    """Not FP8: the same product on operands dequantised to bf16 beforehand."""
-    a = dequantise_blocks(a, a_scale, 1).bfloat16()
-    w = dequantise_blocks(w, w_scale, BLOCK).bfloat16()
-    return lambda: torch.matmul(a, w.t())
-
-
 GEMM_PEERS: dict[str, Peer] = {
     "deepgemm": gemm_deepgemm,
     "deepgemm_no_pdl": functools.partial(gemm_deepgemm, pdl=False),
@@ -169,7 +162,6 @@ GEMM_PEERS: dict[str, Peer] = {
     "vllm_cutlass": gemm_cutlass,
     "vllm_triton": gemm_triton,
     "flashinfer": gemm_flashinfer,
-    "bf16_matmul": gemm_bf16,
 }
 
 

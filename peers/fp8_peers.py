@@ -125,6 +125,15 @@ def gemm_workload(case: Case) -> Workload:
     return Workload(GEMM_PEERS, make_inputs, error, 2 * case.m * case.n * case.k)
 
 
+def bf16_workload(case: Case) -> Workload:
+    return Workload(
+        {"cublas": lambda x, w: functools.partial(F.linear, x, w)},
+        lambda: (normal(case.m, case.k), normal(case.n, case.k)),
+        lambda out, x, w: relative_error(out, x.double() @ w.double().t()),
+        2 * case.m * case.n * case.k,
+    )
+
+
 def linear_workload(case: Case) -> Workload:
     return Workload(
         LINEAR_PEERS,
@@ -192,6 +201,8 @@ WORKLOADS: dict[str, Callable[[Case], Workload]] = {
     ),
     "ceiling_fp8": plain_gemm_workload,
     "gemm": gemm_workload,
+    "gemm_sweep": gemm_workload,
+    "gemm_bf16": bf16_workload,
     "linear": linear_workload,
     **dict.fromkeys(QUANT_OPS, quant_workload),
     "rmsnorm_quant_group": rmsnorm_workload,
@@ -205,11 +216,13 @@ CEILING_SHAPES = {
 
 
 def select_cases(args: argparse.Namespace) -> Iterator[Case]:
+    for op, _, shape in (name.partition("/") for name in args.cases):
+        yield Case(op, *map(int, shape.split("x")))
     for op in args.ops:
         if op in CEILING_SHAPES:
             yield Case(op, *CEILING_SHAPES[op])
-        elif op in ("gemm", "linear"):
-            tokens = args.m or (GEMM_M if op == "gemm" else LINEAR_M)
+        elif op.startswith("gemm") or op == "linear":
+            tokens = args.m or (LINEAR_M if op == "linear" else GEMM_M)
             yield from (Case(op, m, n, k) for n, k in args.nk for m in tokens)
         else:
             yield from (Case(op, m, 0, args.hidden) for m in args.m or QUANT_M)
@@ -224,12 +237,10 @@ def size_in_bytes(value: Any) -> int:
     return sum(map(size_in_bytes, value)) if isinstance(value, tuple) else 0
 
 
-def measure(load: Workload, name: str, rotation: Rotation, inputs: tuple[Tensor, ...]) -> Record:
+def measure(load: Workload, rotation: Rotation, inputs: tuple[Tensor, ...]) -> Record:
     times, out, sets = rotation.sustained(), rotation.outputs[0], len(rotation.calls)
     us = statistics.median(times)
     input_bytes = size_in_bytes(inputs)
-    if name == "bf16_matmul":
-        input_bytes = 2 * (inputs[0].numel() + inputs[2].numel())
     record: Record = {
         "us": round(us, 3),
         "us_min": round(min(times), 3),
@@ -276,7 +287,7 @@ def run_case(case: Case, names: Sequence[str]) -> Iterator[Record]:
         record = header | {"peer": name, "trial_us": round(rotation.trial_us, 3)}
         is_close = all(rotation.trial_us <= FINALIST_MARGIN * us for us in finalists)
         if is_close and len(finalists) < FINALISTS:
-            record |= measure(load, name, rotation, first)
+            record |= measure(load, rotation, first)
             finalists += [rotation.trial_us] if "us" in record else []
         yield record
 
@@ -321,7 +332,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--ops", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--ops", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--cases", nargs="+", default=[], metavar="OP/MxNxK", help="more products")
     parser.add_argument("--peers", nargs="+", help="peer names as in the records (default: all)")
     parser.add_argument("--m", nargs="+", type=int, help="token counts")
     parser.add_argument("--nk", nargs="+", type=parse_nk, default=GEMM_NK, metavar="NxK")

@@ -23,9 +23,11 @@ peers() {
 }
 
 fp8_peers() {
+    local products
+    mapfile -t products < <("$ours/ferromamba" bench gemm_sweep,gemm_bf16 --list)
     peers fp8 --ops gemm linear quant_{tensor,token,group,group_colmajor} \
         {rmsnorm,silu_mul}_quant_group --peers deepgemm{,_no_pdl} cublas vllm_{cutlass,triton,cuda} \
-        torch_compile flashinfer{,_specialized} "$@"
+        torch_compile flashinfer{,_specialized} --cases "${products[@]}" "$@"
 }
 
 ours=$(unpacked ferromamba)

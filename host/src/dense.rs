@@ -3,7 +3,7 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::gemm::Problem;
 
-use crate::gemm::{self, narrow, wide};
+use crate::gemm::{self, Choice};
 use crate::runtime::error::require;
 use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
@@ -18,13 +18,22 @@ pub struct DenseLinear<'a> {
     bias: Option<View<'a>>,
     batch_invariant: bool,
     tier: Option<Tier>,
+    pub(crate) forced: Option<Choice>,
 }
 
 impl<'a> DenseLinear<'a> {
     /// Describes the call. `x` is `[.., k]`, `weight` is `[n, k]` and `out` is `[.., n]`, all bf16 or
     /// all f16.
     pub fn new(x: View<'a>, weight: View<'a>, out: ViewMut<'a>) -> Self {
-        Self { x, weight, out: out.into_view(), bias: None, batch_invariant: false, tier: None }
+        Self {
+            x,
+            weight,
+            out: out.into_view(),
+            bias: None,
+            batch_invariant: false,
+            tier: None,
+            forced: None,
+        }
     }
 
     /// Adds `[n]` of any float type, before the output is rounded.
@@ -67,10 +76,11 @@ impl<'a> DenseLinear<'a> {
             gemm::tuned_takes(n as usize, k as usize, DType::BF16)
                 .and(gemm::tuned_reaches(&problem, ["x", "weight"]))
         })?;
-        let is_few = (m as usize) < narrow::threshold(device, n as usize) && !self.batch_invariant;
+        let best = || {
+            Choice::best(Choice::all_for(&problem, self.batch_invariant), &problem, device.info())
+        };
         let launch = match tuned {
-            Some(()) if m > 0 && is_few => narrow::launch(device, problem, None, None)?,
-            Some(()) if m > 0 => wide::launch(device, problem, None)?,
+            Some(()) if m > 0 => self.forced.unwrap_or_else(best).launch(device, problem, None)?,
             _ => gemm::general(problem)?,
         };
         // SAFETY: every array was checked, the tuned kernel has accepted, and `out` is borrowed mutably.

@@ -99,6 +99,47 @@ fn bench_prints_records_and_refuses_a_filter_that_matches_nothing() {
     assert!(code == 1 && stderr.contains("no case's name contains `attention`"), "{stderr}");
 }
 
+#[test]
+fn bench_takes_any_shape_of_any_op() {
+    let names = [
+        "ssd_prefill/h4p32n64g2/ragged2",
+        "decode/h3p16n64g1/b3/fp16",
+        "replay_verify/h2p64n64g2/b1/int8",
+        "conv_update/c48/b5",
+        "gated_norm/c96g3/t2",
+        // It is also part of the usual case's name.
+        "gemm/16x128x25",
+        "gemm_bf16/3x40x72",
+        "quant_token/2x24",
+        "layer/d48/h4p64n64g2/fp8/3x2",
+    ];
+    let (code, stdout, stderr) = run(&["bench", &names.join(","), "--json"]);
+    assert_eq!(code, 0, "{stderr}");
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    let name = |record: &Value| ["op", "shape"].map(|key| record[key].as_str().unwrap()).join("/");
+    assert!(report["records"].as_array().unwrap().iter().map(name).eq(names));
+
+    for (name, reason) in [
+        ("gemm/4x0x8", "must be {m}x{n}x{k}, with no size 0"),
+        ("gemm/1x99999999x99999999", "has over 4294967296 elements"),
+        ("decode/h3p16n64g2/b3/fp16", "2 groups do not divide 3 heads"),
+        ("decode/h3p16n64g1/b3/int4", "the state must be one of"),
+        ("decode/h3p16n64g1/b3/int8", "hold floats"),
+        ("state_quantize/h3p16n64g1/b3/fp32", "int8 or fp8"),
+        ("layer/fp4/1x1", "must be bf16 or fp8"),
+    ] {
+        let (code, _, stderr) = run(&["bench", name]);
+        assert!(code == 1 && stderr.contains(reason), "{stderr}");
+    }
+}
+
+#[test]
+fn bench_lists_its_cases_and_tries_a_products_choices() {
+    assert_eq!(run(&["bench", "gemm_bf16,bf16/16", "--list"]).1, "gemm_bf16/16x128x256\n");
+    let (code, stdout, _) = run(&["bench", "gemm/70x128x512", "--each"]);
+    assert!(code == 0 && stdout.contains("split 2") && stdout.contains("gemm_wide"), "{stdout}");
+}
+
 /// A copy of the suite's tiny model, with a tokenizer whose words are `w0` to `w95`.
 fn tiny_model(name: &str) -> String {
     let folder = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));

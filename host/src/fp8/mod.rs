@@ -7,6 +7,8 @@ mod quantize;
 mod quantized;
 
 pub use linear::kernel::{DynamicKernel, LinearCall, LinearKernel};
+#[cfg(feature = "cli")]
+pub(crate) use linear::kernels::ForcedKernel;
 pub use linear::kernels::{GeneralKernel, PersistentKernel, SwapAbKernel};
 pub use linear::{Linear, LinearConfig, LinearParams, WeightScaling, Weights};
 pub use quantize::cpu::{CpuQuantize, CpuQuantized};

@@ -1,12 +1,15 @@
 //! How the matrix products are launched, for e4m3 and for bf16 alike.
 
-pub mod narrow;
-pub mod wide;
+mod choice;
+mod narrow;
+mod wide;
 
+pub use choice::Choice;
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_GENERAL, GEMM_NARROW, GEMM_WIDE};
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 use ferromamba_kernels::ops::gemm::{self, Problem, general};
+pub use narrow::Fused;
 
 use crate::runtime::driver::{Launch, card};
 use crate::runtime::plan::{Verdict, decline_unless, grid, needs_aligned_rows, suits_tma};

@@ -1,6 +1,6 @@
-//! The kernel for many tokens, and its choice of tile.
+//! The launch of the kernel for many tokens.
 
-use ferromamba_kernels::entry::{GEMM_WIDE, Wide};
+use ferromamba_kernels::entry::{Kernel, Wide};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{Problem, wide};
 
@@ -12,36 +12,14 @@ use crate::{Device, Result};
 /// Tokens in a band of tiles.
 const BAND_TOKENS: u32 = 2048;
 
-fn tile(row: &Wide) -> [u32; 2] {
-    [row.tokens as u32, row.features as u32]
-}
-
-/// The tokens and features of each kernel's tile.
-#[cfg(feature = "cli")]
-pub fn tiles(operands: crate::DType) -> impl Iterator<Item = [u32; 2]> {
-    GEMM_WIDE.iter().filter(move |(row, _)| row.operands == operands).map(|(row, _)| tile(row))
-}
-
-/// The time of the busiest SM. Storing a tile costs about as much as a block of K.
-fn cost(row: &Wide, problem: &Problem, multiprocessors: u32) -> u64 {
-    let [tokens, features] = tile(row);
-    let tiles = u64::from(problem.m.div_ceil(tokens)) * u64::from(problem.n.div_ceil(features));
-    let rounds = tiles.div_ceil(multiprocessors.into());
-    rounds.saturating_mul(u64::from(problem.k_blocks() + 1) * row.block_ns)
-}
-
-/// The launch for a problem that the tuned kernels accept.
-pub fn launch(device: &Device, problem: Problem, forced_tile: Option<[u32; 2]>) -> Result<Launch> {
+pub fn launch(
+    device: &Device,
+    problem: Problem,
+    (row, kernel): (&Wide, &'static Kernel<wide::Params>),
+) -> Result<Launch> {
     let (Problem { m, n, k, .. }, multiprocessors) =
         (problem, device.info().multiprocessors as u32);
-    let fits = |row: &Wide| {
-        row.operands == problem.weights.dtype
-            && forced_tile.is_none_or(|forced| forced == tile(row))
-    };
-    let (row, kernel) = (GEMM_WIDE.iter().filter(|(row, _)| fits(row)))
-        .min_by_key(|(row, _)| cost(row, &problem, multiprocessors))
-        .expect("the tuned kernels take this type");
-    let [tokens, features] = tile(row);
+    let [tokens, features] = [row.tokens as u32, row.features as u32];
     let [down, across] = [m.div_ceil(tokens), n.div_ceil(features)];
     // A pair shares the larger operand, if the tiles pair up that way.
     let cluster = match (down % 2, across % 2) {

@@ -7,10 +7,12 @@
 pub mod accuracy;
 pub mod case_file;
 pub mod conv;
+pub mod dense;
 pub mod fp8;
 pub mod gated_norm;
 mod host_tensor;
 pub mod layers;
+pub mod mixer;
 pub mod plans;
 pub mod probe;
 pub mod ssd;

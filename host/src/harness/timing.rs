@@ -21,7 +21,7 @@ const PHASE: Duration = Duration::from_millis(250);
 pub fn set_count(stream: &Stream, footprint_bytes: usize) -> usize {
     match stream.device().info().is_emulator {
         true => 1,
-        false => ROTATION_BYTES.div_ceil(footprint_bytes).max(2),
+        false => ROTATION_BYTES.div_ceil(footprint_bytes).clamp(2, GRAPH_LAUNCHES),
     }
 }
 

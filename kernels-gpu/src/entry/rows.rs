@@ -47,7 +47,7 @@ pub struct Prefill {
 }
 
 /// A product for few tokens.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Narrow {
     /// The type of both operands.
     pub operands: DType,
@@ -76,8 +76,8 @@ pub struct Wide {
     pub features: usize,
     /// Blocks of K in shared memory.
     pub stages: usize,
-    /// What one of those takes, measured in e4m3 on an H200.
-    pub block_ns: u64,
+    /// Boxes of shared memory that a warp has for its outputs.
+    pub boxes: usize,
 }
 
 /// The element type of the [`DType`] whose discriminant is `DTYPE`.

@@ -230,9 +230,9 @@ table! {
     family GEMM_NARROW: Narrow(narrow::Params) {
         body: narrow::run::<
             Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features },
-            { ROW.tokens * ROW.features / 128 }, { ROW.stages }, { ROW.teams }, { ROW.is_fused },
+            { narrow::registers(ROW.tokens, ROW.features) }, { ROW.stages }, { ROW.teams }, { ROW.is_fused },
         >,
-        targets: HOPPER, threads: narrow::threads(ROW.teams, ROW.is_fused),
+        targets: HOPPER, threads: narrow::threads(ROW.tokens, ROW.teams, ROW.is_fused),
         resident_blocks: ROW.resident_blocks,
         shared: narrow::Shared<
             Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages },
@@ -256,6 +256,12 @@ table! {
         gemm_narrow_64x192 {
             operands: F8E4M3, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
         },
+        gemm_narrow_128x64 {
+            operands: F8E4M3, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, is_fused: false,
+        },
+        gemm_narrow_128x128 {
+            operands: F8E4M3, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+        },
         gemm_narrow_8_fused {
             operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: true,
         },
@@ -277,26 +283,38 @@ table! {
         gemm_narrow_64x192_bf16 {
             operands: BF16, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
         },
+        gemm_narrow_128x64_bf16 {
+            operands: BF16, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, is_fused: false,
+        },
+        gemm_narrow_128x128_bf16 {
+            operands: BF16, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+        },
     ]
 
     /// The product for many tokens.
     family GEMM_WIDE: Wide(wide::Params) {
         body: wide::run::<
             Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features },
-            { ROW.features / 2 }, { ROW.stages },
+            { ROW.features / 2 }, { ROW.stages }, { ROW.boxes },
         >,
         targets: HOPPER, threads: wide::THREADS, resident_blocks: 1,
         shared: wide::Shared<
-            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages },
+            Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages }, { ROW.boxes },
         >,
     } = [
-        gemm_wide_256x128 { operands: F8E4M3, tokens: 256, features: 128, stages: 3, block_ns: 760 },
-        gemm_wide_128x192 { operands: F8E4M3, tokens: 128, features: 192, stages: 4, block_ns: 570 },
-        gemm_wide_128x128 { operands: F8E4M3, tokens: 128, features: 128, stages: 5, block_ns: 530 },
-        gemm_wide_128x64 { operands: F8E4M3, tokens: 128, features: 64, stages: 8, block_ns: 320 },
-        gemm_wide_256x128_bf16 { operands: BF16, tokens: 256, features: 128, stages: 3, block_ns: 760 },
-        gemm_wide_128x192_bf16 { operands: BF16, tokens: 128, features: 192, stages: 4, block_ns: 570 },
-        gemm_wide_128x128_bf16 { operands: BF16, tokens: 128, features: 128, stages: 5, block_ns: 530 },
-        gemm_wide_128x64_bf16 { operands: BF16, tokens: 128, features: 64, stages: 8, block_ns: 320 },
+        gemm_wide_256x128 { operands: F8E4M3, tokens: 256, features: 128, stages: 3, boxes: 4 },
+        gemm_wide_256x96 { operands: F8E4M3, tokens: 256, features: 96, stages: 3, boxes: 4 },
+        gemm_wide_128x192 { operands: F8E4M3, tokens: 128, features: 192, stages: 4, boxes: 3 },
+        gemm_wide_128x160 { operands: F8E4M3, tokens: 128, features: 160, stages: 4, boxes: 3 },
+        gemm_wide_128x128 { operands: F8E4M3, tokens: 128, features: 128, stages: 5, boxes: 2 },
+        gemm_wide_128x96 { operands: F8E4M3, tokens: 128, features: 96, stages: 6, boxes: 2 },
+        gemm_wide_128x64 { operands: F8E4M3, tokens: 128, features: 64, stages: 8, boxes: 1 },
+        gemm_wide_256x160_bf16 { operands: BF16, tokens: 256, features: 160, stages: 3, boxes: 3 },
+        gemm_wide_128x256_bf16 { operands: BF16, tokens: 128, features: 256, stages: 4, boxes: 2 },
+        gemm_wide_128x224_bf16 { operands: BF16, tokens: 128, features: 224, stages: 4, boxes: 2 },
+        gemm_wide_128x192_bf16 { operands: BF16, tokens: 128, features: 192, stages: 4, boxes: 3 },
+        gemm_wide_128x160_bf16 { operands: BF16, tokens: 128, features: 160, stages: 4, boxes: 3 },
+        gemm_wide_128x128_bf16 { operands: BF16, tokens: 128, features: 128, stages: 5, boxes: 2 },
+        gemm_wide_128x64_bf16 { operands: BF16, tokens: 128, features: 64, stages: 8, boxes: 1 },
     ]
 }

@@ -38,6 +38,14 @@ pub fn start_from_registers<const REGISTERS: usize, const STEPS: usize>(
 }
 
 impl<'a, const REGISTERS: usize> InFlight<'a, REGISTERS> {
+    /// Starts one more group into the same accumulator, with no wait for those before it.
+    #[inline(always)]
+    pub fn extend(&mut self, issue: impl FnOnce(&mut [f32; REGISTERS])) {
+        wgmma::fence();
+        issue(self.0);
+        wgmma::commit();
+    }
+
     /// Waits for this group, leaving the `LATER` groups started after it running.
     #[inline(always)]
     pub fn wait<const LATER: usize>(self) -> &'a mut [f32; REGISTERS] {

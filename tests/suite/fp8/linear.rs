@@ -49,7 +49,7 @@ fn every_variant_is_right_on_ragged_tiles() {
         let case = LinearCase { bias: Some(normal(&[n])), ..random };
         for (name, layer) in variants(&stream, &case.config) {
             // Splitting is covered by the small batches.
-            if m < 100 || !name.contains("split") || name.contains("split 2") {
+            if m < 200 || !name.contains("split") || name.contains("128x") {
                 let out =
                     case.run(&stream, &layer, 8).unwrap_or_else(|error| panic!("{name}: {error}"));
                 case.verify(&out).unwrap_or_else(|error| panic!("{name} at {m}: {error}"));
@@ -87,25 +87,20 @@ fn a_batch_of_matrices_may_each_have_column_major_scales() {
 }
 
 #[test]
-fn each_tile_of_64_tokens_takes_its_own_scales_with_and_without_a_split() {
+fn every_variant_takes_each_tiles_own_scales_as_its_ring_goes_round() {
     let stream = stream();
-    let one_on_each_sm = 64 * stream.device().info().multiprocessors;
-    // The deep ring goes round, with more blocks of K for one team than for the other. Every other tile
-    // of 192 starts inside a block of scales.
-    for (n, k, kernel) in [
-        (136, 27 * 128 - 16, "gemm_narrow_64_deep"),
-        (one_on_each_sm + 72, 400, "gemm_narrow_64"),
-        (2 * one_on_each_sm + 72, 400, "gemm_narrow_64x192"),
-    ] {
-        let random = LinearCase::random(LinearConfig::new(n, k), 50, 0).unwrap();
+    // One team has more blocks of K than the other, and tiles start at every place in a block of scales.
+    for [m, n, k] in [[70, 136, 27 * 128 - 16], [50, 5 * 160 - 8, 400]] {
+        let random = LinearCase::random(LinearConfig::new(n, k), m, 0).unwrap();
         let case = LinearCase { bias: Some(normal(&[n])), ..random };
-        let layers = variants(&stream, &case.config);
-        for split in ["split 1", "split 3"] {
-            let (_, layer) = layers.iter().find(|(name, _)| name.contains(split)).expect(split);
-            let mut call = case.upload(&stream, layer, 0).unwrap();
-            let plan = call.plan(&stream, layer, true).unwrap();
-            assert_eq!(plan.kernels().collect::<Vec<_>>(), [kernel]);
-            case.verify(&case.run(&stream, layer, 8).unwrap()).unwrap();
+        for (name, layer) in variants(&stream, &case.config) {
+            let mut call = case.upload(&stream, &layer, 8).unwrap();
+            let plan = call.plan(&stream, &layer, true).unwrap();
+            let kernel: String = plan.kernels().collect();
+            assert!(name.starts_with(&kernel) || kernel == "gemm_general", "{name}: {kernel}");
+            plan.launch().unwrap();
+            let out = call.outcome(&stream).unwrap();
+            case.verify(&out).unwrap_or_else(|error| panic!("{name}: {error}"));
         }
     }
 }
@@ -162,7 +157,7 @@ fn in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch() {
         assert_eq!(verified(&stream, &some), expected.rows(0..m));
     }
     for (name, layer) in
-        variants(&stream, &all.config).into_iter().filter(|(name, _)| name.contains("persistent"))
+        variants(&stream, &all.config).into_iter().filter(|(name, _)| name.contains("gemm_wide"))
     {
         assert_eq!(all.run(&stream, &layer, 0).unwrap(), expected, "{name}");
     }

@@ -5,7 +5,8 @@ use ferromamba::fp8::{
     Scaling, SwapAbKernel, WeightScaling,
 };
 use ferromamba::harness::fp8::LinearCase;
-use ferromamba::{Plan, Stream};
+use ferromamba::harness::plans::{Choice, likely_choices};
+use ferromamba::{Card, DType, Device, Plan, Stream};
 
 use crate::support::stream;
 
@@ -73,7 +74,7 @@ fn a_dynamic_kernel_chooses_at_each_call_unless_batch_invariant() {
 fn what_tma_cannot_take_goes_to_the_general_kernel_with_a_reason() {
     let stream = stream();
     let layer = |n, k| Linear::new(stream.device(), LinearConfig::new(n, k)).unwrap();
-    let (kernels, declined) = choice(&stream, &layer(64, 128), 300, 0);
+    let (kernels, declined) = choice(&stream, &layer(64, 128), 2100, 0);
     assert!(kernels.contains("gemm_wide") && declined.is_empty(), "{kernels} {declined}");
     for (layer, margin, reason) in [
         (layer(64, 136), 0, "not 136"),
@@ -112,4 +113,23 @@ fn each_kernel_knows_its_devices() {
     assert_eq!(supports(&SwapAbKernel::default()), [false, false, true, false, true]);
     assert_eq!(supports(&PersistentKernel::default()), [false, false, true, false, true]);
     assert_eq!(supports(&GeneralKernel::default()), [false, true, true, true, true]);
+}
+
+#[test]
+fn the_cost_model_fills_a_whole_card() {
+    let device = Device::emulating(Card::sm(90).unwrap().multiprocessors(132), 0).unwrap();
+    let best = |operands, shape| likely_choices(&device, operands, shape)[0].0;
+    for operands in [DType::F8E4M3, DType::BF16] {
+        // Few tiles and a long K: only a split gives most SMs something to stream.
+        for [m, n, k] in [[1, 2112, 7168], [40, 1024, 8192], [96, 5120, 25600]] {
+            let choice @ Choice::Narrow { row, split, .. } = best(operands, [m, n, k]) else {
+                panic!("{m} tokens got the wide kernel");
+            };
+            let blocks = m.div_ceil(row.tokens) * n.div_ceil(row.features) * split as usize;
+            assert!(row.tokens >= m && blocks >= 64, "{choice}");
+        }
+    }
+    // Tiles of 192 would leave a second round 70% full.
+    let Choice::Wide { row, .. } = best(DType::BF16, [2048, 2560, 5120]) else { panic!("narrow") };
+    assert_eq!(row.features, 160);
 }

@@ -1,71 +1,60 @@
 //! The linear layer for weights that are not quantised.
 
-use std::collections::BTreeSet;
-
 use ferromamba::dense::DenseLinear;
-use ferromamba::harness::accuracy::{Bound, Comparison};
-use ferromamba::harness::{HostTensor, Random};
+use ferromamba::harness::HostTensor;
+use ferromamba::harness::dense::DenseCase;
+use ferromamba::harness::plans::{Choice, every_kernel};
 use ferromamba::{DType, Tensor};
 
 use crate::support::{assert_invalid, stream};
 
 /// Checks a call on the first `m` of some fixed rows, and gives its kernel and first row.
-fn run(dtype: DType, [m, n, k]: [usize; 3], batch_invariant: bool) -> (String, HostTensor) {
-    let (stream, mut random) = (stream(), Random::new(0));
-    let (weight, bias) =
-        (random.normal(dtype, &[n, k], 0.0, 1.0), random.normal(DType::F32, &[n], 0.0, 4.0));
-    let (x, has_bias) = (random.normal(dtype, &[m, k], 0.0, 1.0), n % 16 != 0);
-    let [on_device, weights, biases, mut out] =
-        [&x, &weight, &bias, &HostTensor::poisoned(dtype, &[m, n])]
-            .map(|all| all.upload(&stream).unwrap());
-    let op = DenseLinear::new(on_device.view(), weights.view(), out.view_mut())
-        .batch_invariant(batch_invariant);
-    let plan = if has_bias { op.bias(biases.view()) } else { op }.plan(&stream).unwrap();
+fn run(dtype: DType, shape: [usize; 3], batch_invariant: bool) -> (String, HostTensor) {
+    run_on(None, &DenseCase::random(dtype, shape, shape[1] % 16 != 0), batch_invariant)
+}
+
+fn run_on(forced: Option<Choice>, case: &DenseCase, batch_invariant: bool) -> (String, HostTensor) {
+    let stream = stream();
+    let mut call = case.upload(&stream).unwrap();
+    let plan = call.op(forced).batch_invariant(batch_invariant).plan(&stream).unwrap();
     plan.launch().unwrap();
     let kernel = plan.kernels().collect();
-
-    let (x, weight) = (x.to_f32(), weight.to_f32());
-    let expected = HostTensor::from_fn(DType::F32, &[m, n], |i| {
-        let terms = x[i / n * k..][..k]
-            .iter()
-            .zip(&weight[i % n * k..])
-            .map(|(&x, &w)| f64::from(x) * f64::from(w));
-        terms.sum::<f64>() as f32 + if has_bias { bias.get(i % n) } else { 0.0 }
-    });
-    let out = HostTensor::download(&stream, out.view()).unwrap();
-    Comparison::by_row(&out, &expected)
-        .check("out", Bound::SSM, None)
-        .unwrap_or_else(|error| panic!("{kernel}: {error}"));
-    (kernel, out.rows(0..m.min(1)))
+    let out = HostTensor::download(&stream, call.out.view()).unwrap();
+    case.verify(&out, 1).unwrap_or_else(|error| panic!("{kernel}, {forced:?}: {error}"));
+    (kernel, out.rows(0..out.shape[0].min(1)))
 }
 
 #[test]
-fn every_kernel_matches_the_f64_product() {
-    // Each tile size is the cheapest when its tiles just fill the device.
-    let half = stream().device().info().multiprocessors / 2;
-    let wide = [[256, 64], [256, 128], [256, 192], [512, 128]]
-        .map(|[m, features]| [m - 3, half * features - 8, 200]);
-    let narrow = [
-        [1, 72, 1096],
-        [13, 64, 64],
-        [30, 136, 520],
-        [64, 128, 8],
-        [40, 128 * half + 8, 72],
-        [50, 256 * half + 8, 72],
-    ];
-    let mut kernels: BTreeSet<_> =
-        wide.into_iter().chain(narrow).map(|shape| run(DType::BF16, shape, false).0).collect();
-    kernels.extend(
-        [(DType::BF16, [70, 67, 131]), (DType::F16, [5, 64, 64])]
-            .map(|(dtype, shape)| run(dtype, shape, false).0),
-    );
-    assert_eq!(kernels.len(), 11, "{kernels:?}");
+fn every_tuned_kernel_matches_the_f64_product() {
+    for choice in every_kernel(DType::BF16) {
+        // The rings go round, a block has several tiles or none, and outputs leave by TMA or in pairs.
+        let shapes: &[_] = match choice {
+            Choice::Narrow { row, .. } => {
+                &[[row.tokens + 3, row.features + 8, 64 * row.stages + 72]]
+            }
+            Choice::Wide { row, .. } => &[
+                [2 * row.tokens - 3, 3 * row.features - 16, 200],
+                [70, row.features + 10, 64 * row.stages + 8],
+                [5, row.features + 40, 8],
+            ],
+        };
+        for &shape in shapes {
+            let case = DenseCase::random(DType::BF16, shape, shape[1] % 16 != 0);
+            assert!(choice.to_string().starts_with(&run_on(Some(choice), &case, false).0));
+        }
+    }
+}
+
+#[test]
+fn the_general_kernel_takes_other_sizes_and_f16() {
+    assert_eq!(run(DType::BF16, [70, 67, 131], false).0, "gemm_general");
+    assert_eq!(run(DType::F16, [5, 64, 64], false).0, "gemm_general");
     assert_eq!(run(DType::BF16, [0, 64, 64], false).0, "");
 }
 
 #[test]
 fn a_shards_rows_of_4_bytes_stay_on_the_tuned_kernels() {
-    for (m, expected) in [(1, "gemm_narrow"), (50, "gemm_narrow"), (300, "gemm_wide")] {
+    for (m, expected) in [(1, "gemm_narrow"), (50, "gemm_narrow"), (2100, "gemm_wide")] {
         for n in [138, 260] {
             let (kernel, _) = run(DType::BF16, [m, n, 136], false);
             assert!(kernel.starts_with(expected), "{kernel}");
@@ -77,6 +66,10 @@ fn a_shards_rows_of_4_bytes_stay_on_the_tuned_kernels() {
 fn in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch() {
     let rows = [1, 31, 300].map(|m| run(DType::BF16, [m, 128, 1024], true).1);
     assert!(rows[0] == rows[1] && rows[1] == rows[2]);
+    let case = DenseCase::random(DType::BF16, [1, 128, 1024], false);
+    for choice in Choice::wide(DType::BF16) {
+        assert_eq!(run_on(Some(choice), &case, true).1, rows[0], "{choice}");
+    }
 }
 
 #[test]

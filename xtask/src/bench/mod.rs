@@ -50,8 +50,13 @@ impl Record {
         let kind = match op {
             _ if shape.starts_with("h16p") => ", 16 heads",
             _ if shape.starts_with('h') && !shape.contains("p64n128") => ", other state shapes",
-            "gemm" | "linear" if tokens.is_some_and(|tokens| tokens <= 128) => ", M to 128",
-            "gemm" | "linear" => ", M from 512",
+            "gemm" | "linear" | "gemm_sweep" | "gemm_bf16"
+                if tokens.is_some_and(|tokens| tokens <= 128) =>
+            {
+                ", M to 128"
+            }
+            "gemm_sweep" => ", M above 128",
+            "gemm" | "linear" | "gemm_bf16" => ", M from 512",
             "replay_decode" | "replay_verify" if shape.ends_with("fp32") => ", f32",
             "replay_decode" | "replay_verify" if shape.ends_with("bf16") => ", bf16",
             _ if is_8_bit && shape.contains("/b1/") => ", 8-bit, batch 1",

@@ -33,8 +33,7 @@ fn linear(stream: &Stream, ceilings: &Ceilings, shape @ [m, n, k]: [usize; 3]) -
     launch(&call.plan(stream, &layer, false)?)?;
     report_errors(&case.verify_sample(&call.outcome(stream)?)?)?;
 
-    let us = bench::fp8::time_linear(stream, &layer, &case, call, false)?;
-    report_time(&Timed { us, bytes: n * k + 2 * m * (k + n), fp8_flops: 2 * m * n * k }, ceilings)
+    report_time(&bench::products::measure(stream, "linear", shape)?, ceilings)
 }
 
 fn launch(plan: &Plan<'_>) -> Result<()> {

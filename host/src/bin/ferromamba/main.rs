@@ -49,13 +49,7 @@ enum Command {
         files: Vec<PathBuf>,
     },
     /// Times the ops, checking each result.
-    Bench {
-        /// Only the cases whose `op/shape` contains this, or one of several parted by commas.
-        filter: Option<String>,
-        /// Print the records as JSON.
-        #[arg(long)]
-        json: bool,
-    },
+    Bench(bench::Arguments),
     /// Prints as JSON how far 16,384 decoded tokens drift, for each way to store the state.
     Drift,
     /// Prints as JSON a layer's time by kernel, and tokens a second, at the size of Mamba2-2.7B.
@@ -90,7 +84,7 @@ impl Arguments {
             None => demo::run(&stream)?,
             Some(Command::Info) => info::run(&stream)?,
             Some(Command::Check { files }) => return check::run(&stream, &files),
-            Some(Command::Bench { filter, json }) => bench::run(&stream, filter.as_deref(), json)?,
+            Some(Command::Bench(arguments)) => arguments.run(&stream)?,
             Some(Command::Drift) => drift(&stream)?,
             Some(Command::Profile) => profile::run(&stream)?,
             Some(Command::Generate(arguments)) => arguments.run(&stream)?,

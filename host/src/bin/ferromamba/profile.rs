@@ -3,14 +3,14 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use ferromamba::cache::StateCache;
 use ferromamba::generate::{Model, Options, generate};
 use ferromamba::harness::layers::{launch_again, random_model, time_kernels};
-use ferromamba::harness::{Random, timing};
-use ferromamba::mixer::{Batcher, BatcherConfig, MixerConfig, Row};
-use ferromamba::{DType, Plan, Stream};
+use ferromamba::harness::timing;
+use ferromamba::mixer::MixerConfig;
+use ferromamba::{DType, Stream};
 use serde_json::{Value, json};
 
+use crate::bench::layer::{Stack, state_type};
 use crate::output::say;
 
 /// The sizes of a run.
@@ -43,7 +43,8 @@ pub fn run(stream: &Stream) -> Result<()> {
         },
     };
     let (mut layers, mut models) = (Vec::new(), Vec::new());
-    for (weights, state) in [("bf16", DType::F32), ("fp8", DType::I8)] {
+    for weights in ["bf16", "fp8"] {
+        let state = state_type(weights == "fp8");
         let model = random_model(stream, &sizes.mixer, sizes.model, weights == "fp8")?;
         for (rows, tokens) in [(1, sizes.prompt_tokens), (1, 1), (sizes.batch, 1)] {
             let mut record = time_layer(stream, &model, state, rows, tokens)?;
@@ -95,36 +96,19 @@ fn time_layer(
     rows: usize,
     tokens: usize,
 ) -> Result<Value> {
-    let (mixers, ids) = (&model.mixers, vec![0; tokens]);
-    let config = mixers[0].config();
-    let cache = StateCache::new(stream, &config.cache_config(mixers.len(), rows, 1).dtype(state))?;
-    let mut batcher = Batcher::new(stream, mixers, cache, BatcherConfig::new(rows, rows * tokens))?;
-    let step =
-        (0..rows).map(|_| Ok(Row::new(batcher.admit(&ids)?, &ids))).collect::<Result<Vec<_>>>()?;
-    let x = Random::new(0).normal(DType::BF16, &[rows * tokens, config.hidden], 0.0, 1.0);
-    let (x, mut out) = (x.upload(stream)?, x.upload(stream)?);
-    // The second step continues from the first, and so is decode if it is short.
-    _ = batcher.begin(&step, None)?;
-    for (layer, mixer) in mixers.iter().enumerate() {
-        mixer.plan(x.view(), out.view_mut(), &mut batcher, layer, stream)?.launch()?;
-    }
-    batcher.finish(&vec![0; rows])?;
-    _ = batcher.begin(&step, None)?;
-
-    let mut with_plan =
-        |layer: usize, action: &mut dyn FnMut(&Plan<'_>) -> ferromamba::Result<()>| {
-            action(&mixers[layer].plan(x.view(), out.view_mut(), &mut batcher, layer, stream)?)
-        };
-    let kernels = time_kernels(stream, mixers.len(), &mut with_plan)?;
+    let mixers = &model.mixers;
+    let mut stack = Stack::new(stream, mixers, state, [rows, tokens])?;
+    let kernels =
+        time_kernels(stream, mixers.len(), |layer, action| stack.with_plan(layer, action))?;
     let us = timing::time_rotation(stream, mixers.len(), usize::MAX, |layer| {
-        with_plan(layer, &mut launch_again)
+        stack.with_plan(layer, &mut launch_again)
     })?;
 
     // The queue is empty and deep, so the host never waits for the device here.
     stream.synchronize()?;
     let (start, mut launching) = (Instant::now(), 0.0);
     for layer in 0..mixers.len() {
-        with_plan(layer, &mut |plan| {
+        stack.with_plan(layer, &mut |plan| {
             let start = Instant::now();
             launch_again(plan).inspect(|()| launching += start.elapsed().as_secs_f64())
         })?;

@@ -1,12 +1,11 @@
 //! The built-in kernels of the linear layer, and what each accepts.
 
 use ferromamba_kernels::entry::GEMM_GENERAL;
-use ferromamba_kernels::ops::gemm::narrow::MAX_FUSED_TOKENS;
 
 use super::LinearConfig;
 use super::kernel::{LinearCall, LinearKernel};
 use crate::fp8::{BLOCK, Scaling};
-use crate::gemm::{self, narrow, wide};
+use crate::gemm::{self, Choice, Fused};
 use crate::runtime::driver::card;
 use crate::runtime::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows};
 use crate::{DType, Error, Plan, Result};
@@ -40,98 +39,91 @@ impl LinearKernel for GeneralKernel {
     }
 }
 
+/// Defines a kernel that takes the best of some of the tuned ones' choices.
+macro_rules! tuned_kernel {
+    ($kernel:ident, |$own:pat_param| $name:expr, |$call:ident| $choices:expr) => {
+        impl LinearKernel for $kernel {
+            fn name(&self) -> String {
+                let $own = self;
+                $name.to_string()
+            }
+
+            fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
+                compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
+            }
+
+            fn can_implement(&self, config: &LinearConfig) -> Verdict {
+                tuned_takes(config)
+            }
+
+            fn plan<'a>(&self, $call: &LinearCall<'a>) -> Result<Plan<'a>> {
+                #[allow(unused_variables, reason = "only some kernels have fields")]
+                let $own = self;
+                plan_best(self, $call, $choices)
+            }
+        }
+    };
+}
+
 /// For many tokens on Hopper: persistent blocks, TMA multicast, and a tile size from a cost model.
 /// It is batch-invariant.
 #[derive(Clone, Debug, Default)]
-pub struct PersistentKernel {
-    forced: Option<[u32; 2]>,
-}
+#[non_exhaustive]
+pub struct PersistentKernel {}
 
-impl PersistentKernel {
-    /// The kernel with each of its tile sizes forced.
-    #[cfg(feature = "cli")]
-    pub(crate) fn variants() -> impl Iterator<Item = Self> {
-        wide::tiles(DType::F8E4M3).map(|tile| Self { forced: Some(tile) })
-    }
-}
-
-impl LinearKernel for PersistentKernel {
-    fn name(&self) -> String {
-        let tile = self.forced.map(|tile| format!(" with tiles of {tile:?}"));
-        format!("the persistent kernel{}", tile.unwrap_or_default())
-    }
-
-    fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
-    }
-
-    fn can_implement(&self, config: &LinearConfig) -> Verdict {
-        tuned_takes(config)
-    }
-
-    fn plan<'a>(&self, call: &LinearCall<'a>) -> Result<Plan<'a>> {
-        check(self, call, || gemm::tuned_reaches(&call.problem, OPERANDS))?;
-        // SAFETY: `check` covers the kernel's needs, and the maps are of the call's arrays.
-        Ok(unsafe { call.quantize_and(wide::launch(call.device(), call.problem, self.forced)?) })
-    }
-}
+tuned_kernel!(PersistentKernel, |_| "the persistent kernel", |call| Choice::wide(DType::F8E4M3));
 
 /// For few tokens on Hopper: operands swapped for up to 32, K split over a cluster and summed in a
 /// fixed order, and for the fewest tokens the quantiser fused in. The split follows the batch, so it is
 /// not batch-invariant.
 #[derive(Clone, Debug, Default)]
-pub struct SwapAbKernel {
-    forced_split: Option<u32>,
+#[non_exhaustive]
+pub struct SwapAbKernel {}
+
+tuned_kernel!(SwapAbKernel, |_| "the swap-AB kernel", |call| Choice::narrow_for(&call.problem));
+
+/// Whichever of those two the cost model prefers for each call.
+pub(super) struct FasterKernel;
+
+tuned_kernel!(FasterKernel, |_| "the tuned kernels", |call| {
+    Choice::all_for(&call.problem, call.config.batch_invariant)
+});
+
+/// One choice, whatever the call.
+#[cfg(feature = "cli")]
+pub(crate) struct ForcedKernel(pub Choice);
+
+#[cfg(feature = "cli")]
+tuned_kernel!(ForcedKernel, |ForcedKernel(choice)| choice, |call| std::iter::once(*choice));
+
+fn plan_best<'a>(
+    kernel: &impl LinearKernel,
+    call: &LinearCall<'a>,
+    choices: impl Iterator<Item = Choice>,
+) -> Result<Plan<'a>> {
+    let choice = Choice::best(choices, &call.problem, call.device().info());
+    check(kernel, call, || {
+        let is_invariant = matches!(choice, Choice::Wide { .. });
+        decline_unless!(is_invariant || !call.config.batch_invariant, "it is not batch-invariant");
+        gemm::tuned_reaches(&call.problem, OPERANDS)
+    })?;
+    let fused = fusable(call).filter(|_| choice.fuses(call.problem.m));
+    let launch = choice.launch(call.device(), call.problem, fused)?;
+    // SAFETY: `check` and `fusable` cover the kernel's needs, and it uses the call's arrays.
+    Ok(unsafe {
+        match fused {
+            Some(_) => call.planner.clone().finish(vec![launch]),
+            None => call.quantize_and(launch),
+        }
+    })
 }
 
-impl SwapAbKernel {
-    /// The kernel with each of its splits forced.
-    #[cfg(feature = "cli")]
-    pub(crate) fn variants() -> impl Iterator<Item = Self> {
-        (1..=ferromamba_kernels::ops::gemm::narrow::MAX_SPLIT)
-            .map(|split| Self { forced_split: Some(split) })
-    }
-}
-
-/// The activations, if the kernel can quantise them itself.
-fn fusable(call: &LinearCall<'_>) -> Option<narrow::Fused> {
+/// The activations, if a kernel could quantise them itself.
+fn fusable(call: &LinearCall<'_>) -> Option<Fused> {
     let x = call.unquantized.as_ref()?.0.as_ref()?;
     let is_grouped = matches!(call.config.activation_scaling, Scaling::PerGroup(_));
-    let is_few = call.problem.m <= MAX_FUSED_TOKENS;
-    (is_few && is_grouped && ACTIVATIONS.contains(&x.dtype) && has_aligned_rows(x, 16))
+    (is_grouped && ACTIVATIONS.contains(&x.dtype) && has_aligned_rows(x, 16))
         .then_some((*x, call.config.ue8m0))
-}
-
-impl LinearKernel for SwapAbKernel {
-    fn name(&self) -> String {
-        let split = self.forced_split.map(|split| format!(" with K split {split} ways"));
-        format!("the swap-AB kernel{}", split.unwrap_or_default())
-    }
-
-    fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
-    }
-
-    fn can_implement(&self, config: &LinearConfig) -> Verdict {
-        tuned_takes(config)
-    }
-
-    fn plan<'a>(&self, call: &LinearCall<'a>) -> Result<Plan<'a>> {
-        check(self, call, || {
-            decline_unless!(!call.config.batch_invariant, "it is not batch-invariant");
-            gemm::tuned_reaches(&call.problem, OPERANDS)
-        })?;
-        let fused = fusable(call);
-        let launch = narrow::launch(call.device(), call.problem, self.forced_split, fused)?;
-        // SAFETY: `check` and `fusable` cover the kernel's needs, and it uses the call's arrays.
-        Ok(unsafe {
-            if fused.is_some() {
-                call.planner.clone().finish(vec![launch])
-            } else {
-                call.quantize_and(launch)
-            }
-        })
-    }
 }
 
 /// Asks a kernel every question about a call. A kernel that wraps it may not have.

@@ -10,8 +10,8 @@ use std::fmt;
 pub use config::{LinearConfig, WeightScaling};
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::{fp8, gemm};
-use kernel::{DynamicKernel, LinearCall, LinearKernel};
-use kernels::{GeneralKernel, PersistentKernel, SwapAbKernel};
+use kernel::{LinearCall, LinearKernel};
+use kernels::{FasterKernel, GeneralKernel};
 pub use weights::{LinearParams, Weights};
 
 use super::quantize::op::{bind_scales, from_row};
@@ -37,16 +37,14 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// The layer with the built-in kernels: [`SwapAbKernel`] for few tokens, [`PersistentKernel`]
-    /// for many, and [`GeneralKernel`] for what those cannot take.
+    /// The layer with the built-in kernels: [`SwapAbKernel`](super::SwapAbKernel) or
+    /// [`PersistentKernel`](super::PersistentKernel), whichever should be faster for a call, and
+    /// [`GeneralKernel`] for what those cannot take.
     pub fn new(device: &Device, config: LinearConfig) -> Result<Self> {
-        let threshold = crate::gemm::narrow::threshold(device, config.n);
-        let tuned =
-            DynamicKernel::new(SwapAbKernel::default(), PersistentKernel::default(), threshold);
         Self::with_kernels(
             device,
             config,
-            vec![Box::new(tuned), Box::new(GeneralKernel::default())],
+            vec![Box::new(FasterKernel), Box::new(GeneralKernel::default())],
         )
     }
 

@@ -5,21 +5,24 @@ use rayon::prelude::*;
 
 use super::{HostQuantized, Producer, QuantizeCase};
 use crate::fp8::{
-    GeneralKernel, Linear, LinearConfig, LinearKernel, LinearParams, PersistentKernel,
-    QuantizedTensor, Scaling, SwapAbKernel, WeightScaling,
+    ForcedKernel, GeneralKernel, Linear, LinearConfig, LinearKernel, LinearParams, QuantizedTensor,
+    Scaling, WeightScaling,
 };
 use crate::harness::accuracy::{Bound, Comparison, Measured};
 use crate::harness::host_tensor::round_to;
+use crate::harness::plans::{Choice, every_kernel};
 use crate::harness::{HostTensor, Random};
 use crate::{DType, Plan, Stream, Tensor};
 
-/// Every built-in kernel, with each of its choices forced.
+/// A kernel that makes one choice, whatever the call.
+pub fn forced_kernel(choice: Choice) -> Box<dyn LinearKernel> {
+    Box::new(ForcedKernel(choice))
+}
+
+/// Every built-in kernel, forced.
 pub fn kernel_variants() -> Vec<Box<dyn LinearKernel>> {
-    fn boxed(kernel: impl LinearKernel + 'static) -> Box<dyn LinearKernel> {
-        Box::new(kernel)
-    }
-    let tuned = PersistentKernel::variants().map(boxed).chain(SwapAbKernel::variants().map(boxed));
-    tuned.chain([boxed(GeneralKernel::default())]).collect()
+    let general: Box<dyn LinearKernel> = Box::new(GeneralKernel::default());
+    every_kernel(DType::F8E4M3).into_iter().map(forced_kernel).chain([general]).collect()
 }
 
 #[derive(Clone, Debug)]

@@ -6,7 +6,7 @@ mod quantize;
 
 use anyhow::{Result, ensure};
 pub use file::{check_linear_file, check_quantize_file};
-pub use linear::{LinearCase, LinearOnDevice, kernel_variants};
+pub use linear::{LinearCase, LinearOnDevice, forced_kernel, kernel_variants};
 pub use quantize::{Producer, QuantizeCase, QuantizeOnDevice};
 
 use super::HostTensor;

@@ -25,12 +25,17 @@ use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, memory};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
-use crate::tile::{ROW_BYTES, Smem, Tile, product, shared_layout};
+use crate::tile::{ROW_BYTES, Smem, Tile, shared_layout};
 
-/// Features in a *panel*, which lies in one block of the weights' scales wherever a tile starts.
-const PANEL: usize = 64;
-/// The most of those in a tile.
-const MAX_PANELS: usize = 3;
+/// Tokens that one `wgmma` takes: a *deck*.
+const DECK: u32 = 64;
+/// The most *spans* in a tile. One lies in one block of the weights' scales, wherever the tile starts.
+const MAX_SPANS: usize = 5;
+
+/// Features in a span.
+const fn span(features: usize) -> usize {
+    1 << (features | BLOCK as usize).trailing_zeros()
+}
 
 /// One call's arguments.
 #[repr(C)]
@@ -144,14 +149,19 @@ impl<const TOKENS: usize> Smem<Scales<TOKENS>> {
         [0, 1].map(|pair| self.tokens().at(first + seat.row(pair)).load())
     }
 
-    /// The scales of a tile's panels.
+    /// The scales of a tile's spans.
     #[inline(always)]
-    fn by_panel<const FEATURES: usize>(self, corner: Corner) -> [f32; MAX_PANELS] {
-        // Only a tile of 192 can both start halfway through a block of scales and leave it.
-        let starts_halfway = FEATURES > BLOCK as usize && !corner.feature.is_multiple_of(BLOCK);
-        let [first, next] = self.weights().load();
-        [first, if starts_halfway { next } else { first }, next]
+    fn by_span<const FEATURES: usize>(self, corner: Corner) -> [f32; MAX_SPANS] {
+        let ([first, next], span) = (self.weights().load(), span(FEATURES) as u32);
+        // The mask tells the compiler which spans can lie in either block.
+        let start = corner.feature & (BLOCK - span);
+        core::array::from_fn(|i| if start + i as u32 * span < BLOCK { first } else { next })
     }
+}
+
+/// Whether a tile's weights have at most two scales in a block of K, for at most [`MAX_SPANS`].
+const fn suits_scales(features: usize) -> bool {
+    features <= MAX_SPANS * span(features) && features - span(features) <= BLOCK as usize
 }
 
 /// Scales and adds a block's product, whose rows are tokens.
@@ -160,10 +170,11 @@ fn add_scaled<const REGISTERS: usize>(
     sums: &mut [f32; REGISTERS],
     partial: &[f32; REGISTERS],
     by_row: [f32; 2],
-    by_panel: [f32; MAX_PANELS],
+    by_span: [f32; MAX_SPANS],
 ) {
     for i in 0..REGISTERS {
-        sums[i] = math::fma(by_row[i / 2 % 2] * by_panel[2 * i / PANEL], partial[i], sums[i]);
+        let scale = by_row[i / 2 % 2] * by_span[2 * i / span(2 * REGISTERS)];
+        sums[i] = math::fma(scale, partial[i], sums[i]);
     }
 }
 
@@ -229,23 +240,22 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
     }
 }
 
-/// Starts `a · bᵀ` over one block of K, with the first 64 rows of `a`. With scales it replaces `sums`,
-/// and otherwise it adds to them.
+/// The products of `a · bᵀ` over one block of K, with the first 64 rows of `a`. With scales they replace
+/// the accumulator, and otherwise they add to it.
 #[inline(always)]
-fn start_block<E: Element, const REGISTERS: usize, const A: usize, const B: usize>(
-    sums: &mut [f32; REGISTERS],
+fn block_products<E: Element, const REGISTERS: usize, const A: usize, const B: usize>(
     a: Smem<Tile<E, A>>,
     b: Smem<Tile<E, B>>,
-) -> product::InFlight<'_, REGISTERS>
+) -> impl FnOnce(&mut [f32; REGISTERS])
 where
     [f32; REGISTERS]: Accumulator<E>,
 {
     // Each kernel asserts this at compile time. Here that would also reject the order of operands that
     // `narrow` names but does not take.
     debug_assert!(2 * REGISTERS == B);
-    product::start(sums, |sums| {
+    move |sums| {
         for step in 0..4 {
             sums.shared_by_shared(a.k_major(step), b.k_major(step), step > 0 || !is_scaled::<E>());
         }
-    })
+    }
 }

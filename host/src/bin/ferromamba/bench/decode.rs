@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use ferromamba::cache::{CacheConfig, DequantizeStates, QuantizeStates, ReplayConfig, StateCache};
 use ferromamba::harness::accuracy::Measured;
 use ferromamba::harness::fp8::verify_exact;
@@ -13,15 +13,18 @@ use ferromamba::ssd::{Commit, Records, VerifiedRows};
 use ferromamba::{DType, Stream, Tensor};
 
 use super::ssd::OTHER_MODELS;
-use super::{Benchmark, Timed};
+use super::{Measure, Timed, shape};
 
 const WINDOW: usize = 16;
 /// Tokens in a speculative step.
 pub const DRAFTED: usize = 4;
-const STATES: [(&str, DType); 4] =
-    [("fp32", DType::F32), ("bf16", DType::BF16), ("int8", DType::I8), ("fp8", DType::F8E4M3)];
-
-type Measure = fn(&Stream, Shape) -> Result<Timed>;
+const STATES: [(&str, DType); 5] = [
+    ("fp32", DType::F32),
+    ("bf16", DType::BF16),
+    ("int8", DType::I8),
+    ("fp8", DType::F8E4M3),
+    ("fp16", DType::F16),
+];
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -30,43 +33,50 @@ pub struct Shape {
     pub state: DType,
 }
 
-pub fn benchmarks(small: bool) -> Vec<Benchmark> {
-    let (model, batches): (_, &[usize]) = match small {
-        true => (Model::new(2, 64, 128, 1), &[2]),
-        false => (Model::new(128, 64, 128, 8), &[1, 16, 64, 256]),
-    };
-    let largest = &batches[batches.len() - 1..];
-    let ops: [(_, _, _, Measure); 6] = [
-        ("decode", &STATES[..2], batches, plain),
-        ("replay_decode", &STATES[..], batches, |stream, shape| Ok(replay(stream, shape, 1)?.0)),
-        ("replay_verify", &STATES[..], batches, |stream, shape| {
-            Ok(replay(stream, shape, DRAFTED)?.0)
-        }),
-        ("state_quantize", &STATES[2..], largest, |stream, shape| convert(stream, shape, true)),
-        ("state_dequantize", &STATES[2..], largest, |stream, shape| convert(stream, shape, false)),
-        ("recover_commit", &STATES[..], largest, commit),
+pub fn names(small: bool) -> Vec<String> {
+    let (model, batches): (_, &[usize]) =
+        if small { ("h2p64n128g1", &[2]) } else { ("h128p64n128g8", &[1, 16, 64, 256]) };
+    let (largest, others) =
+        (&batches[batches.len() - 1..], if small { &[][..] } else { &OTHER_MODELS });
+    let ops = [
+        ("decode", &STATES[..2], batches, others),
+        ("replay_decode", &STATES[..4], batches, others),
+        ("replay_verify", &STATES[..4], batches, &[]),
+        ("state_quantize", &STATES[2..4], largest, &[]),
+        ("state_dequantize", &STATES[2..4], largest, &[]),
+        ("recover_commit", &STATES[..4], largest, &[]),
     ];
-    let mut benchmarks = Vec::new();
-    for (index, (op, states, batches, measure)) in ops.into_iter().enumerate() {
-        for (&(name, state), &batch) in
-            states.iter().flat_map(|state| batches.iter().map(move |batch| (state, batch)))
-        {
-            let shape = Shape { model, batch, state };
-            benchmarks.push(Benchmark::new(
-                op,
-                format!("{model}/b{batch}/{name}"),
-                move |stream| measure(stream, shape),
-            ));
+    let mut names = Vec::new();
+    for (op, states, batches, others) in ops {
+        for (state, _) in states {
+            names.extend(batches.iter().map(|batch| format!("{op}/{model}/b{batch}/{state}")));
         }
-        // The other models' shapes, for the plain step and ReplaySSM's.
-        for &model in OTHER_MODELS.iter().filter(|_| index < 2 && !small) {
-            let shape = Shape { model, batch: 64, state: DType::F32 };
-            benchmarks.push(Benchmark::new(op, format!("{model}/b64/fp32"), move |stream| {
-                measure(stream, shape)
-            }));
-        }
+        names.extend(others.iter().map(|model| format!("{op}/{model}/b64/fp32")));
     }
-    benchmarks
+    names
+}
+
+pub fn parse(op: &str, text: &str) -> Result<Measure> {
+    let [model, batch, state] = shape::parts(text, "MODEL/BATCH/STATE")?;
+    let ([batch], found) =
+        (shape::sizes(batch, "b{rows}")?, STATES.iter().find(|own| own.0 == state));
+    let wrong = || format!("the state must be one of {:?}, not `{state}`", STATES.map(|own| own.0));
+    let shape = Shape {
+        model: shape::model(model, [batch, DRAFTED])?,
+        batch,
+        state: found.with_context(wrong)?.1,
+    };
+    let is_coded = shape.state.size_bytes() == 1;
+    ensure!(is_coded || !op.starts_with("state_"), "the state must be int8 or fp8, not `{state}`");
+    let measure: fn(&Stream, Shape) -> Result<Timed> = match op {
+        "decode" => plain,
+        "replay_decode" => |stream, shape| Ok(replay(stream, shape, 1)?.0),
+        "replay_verify" => |stream, shape| Ok(replay(stream, shape, DRAFTED)?.0),
+        "state_quantize" => |stream, shape| convert(stream, shape, true),
+        "state_dequantize" => |stream, shape| convert(stream, shape, false),
+        _ => commit,
+    };
+    Ok(Box::new(move |stream| measure(stream, shape)))
 }
 
 /// Sets of rows with slots of their own, in one cache. To keep the reference cheap, all rows have

@@ -1,11 +1,15 @@
 //! `ferromamba bench`.
 
 pub mod decode;
-pub mod fp8;
+pub mod layer;
 mod pointwise;
+pub mod products;
+mod quantize;
+mod shape;
 pub mod ssd;
+mod sweep;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ferromamba::Stream;
 use ferromamba::harness::{probe, timing};
 use indicatif::ProgressBar;
@@ -13,31 +17,43 @@ use serde::Serialize;
 
 use crate::output::{note, say};
 
-/// One op at one shape.
-pub struct Benchmark {
-    op: &'static str,
-    shape: String,
-    measure: Box<Measure>,
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// An `op/shape` with any sizes, such as gemm/96x5120x25600, or else part of the usual cases' names.
+    /// Commas part several.
+    filter: Option<String>,
+    /// Print the records as JSON.
+    #[arg(long)]
+    json: bool,
+    /// Print the cases' names, and time nothing.
+    #[arg(long, conflicts_with_all = ["json", "each"])]
+    list: bool,
+    /// For products, time each likely tile and split against the cost model's estimate.
+    #[arg(long)]
+    each: bool,
+    /// Which shapes `gemm_sweep` draws.
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
 }
 
 /// Checks an op's result, and times it.
-type Measure = dyn Fn(&Stream) -> Result<Timed>;
+type Measure = Box<dyn Fn(&Stream) -> Result<Timed>>;
+/// Makes one from an op's name and a shape.
+type Parse = fn(&str, &str) -> Result<Measure>;
+
+/// One op at one shape.
+struct Benchmark {
+    op: String,
+    shape: String,
+    measure: Measure,
+}
 
 pub struct Timed {
     pub us: f64,
     /// Each input read once and each output written once.
     pub bytes: usize,
+    /// One in bf16 counts as two.
     pub fp8_flops: usize,
-}
-
-impl Benchmark {
-    fn new(
-        op: &'static str,
-        shape: String,
-        measure: impl Fn(&Stream) -> Result<Timed> + 'static,
-    ) -> Self {
-        Self { op, shape, measure: Box::new(measure) }
-    }
 }
 
 impl Timed {
@@ -82,52 +98,110 @@ impl Ceilings {
 }
 
 #[derive(Serialize)]
-struct Record {
-    op: &'static str,
-    shape: String,
+struct Record<'a> {
+    op: &'a str,
+    shape: &'a str,
     us: f64,
     floor_us: Option<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tried: Vec<products::Tried>,
 }
 
-pub fn run(stream: &Stream, filter: Option<&str>, json: bool) -> Result<()> {
-    let info = stream.device().info();
-    let mut benchmarks = ssd::benchmarks(info.is_emulator);
-    benchmarks.extend(decode::benchmarks(info.is_emulator));
-    benchmarks.extend(pointwise::benchmarks(info.is_emulator));
-    benchmarks.extend(fp8::benchmarks(info.is_emulator));
-    let name = |benchmark: &Benchmark| format!("{}/{}", benchmark.op, benchmark.shape);
-    let example = name(&benchmarks[0]);
-    let filter = filter.unwrap_or_default();
-    benchmarks.retain(|benchmark| filter.split(',').any(|part| name(benchmark).contains(part)));
-    ensure!(!benchmarks.is_empty(), "no case's name contains `{filter}`; one is {example}");
-
-    let ceilings = Ceilings::measure(stream)?;
-    let progress = ProgressBar::new(benchmarks.len() as u64);
-    let (mut records, mut failures) = (Vec::new(), 0);
-    for benchmark in progress.wrap_iter(benchmarks.into_iter()) {
-        let timed = match (benchmark.measure)(stream) {
-            Ok(timed) => timed,
-            Err(error) => {
-                progress.suspend(|| note!("{}: {error:#}", name(&benchmark)));
-                failures += 1;
-                continue;
-            }
+impl Benchmark {
+    fn record(&self, stream: &Stream, ceilings: Option<&Ceilings>) -> Result<Record<'_>> {
+        let (Self { op, shape, measure }, rounded) = (self, |us: f64| (us * 100.0).round() / 100.0);
+        let Some(ceilings) = ceilings else {
+            let tried = products::try_each(stream, op, shape)?;
+            return Ok(Record { op, shape, us: rounded(tried[0].us), floor_us: None, tried });
         };
-        let (us, floor_us) = (timed.us, ceilings.floor_us(&timed));
-        if !json {
-            let ratio = floor_us.map(|floor_us| format!(" {:>6.2} x floor", us / floor_us));
-            progress.suspend(|| {
-                say!("{:<48} {us:>9.2} us{}", name(&benchmark), ratio.unwrap_or_default())
-            })?;
+        let timed = measure(stream)?;
+        let floor_us = ceilings.floor_us(&timed).map(rounded);
+        Ok(Record { op, shape, us: rounded(timed.us), floor_us, tried: Vec::new() })
+    }
+}
+
+impl Record<'_> {
+    fn say(&self) -> Result<()> {
+        let (name, us) = (format!("{}/{}", self.op, self.shape), self.us);
+        let ratio = self.floor_us.map(|floor_us| format!(" {:>6.2} x floor", us / floor_us));
+        say!("{name:<48} {us:>9.2} us{}", ratio.unwrap_or_default())?;
+        for products::Tried { choice, us, estimate_us } in &self.tried {
+            say!("    {choice:<44} {us:>9.2} us, estimated at {estimate_us:.2}")?;
         }
-        let rounded = |us: f64| (us * 100.0).round() / 100.0;
-        let (us, floor_us) = (rounded(us), floor_us.map(rounded));
-        records.push(Record { op: benchmark.op, shape: benchmark.shape, us, floor_us });
+        Ok(())
     }
-    progress.finish_and_clear();
-    if json {
-        say!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }))?;
+}
+
+impl Arguments {
+    /// The cases that the filter names, or whose names it is part of.
+    fn select(&self, small: bool) -> Result<Vec<Benchmark>> {
+        let families: [(_, Parse); 6] = [
+            (ssd::names(small), |_, shape| ssd::parse(shape)),
+            (decode::names(small), decode::parse),
+            (pointwise::names(small), pointwise::parse),
+            (products::names(small, self.seed), products::parse),
+            (quantize::names(small), quantize::parse),
+            (layer::names(small), |_, shape| layer::parse(shape)),
+        ];
+        let usual = || families.iter().flat_map(|(names, _)| names);
+        let parse = |name: &str| {
+            let (op, shape) = name.split_once('/').unwrap_or((name, ""));
+            let has_op =
+                |names: &[String]| names.iter().any(|own| own.split('/').next() == Some(op));
+            let family = families.iter().find(|(names, _)| has_op(names));
+            let (_, parse) = family.with_context(|| format!("there is no op called `{op}`"))?;
+            Ok::<_, anyhow::Error>(Benchmark {
+                op: op.into(),
+                shape: shape.into(),
+                measure: parse(op, shape)?,
+            })
+        };
+        let mut benchmarks: Vec<Benchmark> = Vec::new();
+        for part in self.filter.as_deref().unwrap_or_default().split(',') {
+            let containing: Vec<_> = usual().filter(|name| name.contains(part)).collect();
+            let found = match parse(part) {
+                Ok(own) => vec![own],
+                Err(why) if containing.is_empty() => {
+                    bail!(
+                        "no case's name contains `{part}`, and {why:#}; --list gives the usual ones"
+                    )
+                }
+                Err(_) => containing.into_iter().map(|name| parse(name)).collect::<Result<_>>()?,
+            };
+            for new in found {
+                if !benchmarks.iter().any(|old| (&old.op, &old.shape) == (&new.op, &new.shape)) {
+                    benchmarks.push(new);
+                }
+            }
+        }
+        Ok(benchmarks)
     }
-    ensure!(failures == 0, "{failures} cases failed, and have no time");
-    Ok(())
+
+    pub fn run(&self, stream: &Stream) -> Result<()> {
+        let info = stream.device().info();
+        let benchmarks = self.select(info.is_emulator)?;
+        if self.list {
+            return Ok(benchmarks.iter().try_for_each(|own| say!("{}/{}", own.op, own.shape))?);
+        }
+        let ceilings = (!self.each).then(|| Ceilings::measure(stream)).transpose()?;
+        let (progress, mut records) = (ProgressBar::new(benchmarks.len() as u64), Vec::new());
+        for benchmark in progress.wrap_iter(benchmarks.iter()) {
+            match benchmark.record(stream, ceilings.as_ref()) {
+                Ok(record) => {
+                    progress.suspend(|| if self.json { Ok(()) } else { record.say() })?;
+                    records.push(record);
+                }
+                Err(error) => {
+                    progress.suspend(|| note!("{}/{}: {error:#}", benchmark.op, benchmark.shape))
+                }
+            }
+        }
+        progress.finish_and_clear();
+        if self.json {
+            say!("{:#}", serde_json::json!({ "gpu": info.name, "records": records }))?;
+        }
+        let failures = benchmarks.len() - records.len();
+        ensure!(failures == 0, "{failures} cases failed, and have no time");
+        Ok(())
+    }
 }

@@ -1,52 +1,52 @@
 //! The benchmarks of the convolution and the gated norm: the shapes and values of `peers/ssm_peers.py`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ferromamba::cache::ConvConfig;
 use ferromamba::harness::conv::{ConvCase, ConvOperands};
 use ferromamba::harness::gated_norm::NormCase;
 use ferromamba::harness::{HostTensor, Random, timing};
 use ferromamba::{DType, Stream};
 
-use super::{Benchmark, Timed, ssd};
+use super::{Measure, Timed, shape, ssd};
 
 const WIDTH: usize = 4;
 
-pub fn benchmarks(small: bool) -> Vec<Benchmark> {
-    let (channels, prefills, batches, norms): (_, Vec<_>, &[usize], &[[usize; 3]]) = match small {
-        true => (64, vec![("1x40", vec![40])], &[2], &[[128, 2, 3]]),
-        false => (
-            10_240,
-            ssd::batches()
-                .into_iter()
-                .filter(|(name, _)| ["1x2048", "8x2048", "ragged64"].contains(name))
-                .collect(),
-            &[16, 64, 256],
-            &[[8192, 8, 64], [8192, 8, 8192], [5120, 1, 64], [5120, 1, 8192]],
-        ),
-    };
-    let mut benchmarks = Vec::new();
-    for (name, lengths) in prefills {
-        benchmarks.push(Benchmark::new(
-            "conv_prefill",
-            format!("c{channels}/{name}"),
-            move |stream| conv(stream, channels, &lengths, true),
-        ));
-    }
-    for &batch in batches {
-        benchmarks.push(Benchmark::new(
-            "conv_update",
-            format!("c{channels}/b{batch}"),
-            move |stream| conv(stream, channels, &vec![1; batch], false),
-        ));
-    }
-    for &[channels, groups, tokens] in norms {
-        benchmarks.push(Benchmark::new(
+pub fn names(small: bool) -> Vec<String> {
+    let ops: [(_, _, &[_]); 3] = [
+        ("conv_prefill", "c64/1x40", &["c10240/1x2048", "c10240/8x2048", "c10240/ragged64"]),
+        ("conv_update", "c64/b2", &["c10240/b16", "c10240/b64", "c10240/b256"]),
+        (
             "gated_norm",
-            format!("c{channels}g{groups}/t{tokens}"),
-            move |stream| norm(stream, [tokens, channels], channels / groups),
-        ));
+            "c128g2/t3",
+            &["c8192g8/t64", "c8192g8/t8192", "c5120g1/t64", "c5120g1/t8192"],
+        ),
+    ];
+    let mut names = Vec::new();
+    for (op, least, usual) in ops {
+        let shapes = if small { std::slice::from_ref(&least) } else { usual };
+        names.extend(shapes.iter().map(|shape| format!("{op}/{shape}")));
     }
-    benchmarks
+    names
+}
+
+pub fn parse(op: &str, text: &str) -> Result<Measure> {
+    if op == "gated_norm" {
+        let [channels, groups, tokens] = shape::sizes(text, "c{channels}g{groups}/t{tokens}")?;
+        ensure!(
+            channels.is_multiple_of(groups),
+            "{groups} groups do not divide {channels} channels"
+        );
+        shape::limit(&[tokens, channels])?;
+        return Ok(Box::new(move |stream| norm(stream, [tokens, channels], channels / groups)));
+    }
+    let ([channels, rows], is_prefill) =
+        (shape::parts(text, "CHANNELS/BATCH")?, op == "conv_prefill");
+    let [channels] = shape::sizes(channels, "c{channels}")?;
+    let batch =
+        if is_prefill { ssd::batch(rows)? } else { [shape::sizes::<1>(rows, "b{rows}")?[0], 1] };
+    shape::limit(&[batch[0], batch[1] + WIDTH, channels])?;
+    let lengths = ssd::lengths(rows, batch);
+    Ok(Box::new(move |stream| conv(stream, channels, &lengths, is_prefill)))
 }
 
 fn conv(stream: &Stream, channels: usize, lengths: &[usize], is_prefill: bool) -> Result<Timed> {

@@ -5,7 +5,7 @@ use ferromamba::Stream;
 use ferromamba::harness::ssd::{Case, Model, OnDevice, Placement};
 use ferromamba::harness::timing;
 
-use super::{Benchmark, Timed};
+use super::{Measure, Timed, shape};
 
 const MODELS: [Model; 3] =
     [Model::new(128, 64, 128, 8), Model::new(64, 64, 128, 8), Model::new(80, 64, 128, 1)];
@@ -20,32 +20,36 @@ pub const OTHER_MODELS: [Model; 4] = [
 /// An eighth of Nemotron-H 8B, as under tensor parallelism.
 const SHARD: Model = Model::new(16, 64, 128, 1);
 
-pub fn batches() -> [(&'static str, Vec<usize>); 6] {
-    [
-        ("1x512", vec![512]),
-        ("1x2048", vec![2048]),
-        ("1x8192", vec![8192]),
-        ("1x32768", vec![32768]),
-        ("8x2048", vec![2048; 8]),
-        ("ragged64", (0..64).map(|i| 17 + 389 * i % 997).collect()),
-    ]
-}
-
-pub fn benchmarks(small: bool) -> Vec<Benchmark> {
+pub fn names(small: bool) -> Vec<String> {
     if small {
-        return vec![prefill(Model::new(2, 64, 128, 1), "1x128", vec![128])];
+        return vec!["ssd_prefill/h2p64n128g1/1x128".into()];
     }
-    let main = MODELS
-        .into_iter()
-        .flat_map(|model| batches().map(|(name, lengths)| prefill(model, name, lengths)));
-    let of_other = |model| {
-        let some = batches().into_iter().filter(|(name, _)| ["1x8192", "8x2048"].contains(name));
-        some.map(move |(name, lengths)| prefill(model, name, lengths))
+    let of = |model: Model, batches: &'static [&str]| {
+        batches.iter().map(move |batch| format!("ssd_prefill/{model}/{batch}"))
     };
-    main.chain(OTHER_MODELS.into_iter().chain([SHARD]).flat_map(of_other)).collect()
+    let main = MODELS
+        .map(|model| of(model, &["1x512", "1x2048", "1x8192", "1x32768", "8x2048", "ragged64"]));
+    let others =
+        OTHER_MODELS.into_iter().chain([SHARD]).map(|model| of(model, &["1x8192", "8x2048"]));
+    main.into_iter().chain(others).flatten().collect()
 }
 
-fn prefill(model: Model, batch: &str, lengths: Vec<usize>) -> Benchmark {
+/// A batch's rows, and the most tokens in one.
+pub fn batch(text: &str) -> Result<[usize; 2]> {
+    let ragged = shape::sizes(text, "ragged{rows}").map(|[rows]| [rows, 1013]);
+    ragged.or_else(|_| shape::sizes(text, "{rows}x{tokens}"))
+}
+
+/// Each row's tokens, given the [`batch`] of `text`.
+pub fn lengths(text: &str, [rows, tokens]: [usize; 2]) -> Vec<usize> {
+    (0..rows)
+        .map(|row| if text.starts_with("ragged") { 17 + 389 * row % 997 } else { tokens })
+        .collect()
+}
+
+pub fn parse(text: &str) -> Result<Measure> {
+    let [model, rows] = shape::parts(text, "MODEL/BATCH")?;
+    let (model, lengths) = (shape::model(model, batch(rows)?)?, lengths(rows, batch(rows)?));
     let measure = move |stream: &Stream| {
         let case = Case::random(model, &lengths, 0, 0);
         let mut call = case.upload(stream, Placement::default())?;
@@ -54,7 +58,7 @@ fn prefill(model: Model, batch: &str, lengths: Vec<usize>) -> Benchmark {
         case.verify_sample(&call.outcome(stream)?, &sample)?;
         time(stream, &case, call)
     };
-    Benchmark::new("ssd_prefill", format!("{model}/{batch}"), measure)
+    Ok(Box::new(measure))
 }
 
 /// Times one call of `case`, of which `first` is one copy on the device.

@@ -1,9 +1,10 @@
 //! The product for few tokens, whose time is that of streaming the weights.
 //!
 //! A tile of under 64 tokens computes `outᵀ = W Aᵀ`: weights fill `wgmma`'s 64 rows, and tokens its
-//! columns, in steps of 8. A block has one warpgroup, or two *teams* that take its blocks of K in turn, so
-//! that one has the tensor cores while the other scales its sums. The blocks of a cluster split K, and
-//! then add up their sums in rank order, each reading a share from the others' shared memory.
+//! columns, in steps of 8. A tile of 64 may have two *teams* that take its blocks of K in turn, so that one
+//! has the tensor cores while the other scales its sums. One of 128 has a warpgroup for each deck. The
+//! blocks of a cluster split K, and then add up their sums in rank order, each reading a share from the
+//! others' shared memory.
 //!
 //! | Warps, in order | Job |
 //! |---|---|
@@ -12,7 +13,7 @@
 //! | 1 | copies of the scales |
 //! | 4, if fused | quantise 16-bit activations straight into the stages |
 //!
-//! Its time follows the bytes in flight, so a tile of 64 tokens that has an SM to itself has a deep ring.
+//! Its time follows the bytes in flight, so a tile of 64 tokens or more that has an SM to itself has a deep ring.
 
 mod loader;
 mod outputs;
@@ -20,7 +21,8 @@ mod outputs;
 use outputs::{Outputs, TokenSums};
 
 use super::{
-    Corner, Operands, Problem, ScaleSource, Scales, add_scaled, depth, is_scaled, start_block,
+    Corner, DECK, Operands, Problem, ScaleSource, Scales, add_scaled, block_products, depth,
+    is_scaled, suits_scales,
 };
 use crate::abi::Array;
 use crate::isa::tensor_map::TensorMap;
@@ -29,7 +31,7 @@ use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
-use crate::tile::{Smem, shared_layout};
+use crate::tile::{Smem, product, shared_layout};
 
 /// The most blocks that split K.
 pub const MAX_SPLIT: u32 = 8;
@@ -41,9 +43,19 @@ pub const MAX_FUSED_TOKENS: u32 = 2;
 const EARLY_K_BLOCKS: u32 = 3;
 const QUANTIZER_WARPS: u32 = 4;
 
+/// Warpgroups in a team.
+const fn decks(tokens: usize) -> u32 {
+    (tokens as u32).div_ceil(DECK)
+}
+
 /// Threads in a block.
-pub const fn threads(teams: u32, is_fused: bool) -> u32 {
-    teams * WARPGROUP + (2 + if is_fused { QUANTIZER_WARPS } else { 0 }) * WARP
+pub const fn threads(tokens: usize, teams: u32, is_fused: bool) -> u32 {
+    teams * decks(tokens) * WARPGROUP + (2 + if is_fused { QUANTIZER_WARPS } else { 0 }) * WARP
+}
+
+/// Sums that a thread has.
+pub const fn registers(tokens: usize, features: usize) -> usize {
+    tokens * features / (decks(tokens) * WARPGROUP) as usize
 }
 
 /// The kernel's parameter. The maps are those of [`super::map_spec`].
@@ -78,8 +90,7 @@ pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: u
     Layout<E, TOKENS, FEATURES, STAGES>,
 );
 
-/// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is their product over 128. The grid has a
-/// cluster for each tile.
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. The grid has a cluster for each tile.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with no size 0, `n` even, `k` a multiple of 8, and
@@ -99,8 +110,8 @@ pub unsafe fn run<
     [f32; REGISTERS]: Accumulator<E>,
 {
     const {
-        assert!(TOKENS * FEATURES == 128 * REGISTERS);
-        assert!(TOKENS == 64 || TOKENS < 64 && FEATURES == 64 && TEAMS == 1);
+        assert!(REGISTERS == registers(TOKENS, FEATURES) && suits_scales(FEATURES));
+        assert!(TOKENS == 64 || TEAMS == 1 && (TOKENS == 128 || TOKENS < 64 && FEATURES == 64));
         assert!(
             size_of::<[TokenSums<FEATURES>; TOKENS]>()
                 <= size_of::<[Operands<E, TOKENS, FEATURES>; STAGES]>()
@@ -109,7 +120,9 @@ pub unsafe fn run<
         assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2));
     };
     let (problem, shared) = (&params.problem, Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole());
-    let (warp, math_warps) = (warp::uniform(thread::index() / WARP), TEAMS * WARPGROUP / WARP);
+    let (warp, team_warps) =
+        (warp::uniform(thread::index() / WARP), decks(TOKENS) * WARPGROUP / WARP);
+    let math_warps = TEAMS * team_warps;
     let (rank, split) = (thread::cluster_rank(), thread::cluster_blocks());
     let (tile, down) = (thread::block() / split, problem.m.div_ceil(TOKENS as u32));
     let corner =
@@ -123,7 +136,7 @@ pub unsafe fn run<
         } else {
             1
         });
-        shared.empty().init(WARPGROUP / WARP);
+        shared.empty().init(team_warps);
         mbarrier::fence_init();
     } else if warp == math_warps && warp::elect() {
         if !FUSED {
@@ -153,11 +166,24 @@ pub unsafe fn run<
     }
     let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
     if warp < math_warps {
-        let (team, seat) = (warp * WARP / WARPGROUP, Seat::in_warp(warp));
-        let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, team, seat);
-        shared.leave_sums::<REGISTERS, TEAMS>(&sums, team, seat);
+        let post = Post {
+            team: warp / team_warps,
+            first_token: warp % team_warps * WARP / WARPGROUP * DECK,
+            seat: Seat::in_warp(warp),
+        };
+        let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, post);
+        shared.leave_sums::<REGISTERS, TEAMS>(&sums, post);
     }
     shared.store_outputs(&outputs, split);
+}
+
+/// A thread's place among those that multiply.
+#[derive(Clone, Copy)]
+struct Post {
+    team: u32,
+    /// Where in the tile its deck starts.
+    first_token: u32,
+    seat: Seat,
 }
 
 impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
@@ -173,8 +199,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         self,
         corner: Corner,
         k_blocks: u32,
-        team: u32,
-        seat: Seat,
+        Post { team, first_token, seat }: Post,
     ) -> [f32; REGISTERS]
     where
         [f32; REGISTERS]: Accumulator<E>,
@@ -187,16 +212,18 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
             let (mut partial, release) =
                 (wgmma::unset(), || self.empty().of(turn).arrive_as_warp());
             let into = if const { is_scaled::<E>() } { &mut partial } else { &mut sums };
+            let (tokens, weights) =
+                (operands.activations().rows_from(first_token), operands.weights());
             let product = match Self::SWAPS {
-                true => start_block(into, operands.weights(), operands.activations()),
-                false => start_block(into, operands.activations(), operands.weights()),
+                true => product::start(into, block_products(weights, tokens)),
+                false => product::start(into, block_products(tokens, weights)),
             };
             if !const { is_scaled::<E>() } {
                 product.wait::<0>();
                 release();
             } else if Self::SWAPS {
                 let ([weight_scale, ..], mut by_token) =
-                    (scales.by_panel::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
+                    (scales.by_span::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
                 for pair in 0..REGISTERS / 4 {
                     by_token[pair] = scales.tokens().at(seat.column(2 * pair)).offset(0).load();
                 }
@@ -206,11 +233,11 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
                     sums[i] = math::fma(by_token[i / 4][i % 2] * weight_scale, partial[i], sums[i]);
                 }
             } else {
-                let (by_row, by_panel) =
-                    (scales.by_row(0, seat), scales.by_panel::<FEATURES>(corner));
+                let (by_row, by_span) =
+                    (scales.by_row(first_token, seat), scales.by_span::<FEATURES>(corner));
                 product.wait::<0>();
                 release();
-                add_scaled(&mut sums, &partial, by_row, by_panel);
+                add_scaled(&mut sums, &partial, by_row, by_span);
             }
             for _ in 0..TEAMS {
                 k_block += 1;

@@ -2,14 +2,14 @@
 
 use core::ops::Range;
 
-use super::{Layout, MAX_SPLIT};
+use super::{Layout, MAX_SPLIT, Post, decks};
 use crate::abi::Array;
 use crate::isa::thread::{self, WARPGROUP};
 use crate::isa::wgmma::Element;
 use crate::isa::{math, memory, sync};
 use crate::ops::gemm::{Corner, Problem};
 use crate::tile::Smem;
-use crate::tile::fragment::{self, Seat};
+use crate::tile::fragment;
 use crate::tile::global::pack;
 
 const MATH_BARRIER: u32 = 1;
@@ -31,11 +31,11 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
     pub(super) fn leave_sums<const REGISTERS: usize, const TEAMS: u32>(
         self,
         sums: &[f32; REGISTERS],
-        team: u32,
-        seat: Seat,
+        Post { team, first_token, seat }: Post,
     ) {
-        let place = |pair| self.sum(seat.row(pair), seat.column(pair)).offset::<[f32; 2]>(0);
-        sync::named(MATH_BARRIER, TEAMS * WARPGROUP);
+        let place =
+            |pair| self.sum(first_token + seat.row(pair), seat.column(pair)).offset::<[f32; 2]>(0);
+        sync::named(MATH_BARRIER, TEAMS * decks(TOKENS) * WARPGROUP);
         if Self::SWAPS {
             for i in 0..REGISTERS {
                 self.sum(seat.column(i / 2) + i as u32 % 2, seat.row(i / 2)).store(sums[i]);

@@ -2,34 +2,36 @@
 //!
 //! | Warps | Job | Registers |
 //! |---|---|---|
-//! | 0 to 7 | two warpgroups, each with half the tile's tokens in *decks* of 64 | 232 |
+//! | 0 to 7 | two warpgroups, each with half the tile's decks | 232 |
 //! | 8 | TMA loads of the operands | 40 |
 //! | 9 | copies of the scales | 40 |
 //!
-//! While one warpgroup scales and adds a block's sums, the other has the tensor cores. The ring of
+//! While one warpgroup scales and adds a block's sums, the other has the tensor cores. With no scales, a
+//! warpgroup starts each block's products before the last one's have ended. The ring of
 //! stages runs on from one tile to the next, and outputs leave by TMA during the next tile. A
 //! cluster of two blocks takes neighbouring tiles, and each loads half of what they share.
 //!
 //! Every tile size does the same arithmetic for an element, so its bits do not depend on the batch.
 
+mod outputs;
+
+pub use outputs::OUT_BOX_ROWS;
+use outputs::OutBox;
+
 use super::{
-    Corner, MAX_PANELS, Operands, PANEL, Problem, ScaleSource, Scales, add_scaled, depth,
-    is_scaled, start_block,
+    Corner, DECK, MAX_SPANS, Operands, Problem, ScaleSource, Scales, add_scaled, block_products,
+    depth, is_scaled, suits_scales,
 };
-use crate::abi::DType;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::{Accumulator, Element};
-use crate::isa::{math, mbarrier, memory, sync, tma, warp, wgmma};
-use crate::tile::fragment::{self, Seat};
-use crate::tile::global::pack;
+use crate::isa::{mbarrier, sync, tma, warp, wgmma};
+use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
-use crate::tile::{Smem, Tile, shared_layout, unrolled};
+use crate::tile::{Smem, Tile, product, shared_layout, unrolled};
 
 /// Threads in a block.
 pub const THREADS: u32 = 3 * WARPGROUP;
-/// Rows of the box of the output's map: each warp stores its own.
-pub const OUT_BOX_ROWS: u32 = 16;
 
 const MATH_WARPS: u32 = 8;
 const MAX_DECKS: usize = 2;
@@ -56,10 +58,10 @@ pub struct Params {
 }
 
 shared_layout! {
-    struct Layout<type E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize> {
+    struct Layout<type E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize, const BOXES: usize> {
         operands: [Operands<E, TOKENS, FEATURES>; STAGES],
-        /// The tile's 16-bit outputs, as boxes.
-        out: [[u16; FEATURES]; TOKENS],
+        /// Each warp's outputs on their way out.
+        out: [[OutBox; BOXES]; MATH_WARPS as usize],
         scales: [Scales<TOKENS>; STAGES],
         full: [Barrier; STAGES],
         /// Every math warp of the cluster is done with the stage.
@@ -69,9 +71,13 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
-    Layout<E, TOKENS, FEATURES, STAGES>,
-);
+pub struct Shared<
+    E,
+    const TOKENS: usize,
+    const FEATURES: usize,
+    const STAGES: usize,
+    const BOXES: usize,
+>(Layout<E, TOKENS, FEATURES, STAGES, BOXES>);
 
 /// The kernel, for tiles of `TOKENS` x `FEATURES`. `REGISTERS` is half of `FEATURES`.
 ///
@@ -85,16 +91,17 @@ pub unsafe fn run<
     const FEATURES: usize,
     const REGISTERS: usize,
     const STAGES: usize,
+    const BOXES: usize,
 >(
     params: &Params,
 ) where
     [f32; REGISTERS]: Accumulator<E>,
 {
     const {
-        assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(PANEL) && FEATURES <= 192);
-        assert!(FEATURES == 2 * REGISTERS);
+        assert!(matches!(TOKENS, 128 | 256) && FEATURES.is_multiple_of(16) && FEATURES >= 64);
+        assert!(FEATURES == 2 * REGISTERS && (suits_scales(FEATURES) || !is_scaled::<E>()));
     };
-    let shared = Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole();
+    let shared = Smem::<Layout<E, TOKENS, FEATURES, STAGES, BOXES>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     shared.scales().init();
     if thread::index() == WARP {
@@ -128,10 +135,10 @@ pub unsafe fn run<
 }
 
 /// A thread's scales for one block of K.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Factors {
     by_row: [[f32; 2]; MAX_DECKS],
-    by_panel: [f32; MAX_PANELS],
+    by_span: [f32; MAX_SPANS],
 }
 
 /// The tiles of one block, in order.
@@ -160,8 +167,13 @@ impl<const TOKENS: usize, const FEATURES: usize> Iterator for Tiles<'_, TOKENS, 
     }
 }
 
-impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>
-    Smem<Layout<E, TOKENS, FEATURES, STAGES>>
+impl<
+    E: Element,
+    const TOKENS: usize,
+    const FEATURES: usize,
+    const STAGES: usize,
+    const BOXES: usize,
+> Smem<Layout<E, TOKENS, FEATURES, STAGES, BOXES>>
 {
     /// Decks that a warpgroup has.
     const DECKS: usize = TOKENS / 128;
@@ -224,7 +236,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
     /// The first of the tile's tokens in one of a warp's decks.
     #[inline(always)]
     fn deck_start(warp: u32, deck: usize) -> u32 {
-        (warp / 4 * Self::DECKS as u32 + deck as u32) * 64
+        (warp / 4 * Self::DECKS as u32 + deck as u32) * DECK
     }
 
     #[inline(always)]
@@ -235,32 +247,10 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
             let mut sums = [[0.0; REGISTERS]; MAX_DECKS];
-            let mut k = 0;
-            let mut factors = if const { is_scaled::<E>() } {
-                self.wait_for_factors(turn, warp, corner)
+            if const { is_scaled::<E>() } {
+                self.add_scaled_blocks(&mut sums, &mut turn, (params.problem.k, corner), warp);
             } else {
-                Factors::default()
-            };
-            loop {
-                // This keeps the test at the top. With it at the bottom, each turn copies the sums.
-                warp::sync();
-                if k >= params.problem.k {
-                    break;
-                }
-                let current = turn;
-                turn.advance();
-                k += depth::<E>();
-                if const { is_scaled::<E>() } {
-                    // Loads from shared memory are slow beside products, and `ptxas` would stall the
-                    // next one for them. So a block's scales are read during the block before.
-                    self.add_scaled_block(&mut sums, current, warp, factors, || {
-                        if k < params.problem.k {
-                            factors = self.wait_for_factors(turn, warp, corner);
-                        }
-                    });
-                } else {
-                    self.add_block(&mut sums, current, warp);
-                }
+                self.add_blocks(&mut sums, &mut turn, params.problem.k, warp);
             }
             self.store_outputs(params, &sums, corner, warp);
             // Unless the warp meets again, `ptxas` keeps descriptors in the wrong registers.
@@ -270,13 +260,44 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         tma::wait_stores_read::<0>();
     }
 
+    /// Sums a tile's `k` values of K, from this turn on.
+    #[inline(always)]
+    fn add_scaled_blocks<const REGISTERS: usize>(
+        self,
+        sums: &mut [[f32; REGISTERS]; MAX_DECKS],
+        turn: &mut Turn<STAGES>,
+        (k, corner): (u32, Corner),
+        warp: u32,
+    ) where
+        [f32; REGISTERS]: Accumulator<E>,
+    {
+        let (mut done, mut factors) = (0, self.wait_for_factors(*turn, warp, corner));
+        loop {
+            // This keeps the test at the top. With it at the bottom, each turn copies the sums.
+            warp::sync();
+            if done >= k {
+                break;
+            }
+            let current = *turn;
+            turn.advance();
+            done += depth::<E>();
+            // Loads from shared memory are slow beside products, and `ptxas` would stall the
+            // next one for them. So a block's scales are read during the block before.
+            self.add_scaled_block(sums, current, warp, factors, || {
+                if done < k {
+                    factors = self.wait_for_factors(*turn, warp, corner);
+                }
+            });
+        }
+    }
+
     /// Waits for a stage, and reads its scales.
     #[inline(always)]
     fn wait_for_factors(self, turn: Turn<STAGES>, warp: u32, corner: Corner) -> Factors {
         self.full().wait(turn);
         let scales = self.scales().at(turn.stage());
         Factors {
-            by_panel: scales.by_panel::<FEATURES>(corner),
+            by_span: scales.by_span::<FEATURES>(corner),
             by_row: core::array::from_fn(|deck| match deck < Self::DECKS {
                 true => scales.by_row(Self::deck_start(warp, deck), Seat::in_warp(warp)),
                 false => [0.0; 2],
@@ -291,7 +312,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         sums: &mut [[f32; REGISTERS]; MAX_DECKS],
         turn: Turn<STAGES>,
         warp: u32,
-        Factors { by_row, by_panel }: Factors,
+        Factors { by_row, by_span }: Factors,
         mut meanwhile: impl FnMut(),
     ) where
         [f32; REGISTERS]: Accumulator<E>,
@@ -300,12 +321,9 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         let mut partial = wgmma::unset();
         unrolled::<MAX_DECKS>(|deck| {
             if deck < Self::DECKS {
-                let start = Self::deck_start(warp, deck);
-                let in_flight = start_block(
-                    &mut partial,
-                    operands.activations().rows_from(start),
-                    operands.weights(),
-                );
+                let tokens = operands.activations().rows_from(Self::deck_start(warp, deck));
+                let in_flight =
+                    product::start(&mut partial, block_products(tokens, operands.weights()));
                 let is_last = deck == Self::DECKS - 1;
                 if is_last {
                     meanwhile();
@@ -314,142 +332,53 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
                 if is_last {
                     self.empty().of(turn).arrive_in_cluster();
                 }
-                add_scaled(&mut sums[deck], partial, by_row[deck], by_panel);
+                add_scaled(&mut sums[deck], partial, by_row[deck], by_span);
             }
         });
     }
 
+    /// The same with no scales, where a stage is given back during the next one's products.
     #[inline(always)]
-    fn add_block<const REGISTERS: usize>(
+    fn add_blocks<const REGISTERS: usize>(
         self,
         [first, second]: &mut [[f32; REGISTERS]; MAX_DECKS],
-        turn: Turn<STAGES>,
+        turn: &mut Turn<STAGES>,
+        k: u32,
         warp: u32,
     ) where
         [f32; REGISTERS]: Accumulator<E>,
     {
-        self.full().wait(turn);
-        let operands = self.operands().at(turn.stage());
-        let rows = |deck| operands.activations().rows_from(Self::deck_start(warp, deck));
-        let in_flight = start_block(first, rows(0), operands.weights());
-        if Self::DECKS > 1 {
-            start_block(second, rows(1), operands.weights()).wait::<0>();
-        }
-        in_flight.wait::<0>();
-        self.empty().of(turn).arrive_in_cluster();
-    }
-
-    /// The box for one of a warp's decks and one panel.
-    #[inline(always)]
-    fn out_box(
-        self,
-        warp: u32,
-        deck: usize,
-        panel: usize,
-    ) -> Smem<Tile<u16, { OUT_BOX_ROWS as usize }>> {
-        let index =
-            (warp * Self::DECKS as u32 + deck as u32) * (FEATURES / PANEL) as u32 + panel as u32;
-        self.out().offset::<[_; 0]>(0).at(index)
-    }
-
-    #[inline(always)]
-    fn store_outputs<const REGISTERS: usize>(
-        self,
-        params: &Params,
-        sums: &[[f32; REGISTERS]; MAX_DECKS],
-        corner: Corner,
-        warp: u32,
-    ) {
-        let (problem, seat) = (&params.problem, Seat::in_warp(warp));
-        // The previous tile's outputs must have left.
-        tma::wait_stores_read::<0>();
-        warp::sync();
-        let is_plain = problem.out.dtype == DType::BF16
-            && !problem.channel_scales.is_present()
-            && !problem.bias.is_present();
-        if is_plain {
-            unrolled::<MAX_PANELS>(|panel| {
-                self.stage_panel(sums, warp, panel, |_, pair| math::pack_bf16(pair))
-            });
-        } else {
-            unrolled::<MAX_PANELS>(|panel| {
-                // Each lane fetches two of the panel's columns, and lends them to the others.
-                let first = corner.feature + (panel * PANEL) as u32 + 2 * seat.lane;
-                let own = [problem.affine(first), problem.affine(first + 1)];
-                self.stage_panel(sums, warp, panel, |index, pair| {
-                    let borrow = |value| warp::shuffle_f32(value, seat.column_pair(index));
-                    pack(
-                        problem.out.dtype,
-                        [0, 1].map(|i| math::fma(pair[i], borrow(own[i].0), borrow(own[i].1))),
-                    )
-                });
-            });
-        }
-        sync::fence_async_proxy();
-        warp::sync();
-        if !problem.has_whole_runs(16) {
-            self.copy_boxes(problem, corner, warp);
-        } else if warp::elect() {
-            for deck in 0..Self::DECKS {
-                for panel in 0..FEATURES / PANEL {
-                    let token =
-                        corner.token + Self::deck_start(warp, deck) + OUT_BOX_ROWS * seat.warp;
-                    let at = [corner.feature + (panel * PANEL) as u32, token];
-                    // SAFETY: the map is of the outputs, and TMA drops what is past their edges.
-                    unsafe {
-                        tma::store(&params.out, at, self.out_box(warp, deck, panel).address())
-                    };
-                }
+        let products = |turn: Turn<STAGES>, deck| {
+            let operands = self.operands().at(turn.stage());
+            block_products(
+                operands.activations().rows_from(Self::deck_start(warp, deck)),
+                operands.weights(),
+            )
+        };
+        self.full().wait(*turn);
+        let mut first = product::start(first, products(*turn, 0));
+        let mut second = (Self::DECKS > 1).then(|| product::start(second, products(*turn, 1)));
+        let mut done = depth::<E>();
+        loop {
+            warp::sync();
+            if done >= k {
+                break;
             }
-            tma::commit_stores();
-        }
-    }
-
-    /// Stores the warp's boxes where TMA cannot, with a lane for each pair of a row.
-    #[inline(always)]
-    fn copy_boxes(self, problem: &Problem, corner: Corner, warp: u32) {
-        let (panels, lane, mut index) = (FEATURES / PANEL, thread::lane(), 0);
-        while index < warp::opaque((Self::DECKS * panels) as u32) {
-            let (deck, panel) = (index as usize / panels, index as usize % panels);
-            let first = corner.token + Self::deck_start(warp, deck) + OUT_BOX_ROWS * (warp % 4);
-            let feature = corner.feature + (panel * PANEL) as u32 + 2 * lane;
-            unrolled::<{ OUT_BOX_ROWS as usize }>(|row| {
-                let pair: u32 =
-                    self.out_box(warp, deck, panel).element(row as u32, 4 * lane).load();
-                if first + (row as u32) < problem.m && feature < problem.n {
-                    // SAFETY: the token exists, and so does the whole pair, which is aligned.
-                    unsafe { memory::store(problem.out.at([first + row as u32, feature]), pair) };
-                }
-            });
-            index += 1;
-        }
-    }
-
-    /// Puts one panel, if the tile has it, into the warp's boxes. `finish` rounds a pair, given its
-    /// index in the panel. The sums stay as they are, or `ptxas` would copy them in every block of K.
-    #[inline(always)]
-    fn stage_panel<const REGISTERS: usize>(
-        self,
-        sums: &[[f32; REGISTERS]; MAX_DECKS],
-        warp: u32,
-        panel: usize,
-        finish: impl Fn(usize, [f32; 2]) -> u32,
-    ) {
-        const STEPS: usize = PANEL / 16;
-        let alone = Seat { warp: 0, lane: thread::lane() };
-        unrolled::<{ MAX_DECKS * STEPS }>(|i| {
-            let (deck, step) = (i / STEPS, i % STEPS);
-            if deck < Self::DECKS && panel < FEATURES / PANEL {
-                let mut packed = [0; 4];
-                unrolled::<4>(|i| {
-                    packed[i] = finish(
-                        4 * step + i,
-                        fragment::pair(&sums[deck], 4 * (panel * STEPS + step) + i),
-                    )
-                });
-                self.out_box(warp, deck, panel).store_fragment(alone, step as u32, packed);
+            let previous = core::mem::replace(turn, turn.next());
+            done += depth::<E>();
+            self.full().wait(*turn);
+            first.extend(products(*turn, 0));
+            // That leaves all of the previous block done, and the tensor cores busy.
+            wgmma::wait::<1>();
+            if let Some(second) = &mut second {
+                second.extend(products(*turn, 1));
             }
-        });
+            self.empty().of(previous).arrive_in_cluster();
+        }
+        first.wait::<0>();
+        second.map(product::InFlight::wait::<0>);
+        self.empty().of(*turn).arrive_in_cluster();
+        turn.advance();
     }
 }
 
