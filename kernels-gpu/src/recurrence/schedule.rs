@@ -111,6 +111,8 @@ pub(crate) struct Chunk {
     pub len: u32,
     /// The slot that gets the state after these tokens.
     pub store: Option<u32>,
+    /// It ends at a snapshot, so the next may have no tokens.
+    pub is_cut: bool,
 }
 
 impl Row {
@@ -235,7 +237,7 @@ impl Sequence {
             store = Some(self.destination);
             self.finished = true;
         }
-        let chunk = Chunk { start: self.start + self.done, len: end - self.done, store };
+        let chunk = Chunk { start: self.start + self.done, len: end - self.done, store, is_cut };
         self.done = end;
         Some(chunk)
     }

@@ -187,3 +187,16 @@ fn a_few_tokens_of_one_head_meet_the_bound_with_nothing_to_average_over() {
         case.verify(&outcome).unwrap_or_else(|error| panic!("{len} tokens, seed {seed}: {error}"));
     }
 }
+
+#[test]
+fn two_snapshots_may_share_an_offset_where_a_later_part_runs_silently() {
+    // The empty chunk between them has no tiles, and its stage holds whatever it did before.
+    for offset in [1, 64, 100, 256, 320] {
+        let case = Case {
+            state_indices: vec![0],
+            snapshots: Some(vec![vec![(offset, 1), (offset, 2)]]),
+            ..Case::random(Model::new(1, 64, 128, 1), &[640], 2, 0)
+        };
+        verified(&case);
+    }
+}

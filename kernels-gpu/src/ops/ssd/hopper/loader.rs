@@ -131,7 +131,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                     task::FULL
                 },
                 then: if store.is_some() { then::STORE } else { 0 }
-                    | if is_last { then::RESET } else { 0 },
+                    | if is_last { then::RESET } else { 0 }
+                    | if chunk.is_cut { then::PAUSE } else { 0 },
                 slot: store.unwrap_or(0),
             };
             let is_urgent = core::mem::take(&mut walk.is_fresh) || is_silent;

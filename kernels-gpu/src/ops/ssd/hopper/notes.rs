@@ -47,6 +47,8 @@ pub mod then {
     pub const STORE: u32 = 1;
     /// The block is done with the item, and S is zero again.
     pub const RESET: u32 = 2;
+    /// The next stage may have no tiles, which a stretch would multiply all the same.
+    pub const PAUSE: u32 = 4;
 }
 
 #[repr(C)]
