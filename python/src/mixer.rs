@@ -65,6 +65,7 @@ ops! {
         norm_weight: Option<View<'_>>,
         epsilon: f32,
         groups: usize,
+        batch_invariant: bool,
 
         conv_state: ViewMut<'_>,
         state: ViewMut<'_>,
@@ -130,7 +131,7 @@ ops! {
         let first = if is_gated { 0 } else { columns.saturating_sub(channels + heads) };
         // A core never sees the hidden size.
         let (mut config, mut call) = (MixerConfig::new(1, slots.state_shape(), groups), call);
-        (config.conv_width, config.epsilon) = (width, epsilon);
+        (config.conv_width, config.epsilon, config.batch_invariant) = (width, epsilon, batch_invariant);
         let mut step = Step {
             workspace: call.workspace(config.workspace_bytes(tokens))?,
             config,

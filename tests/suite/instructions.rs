@@ -294,3 +294,12 @@ fn a_word_copied_asynchronously_is_read_by_the_other_block() {
         assert_eq!(output.row(block)[..4], *bytemuck::bytes_of(&expected));
     }
 }
+
+#[test]
+fn what_a_block_sends_ends_the_other_blocks_wait() {
+    let output = tiles(Probe::SendToPeer);
+    assert_eq!(
+        [0, 1].map(|block| output.row(block)[..4].to_vec()),
+        [2f32, 1.0].map(f32::to_le_bytes)
+    );
+}

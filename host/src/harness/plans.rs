@@ -14,6 +14,14 @@ pub fn prefill_split(plan: &Plan<'_>) -> Option<[u32; 2]> {
     Some([partition.parts, partition.bundle])
 }
 
+/// Whether a plan has the tuned prefill, and its parts relay their states.
+pub fn prefill_relays(plan: &Plan<'_>) -> bool {
+    plan.launches()
+        .iter()
+        .filter_map(|launch| launch.params_as())
+        .any(|Params { partition, .. }| partition.relays)
+}
+
 /// How many clusters of `blocks` can have an SM for each block.
 pub fn clusters_at_once(device: &Device, blocks: u32) -> u32 {
     device.info().clusters_at_once(blocks)

@@ -323,7 +323,8 @@ impl<'a> Core<'a> {
             set(conv.has_initial_states(has_initial_states), snapshots, ConvPrefill::snapshots);
         let scan = Prefill::new(inputs, batch, LayerMut(self.layer), ViewMut::new(scanned));
         let scan = set(scan.has_initial_states(has_initial_states), snapshots, Prefill::snapshots);
-        let scan = scan.cuts_at_padding(self.config.batch_invariant);
+        let is_invariant = self.config.batch_invariant;
+        let scan = scan.batch_invariant(is_invariant).cuts_at_padding(is_invariant);
         let scan = with_options!(scan, self.weights, gate, self.config.prefill_dt_limit);
         Ok(conv.plan(stream)?.then(scan.plan(stream)?))
     }

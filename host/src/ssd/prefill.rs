@@ -25,6 +25,7 @@ use crate::{Plan, Result, Stream, View, ViewMut};
 #[must_use]
 pub struct Prefill<'a> {
     recurrence: Recurrence<'a>,
+    batch_invariant: bool,
 }
 
 impl<'a> Prefill<'a> {
@@ -35,11 +36,18 @@ impl<'a> Prefill<'a> {
         layer: LayerMut<'a>,
         out: ViewMut<'a>,
     ) -> Self {
-        Self { recurrence: Recurrence::new(inputs, Rows::prefill(batch), layer.0, out.into_view()) }
+        let recurrence = Recurrence::new(inputs, Rows::prefill(batch), layer.0, out.into_view());
+        Self { recurrence, batch_invariant: true }
     }
 
     prefill_options!('a, recurrence.rows);
     recurrence_options!('a);
+
+    /// Whether a row's bits must not depend on the rest of the batch, as by default they do not. Giving
+    /// that up lets more SMs share a long prompt on few heads.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { batch_invariant, ..self }
+    }
 
     /// Makes a snapshot whose slot is padding round the outputs as any other does.
     pub(crate) fn cuts_at_padding(mut self, cuts: bool) -> Self {
@@ -58,8 +66,9 @@ impl<'a> Prefill<'a> {
             launches.push(Launch::new(&FOLD_FOR_PREFILL, blocks, problem));
             problem.packing.starts_in_destination = true;
         }
-        let tuned =
-            planner.choose(self.recurrence.tier, || kernels::hopper(stream.device(), problem))?;
+        let tuned = planner.choose(self.recurrence.tier, || {
+            kernels::hopper(stream.device(), problem, self.batch_invariant)
+        })?;
         launches.push(tuned.map_or_else(|| kernels::general(stream.device(), problem), Ok)?);
         // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted
         // the call. `out` and the layer, which are all that is written, are borrowed mutably.

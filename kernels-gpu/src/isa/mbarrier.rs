@@ -43,7 +43,7 @@ pub fn arrive_at_if(wanted: bool, barrier: u32, rank: u32) {
     )
 }
 
-/// Arrives, and makes the phase wait for `bytes` more from TMA.
+/// Arrives, and makes the phase wait for `bytes` more from TMA or from [`send`].
 #[inline(always)]
 pub fn arrive_expecting(barrier: u32, bytes: u32) {
     instruction!(
@@ -64,17 +64,46 @@ pub fn arrive_after_copies(barrier: u32) {
     )
 }
 
-/// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
+/// Starts storing a pair in the shared memory of the cluster's block `rank`, whose `barrier` counts its bytes.
 #[inline(always)]
-#[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
-pub fn wait(barrier: u32, parity: u32) {
+pub fn send(address: u32, value: [f32; 2], barrier: u32, rank: u32) {
     instruction!(
         ptx: effect!(
-            "{{ .reg .pred ended;
-                retry: mbarrier.try_wait.parity.shared::cta.b64 ended, [{}], {};
-                @!ended bra retry; }}",
-            in(reg32) barrier, in(reg32) parity
+            "{{ .reg .b32 remote, counter;
+                mapa.shared::cluster.u32 remote, {0}, {2}; mapa.shared::cluster.u32 counter, {1}, {2};
+                st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32
+                    [remote], {{{3}, {4}}}, [counter]; }}",
+            in(reg32) address, in(reg32) barrier, in(reg32) rank,
+            in(reg32) value[0], in(reg32) value[1]
         ),
-        model: mbarrier::wait(barrier, parity),
+        model: mbarrier::send(address, value, barrier, rank),
     )
+}
+
+macro_rules! waits {
+    ($($(#[$doc:meta])* $name:ident, $order:literal;)+) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        #[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
+        pub fn $name(barrier: u32, parity: u32) {
+            instruction!(
+                ptx: effect!(
+                    concat!(
+                        "{{ .reg .pred ended;
+                retry: mbarrier.try_wait.parity", $order, ".shared::cta.b64 ended, [{}], {};
+                @!ended bra retry; }}"
+                    ),
+                    in(reg32) barrier, in(reg32) parity
+                ),
+                model: mbarrier::wait(barrier, parity),
+            )
+        }
+    )+};
+}
+
+waits! {
+    /// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
+    wait, "";
+    /// As [`wait`], for what another block [`send`]s.
+    wait_for_peer, ".acquire.cluster";
 }

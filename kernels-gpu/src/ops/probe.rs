@@ -54,6 +54,7 @@ pub enum Probe {
     RegistersByTransposed,
     E4m3Product,
     CopyWordToPeer,
+    SendToPeer,
 }
 
 /// Every probe's parameter.
@@ -236,6 +237,18 @@ pub unsafe fn tiles(params: &Params) {
             }
             sync::cluster_ordered();
             write(&[f32::from_bits(word.load_of(1 - rank)); 32]);
+        }
+        // Everywhere, the other block's rank plus 1.
+        Probe::SendToPeer => {
+            let (full, rank) = (shared.full().at(0), thread::cluster_rank());
+            // Both blocks' loads have ended the barrier's first phase.
+            sync::cluster();
+            if thread::index() == 0 {
+                full.arrive_expecting(8);
+                mbarrier::send(left.address(), [0.0, rank as f32 + 1.0], full.address(), 1 - rank);
+            }
+            mbarrier::wait_for_peer(full.address(), 1);
+            write(&[left.offset::<f32>(4).load(); 32]);
         }
         // Lᵀ Rᵀ + 1.
         Probe::RegistersByShared => write(

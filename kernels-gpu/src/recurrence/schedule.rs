@@ -211,6 +211,23 @@ impl Sequence {
         are_plain
     }
 
+    /// Passes over the chunks that start before `token`, which must be one of its own.
+    #[inline(always)]
+    pub fn skip_to<const SIZE: u32>(&mut self, packing: &Packing, pool: &Pool, token: u32) {
+        while self.start + self.done < token {
+            // Whole chunks up to the next snapshot go at once.
+            let next = if self.snapshots.is_empty() {
+                i64::MAX
+            } else {
+                // SAFETY: `Row::read` checked the range.
+                unsafe { packing.snapshot_offsets.integer([self.snapshots.start]) }
+            };
+            let limit = next.min((token - self.start).into()).max(i64::from(self.done) + 1) as u32;
+            self.done += (limit - self.done - 1) / SIZE * SIZE;
+            self.next_chunk::<SIZE>(packing, pool);
+        }
+    }
+
     /// The next chunk. It ends at a snapshot or after `SIZE` tokens, so a sequence that continues from
     /// a snapshot has the same chunks as the one that took it. The last stores the final state.
     #[inline(always)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
@@ -50,7 +51,7 @@ class FerromambaMixer2(MambaMixer2):
         self.has_gate_columns = len(getattr(self, "in_proj_groups", [()])) == 1
         layers = config.compilation_config.static_forward_context.values()
         self._is_first = self is next(own for own in layers if isinstance(own, FerromambaMixer2))
-        self._epsilon = self.norm.variance_epsilon
+        self._epsilon, self._is_invariant = self.norm.variance_epsilon, envs.VLLM_BATCH_INVARIANT
         # Buffers, so that they outlive a sleeping engine's discarded weights.
         rows = torch.arange(config.scheduler_config.max_num_seqs + 1, dtype=torch.int32)
         self.register_buffer("_row_numbers", rows, persistent=False)
@@ -141,6 +142,7 @@ class FerromambaMixer2(MambaMixer2):
         return Weights(
             *(self.conv_weights, self.conv1d.bias, self.A, self.D, self.dt_bias),
             *(self.norm.weight, self._epsilon, self.n_groups // self.tp_size),
+            self._is_invariant,
         )
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:

@@ -17,6 +17,7 @@ class Weights(NamedTuple):
     norm_weight: Tensor | None
     epsilon: float
     groups: int
+    batch_invariant: bool
 
 
 class Page(NamedTuple):

@@ -6,6 +6,7 @@ mod options;
 mod order;
 mod pitfalls;
 mod properties;
+mod relay;
 mod scale;
 
 use std::ops::Range;

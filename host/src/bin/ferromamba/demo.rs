@@ -56,7 +56,7 @@ fn prefill(stream: &Stream, ceilings: &Ceilings) -> Result<()> {
 
     let case = Case::random(model, lengths, 2, 0);
     let mut call = case.upload(stream, Placement::default())?;
-    launch(&call.op()?.plan(stream)?)?;
+    launch(&call.op()?.batch_invariant(false).plan(stream)?)?;
     report_errors(&case.verify(&call.outcome(stream)?)?)?;
 
     report_time(&bench::ssd::time(stream, &case, call)?, ceilings)

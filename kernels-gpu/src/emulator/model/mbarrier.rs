@@ -46,6 +46,14 @@ pub fn arrive(address: u32, rank: u32, expected_bytes: u32) {
     });
 }
 
+pub fn send(address: u32, value: [f32; 2], barrier: u32, rank: u32) {
+    machine::with(|machine| {
+        let block = machine.peer(rank as usize);
+        block.shared.write(address, value);
+        update(block, barrier, |state| state.pending_bytes -= size_of_val(&value) as i32);
+    });
+}
+
 /// Whether the phase of `parity` has ended. Loads land here, once nothing else holds the phase up.
 pub fn has_ended(machine: &mut Machine, address: u32, parity: u32) -> bool {
     let block = machine.peer(machine.rank());

@@ -53,7 +53,7 @@ pub fn parse(text: &str) -> Result<Measure> {
     let measure = move |stream: &Stream| {
         let case = Case::random(model, &lengths, 0, 0);
         let mut call = case.upload(stream, Placement::default())?;
-        call.op()?.plan(stream)?.launch()?;
+        call.op()?.batch_invariant(false).plan(stream)?.launch()?;
         let sample = [0, model.heads / 3, model.heads / 2, model.heads - 1];
         case.verify_sample(&call.outcome(stream)?, &sample)?;
         time(stream, &case, call)
@@ -69,6 +69,6 @@ pub fn time(stream: &Stream, case: &Case, first: OnDevice) -> Result<Timed> {
         sets.push(case.upload(stream, Placement::default())?);
     }
     Timed::in_rotation(stream, sets.len(), case.min_bytes(), |set| {
-        sets[set].op()?.plan(stream)?.launch()
+        sets[set].op()?.batch_invariant(false).plan(stream)?.launch()
     })
 }

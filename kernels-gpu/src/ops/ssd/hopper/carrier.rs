@@ -33,7 +33,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             (0, [0.0; STATE], Recipient::new(params.partition.sharers));
         let is_split = params.partition.parts > 1;
         let mut unstarted = if is_split { params.partition.own_parts() } else { 0 };
-        let mut is_new_item = true;
+        // The decay is over every chunk so far, and matters only to a relay, whose block has one item.
+        let (mut is_new_item, mut decay) = (true, 1.0);
         loop {
             // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
             count = warp::uniform(count);
@@ -66,10 +67,13 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                     self.empty().of(turn).arrive_at(recipient);
                     count = count.wrapping_add(1);
                 }
-                _ => order = self.stretch(&mut state, &mut count, recipient, seat),
+                _ => order = self.stretch((&mut state, &mut decay), &mut count, recipient, seat),
             }
 
             let then = warp::uniform(order.then);
+            if Self::CAN_RELAY && then & then::RELAY != 0 {
+                self.relay(&mut state, decay, &params.partition);
+            }
             if then & then::STORE != 0 {
                 if is_split {
                     self.started().wait(Turn::FIRST);
@@ -92,7 +96,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     fn stretch<const STATE: usize>(
         self,
-        state: &mut [f32; STATE],
+        (state, decay): (&mut [f32; STATE], &mut f32),
         count: &mut u32,
         recipient: Recipient,
         seat: Seat,
@@ -114,6 +118,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                     state[sixteenth * (STATE / 16) + i] *= order.decay;
                 }
             });
+            *decay *= order.decay;
             // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
             let weighted: [Fragment; STEPS] = array::from_fn(|step| {
                 array::from_fn(|i| {

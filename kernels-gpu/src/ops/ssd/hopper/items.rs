@@ -7,6 +7,9 @@
 //! A block runs *silently* through the tokens before its part: it carries S and computes no outputs,
 //! which is faster. So the parts exchange nothing, and the bits are those of an unsplit item.
 //!
+//! Silent runs limit that to about twice the speed. If the bits may differ, a block instead runs silently
+//! through only the part before its own, from zero, and the blocks then `relay` their states.
+//!
 //! If even two blocks for each are too many, a cluster has a *bundle* of items. Its first block takes a
 //! short first part of each in turn, and every other block the rest of one.
 
@@ -18,7 +21,9 @@ use crate::isa::warp;
 use crate::recurrence::schedule::Packing;
 
 /// The most blocks that split an item.
-pub const MAX_PARTS: usize = 4;
+pub const MAX_PARTS: usize = 8;
+/// A sequence is relayed only if it has this many chunks for each part, so that no part is empty.
+pub const RELAYED_CHUNKS: u32 = 4;
 /// The most rows that can be sorted.
 pub const MAX_SORTED_ROWS: u32 = WARP;
 
@@ -36,6 +41,8 @@ pub struct Partition {
     pub bundle: u32,
     /// Where each part starts, in 65,536ths of the sequence.
     pub starts: [u32; MAX_PARTS],
+    /// Whether long sequences are relayed. No part may then be under half of the mean.
+    pub relays: bool,
     /// Whether to sort the rows, of which there must then be at most [`MAX_SORTED_ROWS`].
     pub sorts: bool,
 }
@@ -138,21 +145,30 @@ impl Partition {
         if self.part() == 0 { self.bundle } else { 1 }
     }
 
-    /// The tokens at which the running block's chunks of a sequence may start.
+    /// The running block's share of a sequence.
     #[inline(always)]
-    pub(super) fn own_tokens(&self, sequence: Range<u32>) -> Range<u32> {
-        let chunks = u64::from((sequence.end - sequence.start).div_ceil(CHUNK));
-        let mut own = sequence.start..u32::MAX;
-        for part in 1..MAX_PARTS as u32 {
-            let share = ((chunks * u64::from(self.starts[part as usize]) + (1 << 15)) >> 16) as u32;
+    pub(super) fn leg(&self, sequence: Range<u32>) -> Leg {
+        let (chunks, part) = ((sequence.end - sequence.start).div_ceil(CHUNK), self.part());
+        let start = |part: u32| {
+            let fraction = u64::from(self.starts[part as usize % MAX_PARTS]);
+            let share = ((u64::from(chunks) * fraction + (1 << 15)) >> 16) as u32;
             // Starting an item takes about as long as a chunk, and a bundle's first block does it often.
-            let start = sequence.start + share.saturating_sub((self.bundle > 1).into()) * CHUNK;
-            if part == self.part() {
-                own.start = start;
-            } else if part == self.part() + 1 && part < self.parts {
-                own.end = start;
-            }
+            sequence.start + share.saturating_sub((self.bundle > 1).into()) * CHUNK
+        };
+        let is_relayed = self.relays && part > 0 && chunks >= RELAYED_CHUNKS * self.parts;
+        Leg {
+            silent_from: if is_relayed { start(part - 1) } else { sequence.start },
+            own: start(part)..if part + 1 < self.parts { start(part + 1) } else { u32::MAX },
+            is_relayed,
         }
-        own
     }
+}
+
+/// The tokens at which a block's chunks of a sequence may start.
+pub(super) struct Leg {
+    /// Those with no outputs, up to its own.
+    pub silent_from: u32,
+    pub own: Range<u32>,
+    /// The relay comes between the two.
+    pub is_relayed: bool,
 }

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::items::{Item, Items};
+use super::items::{Item, Items, Leg};
 use super::notes::{CarrierOrder, Decays, WriterOrder, task, then};
 use super::state::Staged;
 use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS, hints};
@@ -102,17 +102,20 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         mut sequence: Sequence,
         walk: &mut Walk<STAGES>,
     ) {
-        let (problem, own) = (&params.problem, params.partition.own_tokens(sequence.tokens()));
+        let (problem, Leg { silent_from, own, is_relayed }) =
+            (&params.problem, params.partition.leg(sequence.tokens()));
         if own.is_empty() {
             return;
         }
         let end = own.end.min(sequence.tokens().end);
         if let Some(slot) = sequence.source
+            && silent_from == sequence.tokens().start
             && let Some(turn) = walk.step()
         {
             // SAFETY: the schedule checked the slot.
             unsafe { self.load_state(params, turn, subject.item, slot) };
         }
+        sequence.skip_to::<CHUNK>(&problem.packing, &problem.pool, silent_from);
         while let Some(chunk) = sequence.next_chunk::<CHUNK>(&problem.packing, &problem.pool) {
             if chunk.start >= own.end {
                 break;
@@ -121,6 +124,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             let is_silent = chunk.start < own.start;
             let store = chunk.store.filter(|_| !is_silent);
             let is_last = sequence.is_finished() || chunk.start + chunk.len >= own.end;
+            let relays = is_relayed && is_silent && chunk.start + chunk.len >= own.start;
             let order = CarrierOrder {
                 decay: 0.0,
                 task: if chunk.len == 0 {
@@ -132,7 +136,8 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                 },
                 then: if store.is_some() { then::STORE } else { 0 }
                     | if is_last { then::RESET } else { 0 }
-                    | if chunk.is_cut { then::PAUSE } else { 0 },
+                    | if chunk.is_cut { then::PAUSE } else { 0 }
+                    | if relays { then::RELAY } else { 0 },
                 slot: store.unwrap_or(0),
             };
             let is_urgent = core::mem::take(&mut walk.is_fresh) || is_silent;

@@ -45,11 +45,13 @@ mod items;
 mod loader;
 mod mix;
 mod notes;
+mod relay;
 mod state;
 mod writer;
 
-pub use items::{MAX_PARTS, MAX_SORTED_ROWS, Partition};
+pub use items::{MAX_PARTS, MAX_SORTED_ROWS, Partition, RELAYED_CHUNKS};
 use notes::Notes;
+pub use relay::fits as can_relay;
 pub use state::map_spec as states_map_spec;
 
 use super::Problem;
@@ -136,6 +138,8 @@ shared_layout! {
         consumed: [Barrier; WRITERS],
         /// If items are split, the cluster's other blocks have read all their initial states.
         started: [Barrier; 1],
+        /// The state from the part before is on the desks.
+        relayed: [Barrier; 1],
     }
 }
 
@@ -171,6 +175,8 @@ pub unsafe fn run<
         shared.published().init(WARPS);
         shared.consumed().init(WARPS);
         shared.started().init(WARPS * (thread::cluster_blocks() - 1).max(1));
+        shared.relayed().init(1);
+        shared.relayed().at(0).arrive_expecting(size_of::<[f32; STATE]>() * WARPGROUP as usize);
         mbarrier::fence_init();
     } else if thread::index() == WARP {
         if params.problem.packing.has_initial_states.is_present() {

@@ -49,6 +49,8 @@ pub mod then {
     pub const RESET: u32 = 2;
     /// The next stage may have no tiles, which a stretch would multiply all the same.
     pub const PAUSE: u32 = 4;
+    /// A silent run from zero has ended, and S is relayed.
+    pub const RELAY: u32 = 8;
 }
 
 #[repr(C)]

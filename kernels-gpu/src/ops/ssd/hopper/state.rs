@@ -49,7 +49,7 @@ pub struct Rows<'a> {
 
 /// Runs `body` for each of a thread's pairs, as straight code.
 #[inline(always)]
-fn each_pair<const STATE: usize>(mut body: impl FnMut(usize)) {
+pub fn each_pair<const STATE: usize>(mut body: impl FnMut(usize)) {
     unrolled::<16>(|sixteenth| {
         unrolled::<4>(|i| {
             if i < STATE / 32 {
