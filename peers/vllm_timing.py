@@ -12,7 +12,7 @@ import random
 import statistics
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +39,9 @@ USUAL = {
         "prefill_cudagraph_capture_token_sizes": [256],
     },
 }
-# A cached prefix takes a second slot for each request, which one card has no room for.
-MAMBA2 = USUAL | {"enable_prefix_caching": False}
+# A cached prefix takes a second slot for each request, which one card has no room for with Mamba2.
+# With Nemotron-H it has, but vLLM's scheduler then takes longer than the kernels.
+UNCACHED = USUAL | {"enable_prefix_caching": False}
 INT8 = {"additional_config": {"ferromamba": {"state": "int8"}}}
 
 
@@ -61,9 +62,10 @@ class Case:
 
 
 CASES = {
-    "mamba2": Case("mamba2", MAMBA2_2_7B, MAMBA2, (21, 24.5)),
-    "int8": Case("mamba2", MAMBA2_2_7B, MAMBA2 | INT8, (21, 14.5), "/int8"),
+    "mamba2": Case("mamba2", MAMBA2_2_7B, UNCACHED, (21, 24.5)),
+    "int8": Case("mamba2", MAMBA2_2_7B, UNCACHED | INT8, (21, 14.5), "/int8"),
     "nemotron-h": Case("nemotron-h", NEMOTRON_H_QUARTER, USUAL, (24, 26)),
+    "uncached": Case("nemotron-h", NEMOTRON_H_QUARTER, UNCACHED, (14, 15), "/uncached"),
     "fp8": Case("nemotron-h", NEMOTRON_H_QUARTER | BLOCK_FP8, USUAL, (24, 26), "/fp8"),
 }
 
@@ -147,7 +149,7 @@ def warm_up(llm: Any) -> None:
 
 
 # Each record's op and shape, how it is measured, its batch, and the turns whose median it is.
-WORK = [
+WORK: list[tuple[str, str, Callable[[Any, int], float], int, int]] = [
     ("vllm_prefill", f"1x{PROMPT_TOKENS}", prefill, 1, 9),
     ("vllm_prefill", f"16x{PROMPT_TOKENS}", prefill, 16, 3),
     ("vllm_decode", "b1", decode, 1, 3),
