@@ -4,6 +4,7 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::gemm::Problem;
 
 use crate::gemm::{self, Choice};
+use crate::norm::GatedNorm;
 use crate::runtime::error::require;
 use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
@@ -53,6 +54,15 @@ impl<'a> DenseLinear<'a> {
 
     /// Checks the call and picks a kernel.
     pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
+        self.plan_after(None, stream)
+    }
+
+    /// As [`Self::plan`], where `x` is what a norm will give. The norm may write it, or be fused.
+    pub(crate) fn plan_after(
+        self,
+        norm: Option<GatedNorm<'a>>,
+        stream: &'a Stream,
+    ) -> Result<Plan<'a>> {
         let (mut planner, device, x) =
             (Planner::new(stream), stream.device(), self.x.as_matrix("x")?);
         let ([m, _], [n, k]) =
@@ -79,11 +89,21 @@ impl<'a> DenseLinear<'a> {
         let best = || {
             Choice::best(Choice::all_for(&problem, self.batch_invariant), &problem, device.info())
         };
-        let launch = match tuned {
-            Some(()) if m > 0 => self.forced.unwrap_or_else(best).launch(device, problem, None)?,
-            _ => gemm::general(problem)?,
+        let choice = tuned.filter(|()| m > 0).map(|()| self.forced.unwrap_or_else(best));
+        let bound = norm.clone().map(|norm| norm.bind(&mut planner)).transpose()?;
+        let source = bound
+            .filter(|norm| [norm.rows, norm.columns] == [m, k])
+            .and_then(|norm| gemm::normed(&norm, false));
+        let fused = source.filter(|source| choice.is_some_and(|choice| choice.fuses(source, m)));
+        let launch = match choice {
+            Some(choice) => choice.launch(device, problem, fused)?,
+            None => gemm::general(problem)?,
         };
         // SAFETY: every array was checked, the tuned kernel has accepted, and `out` is borrowed mutably.
-        Ok(unsafe { planner.finish(vec![launch]) })
+        let product = unsafe { planner.finish(vec![launch]) };
+        Ok(match norm.filter(|_| fused.is_none()) {
+            Some(norm) => norm.plan(ViewMut::new(x), stream)?.then(product),
+            None => product,
+        })
     }
 }

@@ -59,7 +59,7 @@ impl<'a> RmsNorm<'a> {
 /// Mamba2's norm: `h / sqrt(mean(h²) + epsilon) * weight`, where `h = x * silu(z)`, rounded once.
 ///
 /// To go straight into FP8, pass this to [`Quantize::gated_norm`](crate::fp8::Quantize::gated_norm).
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct GatedNorm<'a> {
     x: View<'a>,

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ferromamba_kernels::entry::{GEMM_NARROW, GEMM_WIDE, Kernel, Narrow, Wide};
+use ferromamba_kernels::ops::gemm::narrow::{Fusion, Source};
 use ferromamba_kernels::ops::gemm::{self as kernels, Problem};
 
 use super::{narrow, wide};
@@ -59,7 +60,9 @@ impl Choice {
         most_split: u32,
     ) -> impl Iterator<Item = Self> {
         (GEMM_NARROW.iter())
-            .filter(move |(row, _)| row.operands == operands && !row.is_fused && wanted(row))
+            .filter(move |(row, _)| {
+                row.operands == operands && row.fusion == Fusion::None && wanted(row)
+            })
             .flat_map(move |(row, kernel)| {
                 (1..=most_split).map(move |split| Self::Narrow { row, kernel, split })
             })
@@ -127,9 +130,9 @@ impl Choice {
         START + overlapped([busy, bytes * DRAM_BYTE / info.multiprocessors as f32], 0.1) + end
     }
 
-    /// Whether it can quantise these many tokens itself.
-    pub fn fuses(self, tokens: u32) -> bool {
-        matches!(self, Self::Narrow { row, .. } if narrow::fused_kernel(row, tokens).is_some())
+    /// Whether it can make this many tokens from a source itself.
+    pub fn fuses(self, source: &Source, tokens: u32) -> bool {
+        matches!(self, Self::Narrow { row, .. } if narrow::fused_kernel(row, source, tokens).is_some())
     }
 
     /// The launch for a problem that the tuned kernels accept. It may be `fused` if this [`Self::fuses`].
@@ -137,7 +140,7 @@ impl Choice {
         self,
         device: &Device,
         problem: Problem,
-        fused: Option<narrow::Fused>,
+        fused: Option<Source>,
     ) -> Result<Launch> {
         match self {
             Self::Narrow { row, kernel, split } => {

@@ -9,7 +9,7 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_GENERAL, GEMM_NARROW, GEMM_WIDE};
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
 use ferromamba_kernels::ops::gemm::{self, Problem, general};
-pub use narrow::Fused;
+pub use narrow::normed;
 
 use crate::runtime::driver::{Launch, card};
 use crate::runtime::plan::{Verdict, decline_unless, grid, needs_aligned_rows, suits_tma};

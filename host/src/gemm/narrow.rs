@@ -3,20 +3,39 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_NARROW, Kernel, Narrow};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
-use ferromamba_kernels::ops::gemm::{Problem, narrow};
+use ferromamba_kernels::ops::gemm::Problem;
+use ferromamba_kernels::ops::gemm::narrow::{
+    self, Fusion, MAX_NORM_GROUPS, MAX_NORM_UNITS, NORM_UNIT, Source,
+};
+use ferromamba_kernels::ops::rowwise;
 
 use super::encode;
 use crate::runtime::driver::Launch;
-use crate::runtime::plan::grid;
-use crate::{Device, Result};
+use crate::runtime::plan::{grid, has_aligned_rows};
+use crate::{DType, Device, Result};
 
-/// 16-bit activations for the kernel to quantise itself, and whether to round their scales up.
-pub type Fused = (Array<2>, bool);
+/// A norm's inputs as a product's source, if a kernel could take them.
+pub fn normed(norm: &rowwise::Problem, ue8m0: bool) -> Option<Source> {
+    let rowwise::Problem { x, second: gate, weight, columns, norm_group: group, epsilon, .. } =
+        *norm;
+    let fits = group.is_multiple_of(NORM_UNIT)
+        && columns <= (MAX_NORM_UNITS * NORM_UNIT).min(MAX_NORM_GROUPS.saturating_mul(group));
+    let is_aligned =
+        has_aligned_rows(&x, 16) && has_aligned_rows(&gate, 16) && has_aligned_rows(&weight, 16);
+    let is_usual = x.dtype == DType::BF16 && !norm.squares.is_present();
+    (fits && is_aligned && is_usual).then_some(Source { x, gate, weight, group, epsilon, ue8m0 })
+}
 
-/// The kernel that is as a row's, but quantises this many tokens itself.
-pub fn fused_kernel(row: &Narrow, tokens: u32) -> Option<&'static Kernel<narrow::Params>> {
-    let is_twin = |other: &Narrow| *other == Narrow { is_fused: true, ..*row };
-    let twin = GEMM_NARROW.iter().find(|(other, _)| is_twin(other));
+/// The kernel that has a row's tile, and makes this many tokens from a source itself.
+pub fn fused_kernel(
+    row: &Narrow,
+    source: &Source,
+    tokens: u32,
+) -> Option<&'static Kernel<narrow::Params>> {
+    let fusion = if source.gate.is_present() { Fusion::Norm } else { Fusion::Quantize };
+    let tile = |row: &Narrow| (row.operands, row.tokens, row.features);
+    let twin =
+        GEMM_NARROW.iter().find(|(other, _)| other.fusion == fusion && tile(other) == tile(row));
     twin.filter(|_| tokens <= narrow::MAX_FUSED_TOKENS).map(|&(_, kernel)| kernel)
 }
 
@@ -25,7 +44,7 @@ pub fn launch(
     problem: Problem,
     (row, mut kernel): (&Narrow, &'static Kernel<narrow::Params>),
     split: u32,
-    fused: Option<Fused>,
+    fused: Option<Source>,
 ) -> Result<Launch> {
     let (Problem { m, n, k, .. }, tokens, features) =
         (problem, row.tokens as u32, row.features as u32);
@@ -33,12 +52,10 @@ pub fn launch(
         activations: TensorMap::ABSENT,
         weights: encode(device, &problem.weights, [n, k], features)?,
         problem,
-        unquantized: Array::ABSENT,
-        ue8m0: false,
+        source: fused.unwrap_or(Source::ABSENT),
     };
-    if let Some(fused) = fused {
-        kernel = fused_kernel(row, m).expect("the choice fuses");
-        (params.unquantized, params.ue8m0) = fused;
+    if let Some(source) = &fused {
+        kernel = fused_kernel(row, source, m).expect("the choice fuses");
         (params.problem.activations, params.problem.activation_scales) =
             (Array::ABSENT, Array::ABSENT);
     } else {

@@ -28,12 +28,11 @@ fn quantized(row: &[f64]) -> Vec<f64> {
     row.chunks(BLOCK).flat_map(group).collect()
 }
 
-fn project(stream: &Stream, projection: &Projection, mut rows: Rows) -> Result<Rows> {
+fn project(stream: &Stream, projection: &Projection, rows: Rows) -> Result<Rows> {
     let k = rows[0].len();
     let weight = match projection {
         Projection::Dense(weight, _) => HostTensor::download(stream, weight.view())?.to_f32(),
         Projection::Fp8(params) => {
-            rows = rows.iter().map(|row| quantized(row)).collect();
             let HostQuantized { codes, scales } =
                 HostQuantized::download(stream, params.weight.view())?;
             let scale = |i: usize| scales.get(i / k / BLOCK * k.div_ceil(BLOCK) + i % k / BLOCK);
@@ -61,6 +60,9 @@ fn reference(stream: &Stream, mixer: &Mamba2Mixer, x: Rows) -> Result<Rows> {
     let ([heads, headdim, dstate], inner) = (config.state_shape, config.inner());
     let (channels, width) = (config.conv_channels(), config.conv_width);
 
+    // Only the input is quantised here. The norm's result has bf16's errors, which would change its codes.
+    let is_fp8 = matches!(weights.in_proj, Projection::Fp8(_));
+    let x = if is_fp8 { x.iter().map(|row| quantized(row)).collect() } else { x };
     let projected = project(stream, &weights.in_proj, x)?;
     let (mut state, mut normed) = (vec![0.0; inner * dstate], Rows::new());
     for (t, row) in projected.iter().enumerate() {
@@ -108,7 +110,7 @@ pub fn verify(
     };
     let expected = reference(stream, mixer, rows(x))?.concat();
     let expected = HostTensor::from_fn(DType::F32, &out.shape, |i| expected[i] as f32);
-    // In FP8, bf16's errors move about one code in twenty to its neighbour, which is 9% away.
+    // Rounding the norm's result to e4m3 adds 2.6%.
     let is_fp8 = matches!(mixer.weights().out_proj, Projection::Fp8(_));
     let whole = if is_fp8 { 4e-2 } else { 2e-2 };
     Comparison::by_row(out, &expected).check("out", Bound { whole, slice: 2.0 * whole }, None)

@@ -74,6 +74,16 @@ impl Projector {
         self.fp8.as_ref().map_or(Ok(dense), |layer| layer.workspace_bytes(tokens))
     }
 
+    fn dense<'a>(
+        &self,
+        (weight, bias): (&'a Tensor, &'a Option<Tensor>),
+        x: View<'a>,
+        out: ViewMut<'a>,
+    ) -> DenseLinear<'a> {
+        let op = DenseLinear::new(x, weight.view(), out).batch_invariant(self.batch_invariant);
+        if let Some(bias) = bias { op.bias(bias.view()) } else { op }
+    }
+
     pub fn plan<'a>(
         &'a self,
         projection: &'a Projection,
@@ -83,11 +93,7 @@ impl Projector {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         match projection {
-            Projection::Dense(weight, bias) => {
-                let op =
-                    DenseLinear::new(x, weight.view(), out).batch_invariant(self.batch_invariant);
-                if let Some(bias) = bias { op.bias(bias.view()) } else { op }.plan(stream)
-            }
+            Projection::Dense(weight, bias) => self.dense((weight, bias), x, out).plan(stream),
             Projection::Fp8(params) => {
                 self.linear().plan(params.weights(), x, out, workspace, stream)
             }
@@ -103,13 +109,15 @@ impl Projector {
         workspace: ViewMut<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
-        if let Projection::Fp8(params) = projection {
-            return self.linear().plan_gated(params.weights(), norm, out, workspace, stream);
+        match projection {
+            Projection::Dense(weight, bias) => {
+                let layout = Layout::dense(DType::BF16, &[out.view().shape()[0], self.k])?;
+                let normed = workspace.into_view().narrow(0, 0..layout.bytes())?.bytes_as(layout);
+                self.dense((weight, bias), normed, out).plan_after(Some(norm), stream)
+            }
+            Projection::Fp8(params) => {
+                self.linear().plan_gated(params.weights(), norm, out, workspace, stream)
+            }
         }
-        let layout = Layout::dense(DType::BF16, &[out.view().shape()[0], self.k])?;
-        let workspace = workspace.into_view().narrow(0, 0..layout.bytes())?;
-        let normed = workspace.bytes_as(layout);
-        let product = self.plan(projection, normed, out, ViewMut::new(workspace), stream)?;
-        Ok(norm.plan(ViewMut::new(normed), stream)?.then(product))
     }
 }

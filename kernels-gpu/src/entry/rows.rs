@@ -2,6 +2,7 @@
 
 use crate::abi::DType;
 use crate::isa::wgmma::{Bf16, E4m3};
+use crate::ops::gemm::narrow::Fusion;
 
 /// A kernel for rows of one alignment.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +48,7 @@ pub struct Prefill {
 }
 
 /// A product for few tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub struct Narrow {
     /// The type of both operands.
     pub operands: DType,
@@ -61,8 +62,8 @@ pub struct Narrow {
     pub teams: u32,
     /// Blocks that an SM holds.
     pub resident_blocks: u32,
-    /// It quantises the activations itself.
-    pub is_fused: bool,
+    /// What it does to make the activations itself.
+    pub fusion: Fusion,
 }
 
 /// A product for many tokens.

@@ -7,7 +7,8 @@ use super::{Entry, Family, Kernel};
 use crate::abi::DType::{BF16, F8E4M3, F16, F32, I8};
 use crate::isa::target::Target;
 use crate::ops::fp8::weights;
-use crate::ops::gemm::{self, narrow, wide};
+use crate::ops::gemm::narrow::{self, Fusion};
+use crate::ops::gemm::{self, wide};
 use crate::ops::rowwise::{self, tuned};
 use crate::ops::ssd::decode::{self, Step, plain, replay};
 use crate::ops::ssd::{self, hopper};
@@ -230,64 +231,71 @@ table! {
     family GEMM_NARROW: Narrow(narrow::Params) {
         body: narrow::run::<
             Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features },
-            { narrow::registers(ROW.tokens, ROW.features) }, { ROW.stages }, { ROW.teams }, { ROW.is_fused },
+            { narrow::registers(ROW.tokens, ROW.features) }, { ROW.stages }, { ROW.teams }, { ROW.fusion as u32 },
         >,
-        targets: HOPPER, threads: narrow::threads(ROW.tokens, ROW.teams, ROW.is_fused),
+        targets: HOPPER, threads: narrow::threads(ROW.tokens, ROW.teams, ROW.fusion),
         resident_blocks: ROW.resident_blocks,
         shared: narrow::Shared<
             Element<{ ROW.operands as u32 }>, { ROW.tokens }, { ROW.features }, { ROW.stages },
+            { matches!(ROW.fusion, Fusion::Norm) as usize },
         >,
     } = [
         gemm_narrow_8 {
-            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_16 {
-            operands: F8E4M3, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: F8E4M3, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_32 {
-            operands: F8E4M3, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: F8E4M3, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_64 {
-            operands: F8E4M3, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, is_fused: false,
+            operands: F8E4M3, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, fusion: Fusion::None,
         },
         gemm_narrow_64_deep {
-            operands: F8E4M3, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, is_fused: false,
+            operands: F8E4M3, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_64x192 {
-            operands: F8E4M3, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: F8E4M3, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_128x64 {
-            operands: F8E4M3, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: F8E4M3, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_128x128 {
-            operands: F8E4M3, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: F8E4M3, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_8_fused {
-            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: true,
+            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::Quantize,
+        },
+        gemm_narrow_8_norm {
+            operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 2, fusion: Fusion::Norm,
+        },
+        gemm_narrow_8_norm_bf16 {
+            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 2, fusion: Fusion::Norm,
         },
         gemm_narrow_8_bf16 {
-            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_16_bf16 {
-            operands: BF16, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: BF16, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_32_bf16 {
-            operands: BF16, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, is_fused: false,
+            operands: BF16, tokens: 32, features: 64, stages: 6, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_64_bf16 {
-            operands: BF16, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, is_fused: false,
+            operands: BF16, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, fusion: Fusion::None,
         },
         gemm_narrow_64_deep_bf16 {
-            operands: BF16, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, is_fused: false,
+            operands: BF16, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_64x192_bf16 {
-            operands: BF16, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: BF16, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_128x64_bf16 {
-            operands: BF16, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: BF16, tokens: 128, features: 64, stages: 8, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_128x128_bf16 {
-            operands: BF16, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, is_fused: false,
+            operands: BF16, tokens: 128, features: 128, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
     ]
 

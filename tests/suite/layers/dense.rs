@@ -10,7 +10,7 @@ use crate::support::{assert_invalid, stream};
 
 /// Checks a call on the first `m` of some fixed rows, and gives its kernel and first row.
 fn run(dtype: DType, shape: [usize; 3], batch_invariant: bool) -> (String, HostTensor) {
-    run_on(None, &DenseCase::random(dtype, shape, shape[1] % 16 != 0), batch_invariant)
+    run_on(None, &DenseCase::random(dtype, shape, !shape[1].is_multiple_of(16)), batch_invariant)
 }
 
 fn run_on(forced: Option<Choice>, case: &DenseCase, batch_invariant: bool) -> (String, HostTensor) {
@@ -39,7 +39,7 @@ fn every_tuned_kernel_matches_the_f64_product() {
             ],
         };
         for &shape in shapes {
-            let case = DenseCase::random(DType::BF16, shape, shape[1] % 16 != 0);
+            let case = DenseCase::random(DType::BF16, shape, !shape[1].is_multiple_of(16));
             assert!(choice.to_string().starts_with(&run_on(Some(choice), &case, false).0));
         }
     }

@@ -3,6 +3,7 @@
 mod batcher;
 mod conv;
 mod dense;
+mod fused;
 mod isolation;
 mod loading;
 mod models;

@@ -1,7 +1,7 @@
 //! How a linear layer chooses among kernels.
 
-use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::ops::gemm::Problem;
+use ferromamba_kernels::ops::gemm::narrow::Source;
 
 use super::LinearConfig;
 use crate::runtime::driver::Launch;
@@ -33,8 +33,9 @@ pub struct LinearCall<'a> {
     pub(super) config: LinearConfig,
     pub(super) planner: Planner<'a>,
     pub(super) problem: Problem,
-    /// Activations that are not yet quantised, and the launches that would do it.
-    pub(super) unquantized: Option<(Option<Array<2>>, Vec<Launch>)>,
+    /// For activations that are not yet quantised: their source, if a kernel could take that, and the
+    /// launches that would make them.
+    pub(super) unquantized: Option<(Option<Source>, Vec<Launch>)>,
 }
 
 impl<'a> LinearCall<'a> {

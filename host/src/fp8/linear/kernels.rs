@@ -5,9 +5,9 @@ use ferromamba_kernels::entry::GEMM_GENERAL;
 use super::LinearConfig;
 use super::kernel::{LinearCall, LinearKernel};
 use crate::fp8::{BLOCK, Scaling};
-use crate::gemm::{self, Choice, Fused};
+use crate::gemm::{self, Choice};
 use crate::runtime::driver::card;
-use crate::runtime::plan::{ACTIVATIONS, Verdict, decline_unless, has_aligned_rows};
+use crate::runtime::plan::{Verdict, decline_unless};
 use crate::{DType, Error, Plan, Result};
 
 const OPERANDS: [&str; 2] = ["x.codes", "weight.codes"];
@@ -107,23 +107,16 @@ fn plan_best<'a>(
         decline_unless!(is_invariant || !call.config.batch_invariant, "it is not batch-invariant");
         gemm::tuned_reaches(&call.problem, OPERANDS)
     })?;
-    let fused = fusable(call).filter(|_| choice.fuses(call.problem.m));
+    let source = call.unquantized.as_ref().and_then(|(source, _)| *source);
+    let fused = source.filter(|source| choice.fuses(source, call.problem.m));
     let launch = choice.launch(call.device(), call.problem, fused)?;
-    // SAFETY: `check` and `fusable` cover the kernel's needs, and it uses the call's arrays.
+    // SAFETY: `check` covers the kernel's needs, a source is one that it can take, and it uses the call's arrays.
     Ok(unsafe {
         match fused {
             Some(_) => call.planner.clone().finish(vec![launch]),
             None => call.quantize_and(launch),
         }
     })
-}
-
-/// The activations, if a kernel could quantise them itself.
-fn fusable(call: &LinearCall<'_>) -> Option<Fused> {
-    let x = call.unquantized.as_ref()?.0.as_ref()?;
-    let is_grouped = matches!(call.config.activation_scaling, Scaling::PerGroup(_));
-    (is_grouped && ACTIVATIONS.contains(&x.dtype) && has_aligned_rows(x, 16))
-        .then_some((*x, call.config.ue8m0))
 }
 
 /// Asks a kernel every question about a call. A kernel that wraps it may not have.

@@ -9,6 +9,7 @@ use std::fmt;
 
 pub use config::{LinearConfig, WeightScaling};
 use ferromamba_kernels::abi::Array;
+use ferromamba_kernels::ops::gemm::narrow::Source;
 use ferromamba_kernels::ops::{fp8, gemm};
 use kernel::{LinearCall, LinearKernel};
 use kernels::{FasterKernel, GeneralKernel};
@@ -19,7 +20,9 @@ use super::{Quantize, Quantized, QuantizedMut, Scaling};
 use crate::norm::GatedNorm;
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
-use crate::runtime::plan::{CODES, FLOATS, Planner, SCALES, extents};
+use crate::runtime::plan::{
+    ACTIVATIONS, CODES, FLOATS, Planner, SCALES, extents, has_aligned_rows,
+};
 use crate::runtime::tensor::Layout;
 use crate::{DType, Device, Error, Plan, Result, Stream, View, ViewMut};
 
@@ -106,19 +109,32 @@ impl Linear {
         let x = x.as_matrix("x")?;
         let [m, _] = extents("x", &x, ["tokens", "k"])?;
         let unquantized = planner.array("x", x, [m, config.k as u32], &[config.input_dtype])?;
+        let is_fusable =
+            ACTIVATIONS.contains(&unquantized.dtype) && has_aligned_rows(&unquantized, 16);
+        let source =
+            is_fusable.then_some(Source { x: unquantized, ue8m0: config.ue8m0, ..Source::ABSENT });
+        let producer = |out| Quantize::new(config.quant(), x, out);
         let (quantized, launches) =
-            self.quantize(&mut planner, weights, m as usize, workspace, |out| {
-                Quantize::new(config.quant(), x, out)
-            })?;
+            self.quantize(&mut planner, weights, m as usize, workspace, producer)?;
+        self.plan_after(planner, weights, (source, launches), quantized, out)
+    }
+
+    /// The product of what some launches leave in the workspace, or of their source if a kernel can take that.
+    fn plan_after<'a>(
+        &self,
+        mut planner: Planner<'a>,
+        weights: Weights<'a>,
+        (source, launches): (Option<Source>, Vec<Launch>),
+        quantized: Quantized<'a>,
+        out: ViewMut<'a>,
+    ) -> Result<Plan<'a>> {
         // The workspace's scales are evenly spaced.
         let problem = self.bind(&mut planner, weights, quantized, out)?.remove(0);
-        self.dispatch(LinearCall {
-            config: config.clone(),
-            planner,
-            problem,
-            // A kernel that quantises for itself has no bound.
-            unquantized: Some((weights.input_scale_ub.is_none().then_some(unquantized), launches)),
-        })
+        // A kernel that quantises for itself does so by groups, with no bound.
+        let is_usual = matches!(self.config.activation_scaling, Scaling::PerGroup(_))
+            && weights.input_scale_ub.is_none();
+        let unquantized = Some((source.filter(|_| is_usual), launches));
+        self.dispatch(LinearCall { config: self.config.clone(), planner, problem, unquantized })
     }
 
     /// As [`Self::plan`], for the result of a gated norm. `out` must be a matrix.
@@ -131,13 +147,11 @@ impl Linear {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         let (mut planner, tokens) = (Planner::new(stream), out.view().shape()[0]);
+        let source = crate::gemm::normed(&norm.clone().bind(&mut planner)?, self.config.ue8m0);
+        let producer = |out| Quantize::gated_norm(self.config.quant(), norm, out);
         let (quantized, launches) =
-            self.quantize(&mut planner, weights, tokens, workspace, |out| {
-                Quantize::gated_norm(self.config.quant(), norm, out)
-            })?;
-        // SAFETY: the quantiser checked its arrays, and writes only the workspace.
-        Ok(unsafe { planner.finish(launches) }
-            .then(self.plan_quantized(weights, quantized, out, stream)?))
+            self.quantize(&mut planner, weights, tokens, workspace, producer)?;
+        self.plan_after(planner, weights, (source, launches), quantized, out)
     }
 
     /// The launches with which `producer` fills the workspace, and what they leave there.

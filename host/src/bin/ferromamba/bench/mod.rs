@@ -181,7 +181,7 @@ impl Arguments {
         let info = stream.device().info();
         let benchmarks = self.select(info.is_emulator)?;
         if self.list {
-            return Ok(benchmarks.iter().try_for_each(|own| say!("{}/{}", own.op, own.shape))?);
+            return benchmarks.iter().try_for_each(|own| say!("{}/{}", own.op, own.shape));
         }
         let ceilings = (!self.each).then(|| Ceilings::measure(stream)).transpose()?;
         let (progress, mut records) = (ProgressBar::new(benchmarks.len() as u64), Vec::new());

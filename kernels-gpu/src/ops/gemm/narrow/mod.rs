@@ -11,37 +11,37 @@
 //! | 4 or 8 | the products |
 //! | 1 | TMA loads of the operands |
 //! | 1 | copies of the scales |
-//! | 4, if fused | quantise 16-bit activations straight into the stages |
+//! | 4, if fused | make the activations |
 //!
 //! Its time follows the bytes in flight, so a tile of 64 tokens or more that has an SM to itself has a deep ring.
 
+mod fused;
 mod loader;
 mod outputs;
 
+pub use fused::{Fusion, MAX_FUSED_TOKENS, MAX_NORM_GROUPS, MAX_NORM_UNITS, NORM_UNIT, Source};
 use outputs::{Outputs, TokenSums};
 
 use super::{
     Corner, DECK, Operands, Problem, ScaleSource, Scales, add_scaled, block_products, depth,
     is_scaled, suits_scales,
 };
-use crate::abi::Array;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
-use crate::tile::{Smem, product, shared_layout};
+use crate::tile::{Smem, Tile, product, shared_layout};
 
 /// The most blocks that split K.
 pub const MAX_SPLIT: u32 = 8;
-/// The most tokens that the kernel can quantise itself.
-pub const MAX_FUSED_TOKENS: u32 = 2;
 
 /// Blocks of K whose weights are asked of L2 during the wait for the prior kernels. More slow those
 /// kernels down. Measured on an H200.
 const EARLY_K_BLOCKS: u32 = 3;
-const QUANTIZER_WARPS: u32 = 4;
+/// A norm follows a decode step of one or two rows, which leaves DRAM idle for this many bytes.
+const EARLY_BYTES_BEFORE_NORM: u32 = 12 << 20;
 
 /// Warpgroups in a team.
 const fn decks(tokens: usize) -> u32 {
@@ -49,8 +49,9 @@ const fn decks(tokens: usize) -> u32 {
 }
 
 /// Threads in a block.
-pub const fn threads(tokens: usize, teams: u32, is_fused: bool) -> u32 {
-    teams * decks(tokens) * WARPGROUP + (2 + if is_fused { QUANTIZER_WARPS } else { 0 }) * WARP
+pub const fn threads(tokens: usize, teams: u32, fusion: Fusion) -> u32 {
+    let fused_warps = if matches!(fusion, Fusion::None) { 0 } else { fused::WARPS };
+    teams * decks(tokens) * WARPGROUP + (2 + fused_warps) * WARP
 }
 
 /// Sums that a thread has.
@@ -68,10 +69,8 @@ pub struct Params {
     pub weights: TensorMap,
     /// The call. If fused, it has no activations and no scales for them.
     pub problem: Problem,
-    /// If fused, the 16-bit activations: `[m, k]`, with dense rows aligned to 16 bytes.
-    pub unquantized: Array<2>,
-    /// If fused, whether their scales are rounded up to powers of two.
-    pub ue8m0: bool,
+    /// What it has instead.
+    pub source: Source,
 }
 
 shared_layout! {
@@ -84,13 +83,18 @@ shared_layout! {
     }
 }
 
-/// The block's shared memory.
-#[repr(transparent)]
-pub struct Shared<E, const TOKENS: usize, const FEATURES: usize, const STAGES: usize>(
-    Layout<E, TOKENS, FEATURES, STAGES>,
-);
+/// The block's shared memory. `NORMS` is 1 if a norm is fused, and otherwise 0.
+#[repr(C)]
+pub struct Shared<
+    E,
+    const TOKENS: usize,
+    const FEATURES: usize,
+    const STAGES: usize,
+    const NORMS: usize,
+>(Layout<E, TOKENS, FEATURES, STAGES>, [fused::Sums; NORMS]);
 
-/// The kernel, for tiles of `TOKENS` x `FEATURES`. The grid has a cluster for each tile.
+/// The kernel, for tiles of `TOKENS` x `FEATURES`. `FUSION` is a [`Fusion`]'s discriminant. The
+/// grid has a cluster for each tile.
 ///
 /// # Safety
 /// The parameter must be as its fields say, with no size 0, `n` even, `k` a multiple of 8, and
@@ -103,7 +107,7 @@ pub unsafe fn run<
     const REGISTERS: usize,
     const STAGES: usize,
     const TEAMS: u32,
-    const FUSED: bool,
+    const FUSION: u32,
 >(
     params: &Params,
 ) where
@@ -119,6 +123,7 @@ pub unsafe fn run<
         // A stage keeps its team, which so sees every phase of its barriers.
         assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2));
     };
+    let (is_fused, is_norm) = (FUSION != Fusion::None as u32, FUSION == Fusion::Norm as u32);
     let (problem, shared) = (&params.problem, Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole());
     let (warp, team_warps) =
         (warp::uniform(thread::index() / WARP), decks(TOKENS) * WARPGROUP / WARP);
@@ -131,15 +136,12 @@ pub unsafe fn run<
 
     shared.scales().init();
     if thread::index() == WARP {
-        shared.full().init(if const { is_scaled::<E>() } {
-            1 + WARP + u32::from(FUSED)
-        } else {
-            1
-        });
+        let scale_lanes = if const { is_scaled::<E>() } { WARP } else { 0 };
+        shared.full().init(1 + scale_lanes + u32::from(is_fused));
         shared.empty().init(team_warps);
         mbarrier::fence_init();
     } else if warp == math_warps && warp::elect() {
-        if !FUSED {
+        if !is_fused {
             tma::prefetch_map(&params.activations);
         }
         tma::prefetch_map(&params.weights);
@@ -150,7 +152,10 @@ pub unsafe fn run<
     // comes before the first stage does.
     let source = ScaleSource::new(problem, corner, k_blocks.start);
     if warp == math_warps && warp::elect() {
-        for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + EARLY_K_BLOCKS) {
+        let before_norm =
+            || EARLY_BYTES_BEFORE_NORM / size_of::<Tile<E, FEATURES>>() as u32 / thread::blocks();
+        let early = if is_norm { before_norm() } else { EARLY_K_BLOCKS };
+        for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + early) {
             // SAFETY: the map is of the weights.
             unsafe { tma::prefetch(&params.weights, [k_block * depth::<E>(), corner.feature]) };
         }
@@ -158,11 +163,11 @@ pub unsafe fn run<
     sync::grid_dependency_wait();
     let count = k_blocks.end - k_blocks.start;
     if warp == math_warps {
-        shared.load_operands::<FUSED>(params, corner, k_blocks);
+        shared.load_operands(params, corner, k_blocks, is_fused);
     } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
         shared.load_scales(problem, source, count);
-    } else if FUSED && warp > math_warps {
-        shared.quantize(params, k_blocks, warp - math_warps - 2);
+    } else if is_fused && warp > math_warps + 1 {
+        shared.make_activations(params, k_blocks, warp - math_warps - 2, is_norm);
     }
     let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
     if warp < math_warps {
