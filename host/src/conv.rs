@@ -163,7 +163,8 @@ impl<'a> Call<'a> {
         );
         let [tokens, _] = extents("x", &self.x, ["tokens", "channels"])?;
         let room = if self.speculative { config.max_tokens } else { MAX_TOKENS as usize };
-        let (packing, shape) = (self.rows.bind(planner, tokens, room)?, [tokens, states.channels]);
+        let (packing, shape) =
+            (self.rows.bind(planner, ("x", tokens), room)?, [tokens, states.channels]);
         Ok(Params {
             x: planner.array("x", self.x, shape, &[config.dtype])?,
             out: planner.array("out", self.out, shape, &[config.dtype])?,

@@ -1,4 +1,4 @@
-//! GPU kernels for serving Mamba2 and FP8 models, written in Rust.
+//! GPU kernels for serving recurrent and FP8 models, written in Rust.
 //!
 //! Open a [`Device`] and a [`Stream`], or adopt your engine's. Describe memory with a [`View`] or
 //! a [`ViewMut`], and keep the recurrent states in a [`StateCache`](cache::StateCache). Every op is
@@ -19,6 +19,7 @@ pub mod cache;
 #[cfg(feature = "checkpoint")]
 pub mod checkpoint;
 pub mod conv;
+pub mod delta;
 pub mod dense;
 pub mod fp8;
 mod gemm;

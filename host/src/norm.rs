@@ -3,7 +3,7 @@
 use ferromamba_kernels::ops::rowwise::{Mode, Problem, Producer};
 
 use crate::runtime::error::require;
-use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT, Planner};
+use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT, Planner, extents};
 use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut, rowwise};
 
 /// The general kernel keeps a value for each group in shared memory.
@@ -48,12 +48,23 @@ impl<'a> RmsNorm<'a> {
     }
 
     pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
-        let problem = bind_norm(planner, self.x, (self.weight, self.x.dtype()), self.epsilon)?;
+        let problem =
+            bind_norm(planner, self.x, (self.weight, self.x.dtype(), None), self.epsilon)?;
         let residual =
             self.residual.map(|view| view.into_view().as_matrix("residual")).transpose()?;
         let (shape, dtypes) = ([problem.rows, problem.columns], [problem.x.dtype, DType::F32]);
         Ok(Problem { second: planner.optional("residual", residual, shape, &dtypes)?, ..problem })
     }
+}
+
+/// What a gate goes through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gate {
+    /// `z / (1 + exp(-z))`, as in Qwen.
+    Silu,
+    /// `1 / (1 + exp(-z))`, as in Kimi.
+    Sigmoid,
 }
 
 /// Mamba2's norm: `h / sqrt(mean(h²) + epsilon) * weight`, where `h = x * silu(z)`, rounded once.
@@ -67,6 +78,7 @@ pub struct GatedNorm<'a> {
     weight: View<'a>,
     epsilon: f32,
     group_size: Option<usize>,
+    gate_last: Option<Gate>,
     /// Each row's sum, and how many columns that is over.
     squares: Option<(View<'a>, usize)>,
     pub(crate) tier: Option<Tier>,
@@ -76,12 +88,18 @@ impl<'a> GatedNorm<'a> {
     /// Describes the call. `z` is `[.., columns]` and `weight` is `[columns]`, of one float type. `x` is
     /// like `z`, or f32.
     pub fn new(x: View<'a>, z: View<'a>, weight: View<'a>, epsilon: f32) -> Self {
-        Self { x, z, weight, epsilon, group_size: None, squares: None, tier: None }
+        Self { x, z, weight, epsilon, group_size: None, gate_last: None, squares: None, tier: None }
     }
 
     /// Takes a mean over each group of this many columns, instead of over the row.
     pub fn group_size(self, columns: usize) -> Self {
         Self { group_size: Some(columns), ..self }
+    }
+
+    /// Makes it the delta rule's norm: `x / sqrt(mean(x²) + epsilon) * weight * gate(z)`. `weight` is then as
+    /// long as one head, and each head of a row has its own mean.
+    pub fn gate_last(self, gate: Gate) -> Self {
+        Self { gate_last: Some(gate), ..self }
     }
 
     /// Checks the first phase of a norm whose one group is spread over several shards. It leaves in
@@ -115,15 +133,23 @@ impl<'a> GatedNorm<'a> {
     pub(crate) fn bind(self, planner: &mut Planner<'a>) -> Result<Problem> {
         let is_wide = self.x.dtype() == DType::F32 && ACTIVATIONS.contains(&self.z.dtype());
         let dtype = if is_wide { self.z.dtype() } else { self.x.dtype() };
+        let head =
+            self.gate_last.map(|_| extents("weight", &self.weight, ["headdim"])).transpose()?;
         let problem @ Problem { rows, columns, .. } =
-            bind_norm(planner, self.x, (self.weight, dtype), self.epsilon)?;
-        let (columns_wide, size) =
-            (columns as usize, self.group_size.unwrap_or(problem.norm_group as usize));
+            bind_norm(planner, self.x, (self.weight, dtype, head), self.epsilon)?;
+        let [natural] = head.unwrap_or([problem.norm_group]).map(|size| size as usize);
+        let (columns_wide, size) = (columns as usize, self.group_size.unwrap_or(natural));
+        require!(
+            head.is_none() || size == natural,
+            "group_size",
+            size,
+            "be the weight's {natural}"
+        );
         let divides =
             size > 0 && columns_wide.is_multiple_of(size) && columns_wide / size <= MAX_GROUPS;
         require!(
             divides,
-            "group_size",
+            if head.is_some() { "weight" } else { "group_size" },
             size,
             "divide the {columns} columns into at most {MAX_GROUPS} groups"
         );
@@ -142,16 +168,21 @@ impl<'a> GatedNorm<'a> {
             mean_columns: mean_columns as u32,
             second: planner.array("z", self.z.as_matrix("z")?, [rows, columns], &[dtype])?,
             norm_group: size.min(problem.norm_group as usize) as u32,
-            producer: Producer::GatedNorm,
+            producer: match self.gate_last {
+                None => Producer::GatedNorm,
+                Some(Gate::Silu) => Producer::NormThenSilu,
+                Some(Gate::Sigmoid) => Producer::NormThenSigmoid,
+            },
             ..problem
         })
     }
 }
 
+/// The weight is as long as a row, unless its shape is given.
 fn bind_norm<'a>(
     planner: &mut Planner<'a>,
     x: View<'a>,
-    (weight, dtype): (View<'a>, DType),
+    (weight, dtype, shape): (View<'a>, DType, Option<[u32; 1]>),
     epsilon: f32,
 ) -> Result<Problem> {
     require!(
@@ -161,7 +192,7 @@ fn bind_norm<'a>(
         "be finite and not negative"
     );
     let problem = rowwise::read(planner, x)?;
-    let weight = planner.array("weight", weight, [problem.columns], &[dtype])?;
+    let weight = planner.array("weight", weight, shape.unwrap_or([problem.columns]), &[dtype])?;
     Ok(Problem { weight, epsilon, producer: Producer::RmsNorm, ..problem })
 }
 

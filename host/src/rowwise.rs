@@ -63,19 +63,22 @@ pub fn launches(
 
     let mut launches = Vec::new();
     let kernel = match problem.producer {
-        Producer::Plain => &QUANTIZE,
-        Producer::RmsNorm => &RMS_NORM,
-        Producer::SiluMul => &SILU_MUL,
+        Producer::Plain => Ok(&QUANTIZE),
+        Producer::RmsNorm => Ok(&RMS_NORM),
+        Producer::SiluMul => Ok(&SILU_MUL),
         Producer::GatedNorm
             if problem.squares.is_present() || !has_aligned_rows(&problem.second, 16) =>
         {
-            &GATED_NORM_SHARD
+            Ok(&GATED_NORM_SHARD)
         }
-        Producer::GatedNorm => &GATED_NORM,
+        Producer::GatedNorm => Ok(&GATED_NORM),
+        Producer::NormThenSilu | Producer::NormThenSigmoid => {
+            Err("it applies no gate after a norm")
+        }
     };
     let device = planner.stream().device();
     let Some(kernel) =
-        planner.choose(tier, || tuned_accepts(&problem).and(first_on(device, [kernel])))?
+        planner.choose(tier, || tuned_accepts(&problem).and(first_on(device, [kernel?])))?
     else {
         if is_two_pass {
             problem.given_len = problem.rows.min(most_partials);

@@ -123,9 +123,26 @@ fn the_layers_other_ops_match_vllm_and_the_mixer_transformers() {
 }
 
 #[test]
+fn the_delta_rule_matches_its_peers_and_a_file_that_is_wrong_fails() {
+    assert_all_pass(&fixtures("golden"), &["delta_"]);
+    for (file, tensor, expected) in [
+        ("delta_gdn_prefill_grouped", "out", "out is off"),
+        ("delta_kda_verify", "state_out", "state is off"),
+        ("delta_kda_recover_align", "v", "out is off"),
+        ("delta_kda_replay_int8", "state_scale_out", "state is off"),
+        ("delta_gated_norm_silu", "z", "out is off"),
+    ] {
+        let verdict = verdict_after(file, tensor, |_, bytes| {
+            bytes.iter_mut().rev().take(400).for_each(|byte| *byte = 0)
+        });
+        assert!(verdict.contains(expected), "{file}: {verdict}");
+    }
+}
+
+#[test]
 #[cfg_attr(not(golden), ignore = "no further golden files: set FERROMAMBA_GOLDEN")]
 fn the_further_golden_files_match() {
     let folder =
         std::env::var_os("FERROMAMBA_GOLDEN").map_or(env!("DEFAULT_GOLDEN").into(), PathBuf::from);
-    assert_all_pass(&folder, &["ssm_", "fp8_"]);
+    assert_all_pass(&folder, &["ssm_", "fp8_", "delta_gated_", "delta_gdn_", "delta_kda_"]);
 }

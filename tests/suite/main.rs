@@ -4,6 +4,7 @@ mod cache;
 mod cards;
 mod case_files;
 mod decode;
+mod delta;
 mod engine;
 mod fp8;
 mod instructions;

@@ -24,6 +24,7 @@ const CRATES: [(&str, &[&str]); 2] = [
             "recurrence",
             "gemm rowwise",
             "ssd",
+            "delta",
             "conv",
             "norm",
             "fp8",

@@ -2,7 +2,7 @@
 
 use ferromamba_kernels::abi::Header;
 
-use super::{ConvConfig, Cursors, Part, ReplayConfig, not_dense};
+use super::{ConvConfig, Cursors, Part, Recurrence, ReplayConfig, not_dense};
 use crate::runtime::error::require;
 use crate::runtime::plan::{CODED, MAX_COUNT, STATES};
 use crate::runtime::tensor::Layout;
@@ -36,6 +36,8 @@ pub struct CacheConfig {
     pub slots: usize,
     /// One state: `[heads, headdim, dstate]`.
     pub state_shape: [usize; 3],
+    /// Whose states they are. An op takes only its own.
+    pub recurrence: Recurrence,
     /// How states are stored.
     pub dtype: DType,
     /// The distance between a layer's slots, if it is not left to the cache.
@@ -53,12 +55,13 @@ pub struct CacheConfig {
 }
 
 impl CacheConfig {
-    /// A cache of f32 states of `[heads, headdim, dstate]`, with no null slot.
+    /// A cache of f32 Mamba2 states of `[heads, headdim, dstate]`, with no null slot.
     pub fn new(layers: usize, slots: usize, state_shape: [usize; 3]) -> Self {
         Self {
             layers,
             slots,
             state_shape,
+            recurrence: Recurrence::Mamba2,
             dtype: DType::F32,
             slot_stride_bytes: None,
             null_slot: None,
@@ -67,6 +70,11 @@ impl CacheConfig {
             conv: None,
             model: None,
         }
+    }
+
+    /// Holds another recurrence's states. A [delta rule](crate::delta)'s are `[heads, value_dim, key_dim]`.
+    pub fn recurrence(self, recurrence: Recurrence) -> Self {
+        Self { recurrence, ..self }
     }
 
     /// Stores states as f32, bf16 or f16, or as INT8 or e4m3 with a scale for each row of `dstate`.
@@ -118,8 +126,14 @@ impl CacheConfig {
         match part {
             Part::Header => (self.cursors() == Cursors::Own)
                 .then(|| (DType::I64, vec![slots, size_of::<Header>() / 8])),
-            Part::RingSteps => ring.map(|ring| (DType::F32, vec![slots, heads, ring.rows()])),
-            Part::RingX => ring.map(|ring| (ring.dtype, vec![slots, heads, ring.rows(), headdim])),
+            Part::RingSteps => ring.map(|ring| match self.recurrence {
+                Recurrence::Kda => (DType::F32, vec![slots, heads, ring.rows(), dstate]),
+                _ => (DType::F32, vec![slots, heads, ring.rows()]),
+            }),
+            Part::RingX => ring.map(|ring| {
+                let dtype = if self.recurrence.is_delta() { DType::F32 } else { ring.dtype };
+                (dtype, vec![slots, heads, ring.rows(), headdim])
+            }),
             Part::RingB => {
                 ring.map(|ring| (ring.dtype, vec![slots, ring.groups, ring.rows(), dstate]))
             }

@@ -13,13 +13,13 @@ use crate::{DType, Result};
 #[non_exhaustive]
 #[must_use]
 pub struct ReplayConfig {
-    /// Groups of B.
+    /// Groups of B, or the delta rule's key heads.
     pub groups: usize,
     /// The most live entries, up to 32. A longer window flushes less often but reads more.
     pub window: usize,
     /// The most tokens that a row has in one step, up to 16 and to the window.
     pub max_tokens: usize,
-    /// The type of x and B.
+    /// The type of x and B, or of the delta rule's keys.
     pub dtype: DType,
     /// Who keeps its cursors.
     pub cursors: Cursors,

@@ -20,7 +20,7 @@ mod transfer;
 pub use config::CacheConfig;
 pub use convert::{DequantizeStates, QuantizeStates};
 pub use extras::{ConvConfig, ReplayConfig};
-pub use ferromamba_kernels::abi::{Cursors, Part};
+pub use ferromamba_kernels::abi::{Cursors, Part, Recurrence};
 #[cfg(feature = "checkpoint")]
 pub use file::Export;
 pub(crate) use layer::needs_aligned_parts;

@@ -76,10 +76,8 @@ impl PageStore {
         rows: usize,
         step: &ReplayConfig,
     ) -> Result<Self> {
-        Self::new(
-            stream,
-            &CacheConfig::new(cache.layers, rows, cache.state_shape).replay(step.clone().window(0)),
-        )
+        let config = CacheConfig::new(cache.layers, rows, cache.state_shape);
+        Self::new(stream, &config.recurrence(cache.recurrence).replay(step.clone().window(0)))
     }
 
     /// The address of a layer's first page.

@@ -22,7 +22,8 @@ pub fn normed(norm: &rowwise::Problem, ue8m0: bool) -> Option<Source> {
         && columns <= (MAX_NORM_UNITS * NORM_UNIT).min(MAX_NORM_GROUPS.saturating_mul(group));
     let is_aligned =
         has_aligned_rows(&x, 16) && has_aligned_rows(&gate, 16) && has_aligned_rows(&weight, 16);
-    let is_usual = x.dtype == DType::BF16 && !norm.squares.is_present();
+    let is_usual =
+        x.dtype == DType::BF16 && !norm.squares.is_present() && !norm.producer.gates_last();
     (fits && is_aligned && is_usual).then_some(Source { x, gate, weight, group, epsilon, ue8m0 })
 }
 

@@ -61,6 +61,18 @@ impl Comparison {
         comparison
     }
 
+    /// Compares two tensors of `[outer, heads, ..]`, along both of those axes.
+    pub fn by_head(outer: &'static str, result: &HostTensor, reference: &HostTensor) -> Self {
+        let (heads, len) = (result.shape[1], result.shape[2..].iter().product::<usize>());
+        let mut comparison = Self::default();
+        for index in 0..result.shape[0] * heads {
+            let run = index * len..(index + 1) * len;
+            let pairs = result.values(run.clone()).zip(reference.values(run));
+            comparison.add(&[(outer, index / heads), ("head", index % heads)], pairs);
+        }
+        comparison
+    }
+
     /// The error over the whole tensor.
     pub fn error(&self) -> f64 {
         self.whole.relative()
@@ -101,6 +113,9 @@ pub struct Bound {
 impl Bound {
     /// For the recurrence's outputs, and for its state before that is rounded for storing.
     pub const SSM: Self = Self { whole: 3e-3, slice: 1e-2 };
+
+    /// The same for the delta rule.
+    pub const DELTA: Self = Self { whole: 4e-3, slice: 1.2e-2 };
 
     /// For a whole layer in bf16 against f32, over each tensor.
     pub const LAYER: f64 = 2e-2;

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use serde::de::DeserializeOwned;
 
-use super::accuracy::Measured;
-use super::{HostTensor, conv, fp8, gated_norm, layers, ssd};
+use super::accuracy::{Bound, Comparison, Measured};
+use super::states::Stored;
+use super::{HostTensor, conv, delta, fp8, gated_norm, layers, ssd};
 use crate::runtime::tensor::stored::dtype_of;
 use crate::{DType, Stream};
 
@@ -20,6 +21,13 @@ const OPS: &[(&str, Checker)] = &[
     ("replay_decode", ssd::check_replay_decode_file),
     ("replay_ring", ssd::check_replay_ring_file),
     ("recover_align", ssd::check_align_file),
+    ("delta_prefill", delta::check_prefill_file),
+    ("delta_decode", delta::check_decode_file),
+    ("delta_verify", delta::check_verify_file),
+    ("delta_replay_decode", delta::check_replay_file),
+    ("delta_replay_ring", delta::check_replay_file),
+    ("delta_recover", delta::check_recover_file),
+    ("delta_gated_norm", gated_norm::check_delta_file),
     ("conv_prefill", conv::check_file),
     ("conv_update", conv::check_file),
     ("gated_norm", gated_norm::check_file),
@@ -111,6 +119,22 @@ impl CaseFile {
             tensor.shape
         );
         Ok(tensor)
+    }
+
+    /// The pool of `shape`, four axes, when it goes `in` or comes `out`.
+    pub fn pool(&self, when: &str, shape: &[usize]) -> Result<Stored> {
+        let states = self.of_shape(&format!("state_{when}"), shape)?;
+        let scales = (states.dtype.size_bytes() == 1)
+            .then(|| self.of_shape(&format!("state_scale_{when}"), &shape[..3]));
+        Ok(Stored { states, scales: scales.transpose()?.map(|scales| scales.cast(DType::F32)) })
+    }
+
+    /// Holds a pool to the one that the file expects.
+    pub fn check_states(&self, pool: &Stored, expected: &Stored, bound: Bound) -> Result<Measured> {
+        // An 8-bit state's recorded error is mostly its rounding, which both sides share.
+        let peer_error = self.peer_error("state")? * if pool.scales.is_some() { 0.5 } else { 1.0 };
+        let comparison = Comparison::by_head("slot", &pool.values(), &expected.values());
+        comparison.check("state", bound.against_peer(peer_error), None)
     }
 
     /// Flags of any type as bytes, if they are there.

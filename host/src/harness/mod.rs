@@ -7,6 +7,7 @@
 pub mod accuracy;
 pub mod case_file;
 pub mod conv;
+pub mod delta;
 pub mod dense;
 pub mod fp8;
 pub mod gated_norm;

@@ -104,7 +104,8 @@ impl Stored {
             Some(_) => (1.13, with_stochastic_error(expected, cache.dtype)),
             None => (1.1, Self::round(expected, cache.dtype).values()),
         };
-        by_head(&self.values()).check("state", Bound::SSM, Some((factor, &by_head(&rounded))))
+        let bound = if cache.recurrence.is_delta() { Bound::DELTA } else { Bound::SSM };
+        by_head(&self.values()).check("state", bound, Some((factor, &by_head(&rounded))))
     }
 }
 

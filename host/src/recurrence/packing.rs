@@ -114,15 +114,20 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// `room` is the most tokens that a row of decode may be given.
-    pub fn bind(&self, planner: &mut Planner<'a>, tokens: u32, room: usize) -> Result<Packing> {
+    /// `argument` has the `tokens`, and `room` is the most that a row of decode may be given.
+    pub fn bind(
+        &self,
+        planner: &mut Planner<'a>,
+        (argument, tokens): (&'static str, u32),
+        room: usize,
+    ) -> Result<Packing> {
         let [batch] = extents("state_indices", &self.state_indices, ["batch"])?;
         if let Some(length) = self.max_tokens {
             require!((1..=room).contains(&length), "tokens", length, "be in 1..={room}");
             let dense = batch as usize * length;
             require!(
                 self.cu_seqlens.is_some() || tokens as usize == dense,
-                "x",
+                argument,
                 tokens,
                 "have {dense} tokens, {length} for each row"
             );

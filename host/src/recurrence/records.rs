@@ -3,24 +3,24 @@
 use ferromamba_kernels::abi::Pages;
 
 use crate::cache::pages::PageStore;
-use crate::cache::{CacheConfig, ReplayConfig};
+use crate::cache::{CacheConfig, Recurrence, ReplayConfig};
 use crate::runtime::error::require;
 use crate::runtime::plan::{MAX_COUNT, Planner};
 use crate::{DType, Result, Stream};
 
-/// One step's x, B and step sizes for every layer of a cache, by row of the step's batch.
+/// One step's entries, as a ring would hold them, for every layer of a cache, by row of the step's batch.
 #[derive(Debug)]
 pub struct Records {
     pages: PageStore,
     entries: ReplayConfig,
-    /// Layers, and a state's shape.
-    cache: (usize, [usize; 3]),
+    /// Layers, a state's shape and its recurrence.
+    cache: (usize, [usize; 3], Recurrence),
     rows: usize,
 }
 
 impl Records {
     /// Allocates records for up to `rows` rows of up to `max_tokens` tokens, whose B has `groups`
-    /// and whose x and B have `dtype`.
+    /// and whose x and B have `dtype`. For the delta rule those are the keys' heads and type.
     pub fn new(
         stream: &Stream,
         cache: &CacheConfig,
@@ -34,7 +34,12 @@ impl Records {
         entries.check(cache.state_shape[0])?;
         require!(rows <= MAX_COUNT, "rows", rows, "be at most {MAX_COUNT}");
         let pages = PageStore::for_records(stream, cache, rows, &entries)?;
-        Ok(Self { pages, entries, cache: (cache.layers, cache.state_shape), rows })
+        Ok(Self {
+            pages,
+            entries,
+            cache: (cache.layers, cache.state_shape, cache.recurrence),
+            rows,
+        })
     }
 
     pub(crate) fn entries(&self) -> &ReplayConfig {
@@ -42,7 +47,7 @@ impl Records {
     }
 
     pub(crate) fn check_fit(&self, cache: &CacheConfig, batch: usize) -> Result<()> {
-        let expected = (cache.layers, cache.state_shape);
+        let expected = (cache.layers, cache.state_shape, cache.recurrence);
         require!(
             self.cache == expected,
             "records",

@@ -10,9 +10,9 @@ use ferromamba_kernels::ops::ssd::{Problem, general};
 use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::tile::ragged;
 
-use super::{is_bf16, tuned_kernel};
+use super::is_bf16;
+use crate::recurrence::kernels::{holding_rows, tuned_kernel};
 use crate::runtime::driver::Launch;
-use crate::runtime::error::require;
 use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
 use crate::{Device, DeviceInfo, Result};
 
@@ -155,15 +155,8 @@ fn hopper_launch(
 }
 
 pub fn general(device: &Device, problem: Problem) -> Result<Launch> {
-    let Sizes { heads, headdim, dstate, .. } = problem.sizes;
-    let room = device.info().shared_bytes_per_block - SSD_GENERAL.entry.shared_bytes;
-    let row_bytes = general::Params::row_bytes(dstate);
-    require!(row_bytes <= room, "b", dstate, "have a dstate below {} on this device", room / 4);
-    let rows_per_block = general::MAX_ROWS.min(headdim).min((room / row_bytes) as u32);
-    let params = general::Params { problem, rows_per_block };
-    let blocks = grid("state_indices", &[problem.packing.rows(), heads, params.blocks_per_head()])?;
-    Ok(Launch::new(&SSD_GENERAL, blocks, params)
-        .with_extra_shared(rows_per_block as usize * row_bytes))
+    let params = |rows_per_block| general::Params { problem, rows_per_block };
+    holding_rows(device, (&SSD_GENERAL, 0), ("b", problem.sizes), problem.packing.rows(), params)
 }
 
 #[cfg(test)]

@@ -5,18 +5,18 @@ use ferromamba_kernels::ops::ssd::Problem;
 use ferromamba_kernels::recurrence::Sizes;
 
 use super::Inputs;
-use crate::cache::{Layer, ReplayConfig};
+use crate::cache::Layer;
 use crate::recurrence::packing::Rows;
+use crate::recurrence::target::{Factors, Target};
 use crate::runtime::error::require;
-use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, extents};
+use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner};
 use crate::{DType, Error, Result, Tier, View};
 
 /// One layer's recurrence over some rows.
 #[derive(Clone, Copy, Debug)]
-pub struct Recurrence<'a> {
+pub struct Call<'a> {
     pub inputs: Inputs<'a>,
-    pub rows: Rows<'a>,
-    pub layer: Layer<'a>,
+    pub target: Target<'a>,
     pub out: View<'a>,
     pub d: Option<View<'a>>,
     pub z: Option<View<'a>>,
@@ -26,56 +26,59 @@ pub struct Recurrence<'a> {
     pub tier: Option<Tier>,
 }
 
-/// The builder methods of an op that has a `recurrence`.
-macro_rules! recurrence_options {
+/// The builder methods of an op that has a `call`.
+macro_rules! call_options {
     ($a:lifetime) => {
         /// Adds the skip term. `d` is `[heads]` or `[heads, headdim]`, of any float type.
         pub fn d(mut self, d: View<$a>) -> Self {
-            self.recurrence.d = Some(d);
+            self.call.d = Some(d);
             self
         }
 
         /// Gates the outputs. `z` has the shape and type of `x`.
         pub fn z(mut self, z: View<$a>) -> Self {
-            self.recurrence.z = Some(z);
+            self.call.z = Some(z);
             self
         }
 
         /// Adds `[heads]` of any float type to `dt`.
         pub fn dt_bias(mut self, dt_bias: View<$a>) -> Self {
-            self.recurrence.dt_bias = Some(dt_bias);
+            self.call.dt_bias = Some(dt_bias);
             self
         }
 
         /// Whether the step size goes through softplus, as it does in every Mamba2 model. It must
         /// be given.
         pub fn dt_softplus(mut self, dt_softplus: bool) -> Self {
-            self.recurrence.dt_softplus = Some(dt_softplus);
+            self.call.dt_softplus = Some(dt_softplus);
             self
         }
 
         /// Clamps the step size, with or without softplus. The default is 0 to infinity.
         pub fn dt_limit(mut self, min: f32, max: f32) -> Self {
-            self.recurrence.dt_limit = [min, max];
+            self.call.dt_limit = [min, max];
             self
         }
 
         /// Uses this kernel or fails, instead of choosing.
         pub fn tier(mut self, tier: $crate::Tier) -> Self {
-            self.recurrence.tier = Some(tier);
+            self.call.tier = Some(tier);
             self
         }
     };
 }
 
-pub(super) use recurrence_options;
+pub(super) use call_options;
 
-impl<'a> Recurrence<'a> {
+impl<'a> Call<'a> {
     pub fn new(inputs: Inputs<'a>, rows: Rows<'a>, layer: Layer<'a>, out: View<'a>) -> Self {
         Self {
             inputs,
-            rows,
-            layer,
+            target: Target {
+                factors: Factors { x: ("x", inputs.x), b: ("b", inputs.b) },
+                rows,
+                layer,
+            },
             out,
             d: None,
             z: None,
@@ -86,47 +89,11 @@ impl<'a> Recurrence<'a> {
         }
     }
 
-    fn sizes(&self) -> Result<Sizes> {
-        let [_, heads, headdim] = extents("x", &self.inputs.x, ["tokens", "heads", "headdim"])?;
-        let [_, groups, dstate] = extents("b", &self.inputs.b, ["tokens", "groups", "dstate"])?;
-        let (state, cached) = ([heads, headdim, dstate], self.layer.state_shape());
-        require!(
-            cached == state,
-            "layer",
-            cached,
-            "hold states of {state:?}, to match `x` and `b`"
-        );
-        let divides = groups > 0 && heads.is_multiple_of(groups);
-        require!(divides, "b", groups, "have a number of groups that divides the {heads} heads");
-        if let Some(ring) = &self.layer.config().replay {
-            self.check_entries("the cache's ring", ring)?;
-        }
-        Ok(Sizes { heads, heads_per_group: heads / groups, headdim, dstate })
-    }
-
-    /// Checks that the tokens are like the entries of a ring or of records. The shapes must be valid.
-    pub fn check_entries(&self, holder: &str, entries: &ReplayConfig) -> Result<()> {
-        let (dtype, groups) = (self.inputs.x.dtype(), self.inputs.b.shape()[1]);
-        require!(
-            dtype == entries.dtype,
-            "x",
-            dtype,
-            "have the type of {holder}, {:?}",
-            entries.dtype
-        );
-        require!(
-            groups == entries.groups,
-            "b",
-            groups,
-            "have the {} groups of {holder}",
-            entries.groups
-        );
-        Ok(())
-    }
-
     /// `room` is the most tokens that a row of decode may be given.
     pub fn bind(&self, planner: &mut Planner<'a>, room: usize) -> Result<Problem> {
-        let sizes @ Sizes { heads, headdim, dstate, .. } = self.sizes()?;
+        let recurrence = self.target.layer.config().recurrence;
+        require!(!recurrence.is_delta(), "layer", recurrence, "hold Mamba2's states");
+        let sizes @ Sizes { heads, headdim, dstate, .. } = self.target.sizes()?;
         let tokens = self.inputs.x.shape()[0] as u32;
         let [min, max] = self.dt_limit;
         require!(
@@ -140,6 +107,7 @@ impl<'a> Recurrence<'a> {
         let by_head = [tokens, heads, headdim];
         let by_group = [tokens, heads / sizes.heads_per_group, dstate];
         let like_x = &[x.dtype()];
+        let (packing, pool) = self.target.bind(planner, room)?;
         Ok(Problem {
             x: planner.array("x", x, by_head, ACTIVATIONS)?,
             z: planner.optional("z", self.z, by_head, like_x)?,
@@ -150,8 +118,8 @@ impl<'a> Recurrence<'a> {
             a: planner.array("a", a, [heads], FLOATS)?,
             dt_bias: planner.optional("dt_bias", self.dt_bias, [heads], FLOATS)?,
             d: bind_skip(planner, self.d, heads, headdim)?,
-            packing: self.rows.bind(planner, tokens, room)?,
-            pool: self.layer.bind(planner)?,
+            packing,
+            pool,
             sizes,
             dt_limit: self.dt_limit,
             softplus: self.dt_softplus.ok_or_else(|| {
@@ -173,11 +141,7 @@ fn bind_skip<'a>(
     headdim: u32,
 ) -> Result<Array<2>> {
     match d {
-        Some(d) if d.shape().len() == 1 => {
-            let Array { address, stride_bytes: [stride], dtype } =
-                planner.array("d", d, [heads], FLOATS)?;
-            Ok(Array { address, stride_bytes: [stride, 0], dtype })
-        }
+        Some(d) if d.shape().len() == 1 => Ok(planner.array("d", d, [heads], FLOATS)?.repeated()),
         d => planner.optional("d", d, [heads, headdim], FLOATS),
     }
 }

@@ -1,13 +1,10 @@
 //! The prefill op: its options, and their validation.
 
-use ferromamba_kernels::abi::Marked;
-use ferromamba_kernels::entry::FOLD_FOR_PREFILL;
-
-use super::options::{Recurrence, recurrence_options};
-use super::{Batch, Inputs, kernels, warp_grid};
+use super::options::{Call, call_options};
+use super::{Batch, Inputs, kernels};
 use crate::cache::LayerMut;
-use crate::recurrence::packing::{Rows, note_marks, prefill_options};
-use crate::runtime::driver::Launch;
+use crate::recurrence::fold::before_prefill;
+use crate::recurrence::packing::{Rows, prefill_options};
 use crate::runtime::plan::Planner;
 use crate::{Plan, Result, Stream, View, ViewMut};
 
@@ -24,7 +21,7 @@ use crate::{Plan, Result, Stream, View, ViewMut};
 #[derive(Debug)]
 #[must_use]
 pub struct Prefill<'a> {
-    recurrence: Recurrence<'a>,
+    call: Call<'a>,
     batch_invariant: bool,
 }
 
@@ -36,12 +33,12 @@ impl<'a> Prefill<'a> {
         layer: LayerMut<'a>,
         out: ViewMut<'a>,
     ) -> Self {
-        let recurrence = Recurrence::new(inputs, Rows::prefill(batch), layer.0, out.into_view());
-        Self { recurrence, batch_invariant: true }
+        let call = Call::new(inputs, Rows::prefill(batch), layer.0, out.into_view());
+        Self { call, batch_invariant: true }
     }
 
-    prefill_options!('a, recurrence.rows);
-    recurrence_options!('a);
+    prefill_options!('a, call.target.rows);
+    call_options!('a);
 
     /// Whether a row's bits must not depend on the rest of the batch, as by default they do not. Giving
     /// that up lets more SMs share a long prompt on few heads.
@@ -51,22 +48,17 @@ impl<'a> Prefill<'a> {
 
     /// Makes a snapshot whose slot is padding round the outputs as any other does.
     pub(crate) fn cuts_at_padding(mut self, cuts: bool) -> Self {
-        self.recurrence.rows.cuts_at_padding = cuts;
+        self.call.target.rows.cuts_at_padding = cuts;
         self
     }
 
     /// Checks the call and picks a kernel.
     pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
         let mut planner = Planner::new(stream);
-        let mut problem = self.recurrence.bind(&mut planner, 0)?;
-        let mut launches =
-            Vec::from_iter(note_marks(&problem.packing, problem.pool, Marked::State)?);
-        if problem.pool.pages.ring_rows > 0 && problem.packing.has_initial_states.is_present() {
-            let blocks = warp_grid(&[problem.packing.batch, problem.sizes.heads])?;
-            launches.push(Launch::new(&FOLD_FOR_PREFILL, blocks, problem));
-            problem.packing.starts_in_destination = true;
-        }
-        let tuned = planner.choose(self.recurrence.tier, || {
+        let mut problem = self.call.bind(&mut planner, 0)?;
+        let layer = (self.call.target.layer.config(), problem.pool);
+        let mut launches = before_prefill(&mut problem.packing, layer, problem.sizes, problem.a)?;
+        let tuned = planner.choose(self.call.tier, || {
             kernels::hopper(stream.device(), problem, self.batch_invariant)
         })?;
         launches.push(tuned.map_or_else(|| kernels::general(stream.device(), problem), Ok)?);

@@ -1,58 +1,8 @@
-//! RecoverSSM's commit, and the metadata that a coordinator commits by.
+//! The metadata that a coordinator commits Mamba2's layers by.
 
-use super::fold;
 use crate::cache::StateCache;
-use crate::recurrence::moves::Moves;
-use crate::recurrence::{Records, Recoverable, VerifiedRows};
-use crate::{Error, Plan, Result, Stream, Tensor, Tier, View};
-
-/// Advances each verified row's state by its accepted tokens, in every layer, and its conv state
-/// too. It uses the records up. A row is skipped and reported if its records were committed before, or
-/// verified from another slot, or if the slot has been written since.
-///
-/// A count of 0 or less writes nothing, and one above the row's length commits all of it.
-#[derive(Debug)]
-#[must_use]
-pub struct Commit<'a> {
-    cache: &'a StateCache<'a>,
-    records: &'a Records,
-    a: View<'a>,
-    rows: VerifiedRows<'a>,
-    counts: View<'a>,
-    tier: Option<Tier>,
-}
-
-impl<'a> Commit<'a> {
-    /// Describes the call. `a` is `[layers, heads]` of any float type, and `counts` is `[requests]`,
-    /// i32, u32 or i64.
-    pub fn new(
-        cache: &'a mut StateCache<'_>,
-        records: &'a Records,
-        a: View<'a>,
-        rows: VerifiedRows<'a>,
-        counts: View<'a>,
-    ) -> Self {
-        Self { cache, records, a, rows, counts, tier: None }
-    }
-
-    /// Uses this kernel or fails, instead of choosing.
-    pub fn tier(self, tier: Tier) -> Self {
-        Self { tier: Some(tier), ..self }
-    }
-
-    /// Checks the call and picks a kernel.
-    pub fn plan(self, stream: &'a Stream) -> Result<Plan<'a>> {
-        let moves = Moves {
-            records: Some(self.records),
-            counts: Some(self.counts),
-            request_indices: self.rows.request_indices,
-            blocks: self.rows.blocks,
-            ..Moves::new(self.cache, self.records.entries(), self.rows.state_indices)
-        };
-        // SAFETY: the cache is borrowed mutably.
-        unsafe { fold::plan(moves, self.a, self.tier, stream) }
-    }
-}
+use crate::recurrence::{Commit, Records, Recoverable, VerifiedRows};
+use crate::{Error, Result, Stream, Tensor, View};
 
 /// The Mamba2 layers that share a cache.
 #[derive(Debug)]

@@ -8,12 +8,14 @@ mod dtype;
 mod header;
 mod pages;
 mod pool;
+mod recurrence;
 mod status;
 
 pub use dtype::DType;
 pub use header::{Cursor, Header, Mark, Marked};
 pub use pages::{Cursors, Pages, Part};
 pub use pool::{Lookup, Pool};
+pub use recurrence::Recurrence;
 pub use status::{Fault, Status};
 
 /// An array in global memory whose element type is known only at run time.
@@ -36,6 +38,14 @@ impl<const RANK: usize> Array<RANK> {
     #[inline(always)]
     pub fn is_present(&self) -> bool {
         self.address != 0
+    }
+
+    /// The same with further axes, along which each element is repeated.
+    pub fn repeated<const MORE: usize>(self) -> Array<MORE> {
+        const { assert!(MORE > RANK) };
+        let stride_bytes =
+            core::array::from_fn(|axis| self.stride_bytes.get(axis).copied().unwrap_or(0));
+        Array { address: self.address, stride_bytes, dtype: self.dtype }
     }
 
     /// The address of one element.

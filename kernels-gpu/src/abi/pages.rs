@@ -9,9 +9,10 @@ use crate::isa::memory;
 pub enum Part {
     /// `[slots, 4]` of i64: a ring's own cursors, and what last happened to the slot.
     Header,
-    /// `[slots, heads, rows]` of f32: the ring's step sizes.
+    /// `[slots, heads, rows]` of f32: the ring's step sizes, or the delta rule's log decays, for which KDA
+    /// has a last axis of `dstate`.
     RingSteps,
-    /// `[slots, heads, rows, headdim]`.
+    /// `[slots, heads, rows, headdim]`. The delta rule's is f32.
     RingX,
     /// `[slots, groups, rows, dstate]`.
     RingB,

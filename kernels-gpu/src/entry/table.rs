@@ -12,7 +12,7 @@ use crate::ops::gemm::{self, wide};
 use crate::ops::rowwise::{self, tuned};
 use crate::ops::ssd::decode::{self, Step, plain, replay};
 use crate::ops::ssd::{self, hopper};
-use crate::ops::{align, commit, conv, convert, probe, slots, tokens};
+use crate::ops::{align, before_prefill, commit, conv, convert, delta, probe, slots, tokens};
 use crate::recurrence::{THREADS, moves};
 
 const GENERAL: &[Target] = &[Target::Sm80];
@@ -44,13 +44,21 @@ table! {
             body: ssd::general::run, targets: GENERAL, threads: ssd::general::THREADS, resident_blocks: 2,
             shared: ssd::general::Shared,
         }
-        FOLD_FOR_PREFILL = fold_for_prefill(ssd::Problem) {
-            body: ssd::fold::before_prefill, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+        FOLD_FOR_PREFILL = fold_for_prefill(before_prefill::Params) {
+            body: before_prefill::run, targets: GENERAL, threads: THREADS, resident_blocks: 4,
             shared: decode::general::Shared,
         }
         DECODE_GENERAL = decode_general(Step) {
             body: decode::general::run, targets: GENERAL, threads: THREADS, resident_blocks: 4,
             shared: decode::general::Shared,
+        }
+        DELTA_GENERAL = delta_general(delta::general::Params) {
+            body: delta::general::prefill, targets: GENERAL, threads: delta::general::THREADS, resident_blocks: 16,
+            shared: delta::general::Shared,
+        }
+        DELTA_STEP_GENERAL = delta_step_general(delta::Step) {
+            body: delta::general::step, targets: GENERAL, threads: delta::general::THREADS, resident_blocks: 16,
+            shared: delta::general::Shared,
         }
         COMMIT_GENERAL = commit_general(commit::Params) {
             body: commit::run::<0, 0>, targets: GENERAL, threads: THREADS, resident_blocks: 4,

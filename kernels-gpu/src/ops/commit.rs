@@ -1,7 +1,7 @@
 //! Folds rings or records into states, for all layers in one launch. A warp takes one head, or in the
 //! tuned kernels one strip, of one row of one layer. [`settle`](crate::recurrence::moves::settle) must follow.
 
-use crate::abi::{Array, DType, Pool};
+use crate::abi::{Array, DType, Pool, Recurrence};
 use crate::isa::{sync, warp};
 use crate::recurrence::dither::{Dither, Key};
 use crate::recurrence::fold::{general, tuned};
@@ -20,14 +20,16 @@ pub struct Params {
     pub rows: Rows,
     /// `[layers]`: the address of each layer's states. One layer needs none.
     pub layers: Array<1>,
-    /// `[layers, heads]`.
+    /// `[layers, heads]`, for Mamba2.
     pub a: Array<2>,
     /// How stores round.
     pub dither: Key,
     /// The states' extents.
     pub sizes: Sizes,
-    /// The type of the entries' x and B.
+    /// The type of the entries' B.
     pub entry_dtype: DType,
+    /// Whose entries they are. The tuned kernels take only Mamba2's.
+    pub recurrence: Recurrence,
 }
 
 /// The kernel: tuned for the state type whose discriminant is `STATE` and a dstate of `32 * RUNS`,
@@ -94,7 +96,8 @@ unsafe fn store_target<const STATE: u32, const RUNS: usize>(
             unsafe { lane_rows.prefetch_slab(slab as u32) };
         }
     }
-    let ring = Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, params.entry_dtype);
+    let kind = (if RUNS > 0 { Recurrence::Mamba2 } else { params.recurrence }, params.entry_dtype);
+    let ring = Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, kind);
     if RUNS > 0 {
         // SAFETY: the entries are those of the move's page, within its window.
         unsafe { ring.prefetch::<RUNS>(last.count, strip.start) };

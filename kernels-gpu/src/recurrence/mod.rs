@@ -4,12 +4,14 @@
 pub mod codes;
 pub mod dither;
 pub mod fold;
+pub mod held;
 pub(crate) mod lanes;
 pub mod moves;
 pub mod overflow;
 pub(crate) mod ring;
 pub mod row;
 pub mod schedule;
+pub mod step;
 
 pub use lanes::SLABS;
 

@@ -3,9 +3,13 @@
 //! ```text
 //! S = decay S₀ + Σ_j weight[j] x[j] B[j]ᵀ       weight[j] = δ[j] exp(A Σ_{i > j} δ[i])
 //! ```
+//!
+//! The delta rule is the same recurrence once its correction is known. Its x is that correction over the
+//! key's length, in f32 since each feeds all the later ones. B is the key as it came, and the log decays
+//! take δ's place, so that its entries lose nothing.
 
 use super::Sizes;
-use crate::abi::{DType, Pages, Part};
+use crate::abi::{DType, Pages, Part, Recurrence};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::tile::scalar;
@@ -16,12 +20,14 @@ pub struct Ring {
     steps: u64,
     x: u64,
     b: u64,
+    step_row_bytes: u32,
     x_row_bytes: u32,
     b_row_bytes: u32,
     start: u32,
     rows: u32,
-    /// The type of x and B.
+    /// The type of B, and of Mamba2's x.
     pub dtype: DType,
+    pub recurrence: Recurrence,
 }
 
 impl Ring {
@@ -32,20 +38,23 @@ impl Ring {
         start: u32,
         sizes: &Sizes,
         head: u32,
-        dtype: DType,
+        (recurrence, dtype): (Recurrence, DType),
     ) -> Self {
         let (rows, group) = (pages.ring_rows, head / sizes.heads_per_group);
-        let (x_row_bytes, b_row_bytes) = (2 * sizes.headdim, 2 * sizes.dstate);
+        let step_row_bytes = 4 * recurrence.decays(sizes.dstate);
+        let (x_row_bytes, b_row_bytes) = (x_bytes(recurrence) * sizes.headdim, 2 * sizes.dstate);
         let at = |part, offset: u32| pages.at(part, page) + u64::from(offset);
         Self {
-            steps: at(Part::RingSteps, head * rows * 4),
+            steps: at(Part::RingSteps, head * rows * step_row_bytes),
             x: at(Part::RingX, head * rows * x_row_bytes),
             b: at(Part::RingB, group * rows * b_row_bytes),
+            step_row_bytes,
             x_row_bytes,
             b_row_bytes,
             start,
             rows,
             dtype,
+            recurrence,
         }
     }
 
@@ -58,13 +67,19 @@ impl Ring {
     /// The address of an entry's δ.
     #[inline(always)]
     pub fn step(&self, entry: u32) -> u64 {
-        self.steps + u64::from(4 * self.row(entry))
+        self.steps + u64::from(self.step_row_bytes * self.row(entry))
+    }
+
+    /// For the delta rule, the address of an entry's log decay for one column of the state.
+    #[inline(always)]
+    pub fn log_decay(&self, entry: u32, column: u32) -> u64 {
+        self.step(entry) + u64::from((4 * column).min(self.step_row_bytes - 4))
     }
 
     /// The address of one value of an entry's x.
     #[inline(always)]
     pub fn x(&self, entry: u32, column: u32) -> u64 {
-        self.x + u64::from(self.row(entry) * self.x_row_bytes + 2 * column)
+        self.x + u64::from(self.row(entry) * self.x_row_bytes + x_bytes(self.recurrence) * column)
     }
 
     /// The address of one value of an entry's B.
@@ -105,7 +120,14 @@ impl Ring {
     }
 }
 
-/// The first `count` entries of a ring, ready to be folded.
+/// The size of one value of x.
+#[inline(always)]
+pub fn x_bytes(recurrence: Recurrence) -> u32 {
+    if recurrence.is_delta() { 4 } else { 2 }
+}
+
+/// The first `count` entries of a ring, ready to be folded. The delta rule's are not weighted: the fold
+/// applies their decays one by one.
 #[derive(Clone, Copy)]
 pub struct History {
     pub ring: Ring,
@@ -122,6 +144,9 @@ impl History {
     /// As for [`Ring::fetch_steps`].
     #[inline(always)]
     pub unsafe fn new(ring: Ring, count: u32, a: f32) -> Self {
+        if ring.recurrence.is_delta() {
+            return Self { ring, count, weight: 1.0, decay: 1.0 };
+        }
         // SAFETY: the ring has this many entries.
         Self::of_steps(ring, count, finite_rate(a), unsafe { ring.fetch_steps(count) })
     }

@@ -21,10 +21,16 @@ pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { below_20 }
 }
 
+/// `1 / (1 + e^-x)`.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    math::reciprocal(1.0 + exp(-x))
+}
+
 /// `x / (1 + e^-x)`.
 #[inline(always)]
 pub fn silu(x: f32) -> f32 {
-    x * math::reciprocal(1.0 + exp(-x))
+    x * sigmoid(x)
 }
 
 /// A pair as bf16, and then what rounding took from it. A product with both is as good as f32.

@@ -5,16 +5,74 @@ use ferromamba::harness::accuracy::{Bound, Comparison};
 use ferromamba::harness::fp8::HostQuantized;
 use ferromamba::harness::gated_norm::NormCase;
 use ferromamba::harness::{HostTensor, Random};
-use ferromamba::norm::RmsNorm;
+use ferromamba::norm::{Gate, RmsNorm};
 use ferromamba::tokens::{Argmax, PickRows};
 use ferromamba::{DType, Error, Fault, Tensor, Tier};
 
 use crate::support::{TIERS, assert_invalid, faults, stream, vector};
 
-#[test]
-fn the_gated_norm_is_right_and_fusing_the_quantiser_changes_no_bit() {
+/// Holds three rows to the reference, and the fused quantisers to the bits of the separate ones.
+fn assert_right_and_fusable(case: &NormCase, tier: Tier, scalings: &[Scaling]) {
     let stream = stream();
     let scale = Tensor::from_slice(&stream, &[1], &[0.02f32]).unwrap();
+    let (dtype, columns) = (case.x.dtype, case.x.shape[1]);
+    let (call, mut out) = (
+        case.upload(&stream).unwrap(),
+        HostTensor::poisoned(dtype, &[3, columns]).upload(&stream).unwrap(),
+    );
+    call.op().tier(tier).plan(out.view_mut(), &stream).unwrap().launch().unwrap();
+    case.verify(&HostTensor::download(&stream, out.view()).unwrap(), 1).unwrap();
+    for &scaling in scalings {
+        let quant = QuantFp8::new(scaling);
+        let [fused, apart] = [true, false].map(|is_fused| {
+            let mut codes = quant.allocate(&stream, [3, columns]).unwrap();
+            let op = if is_fused {
+                Quantize::gated_norm(quant, call.op().tier(tier), codes.view_mut())
+            } else {
+                Quantize::new(quant, out.view(), codes.view_mut())
+            };
+            if scaling == Scaling::Static { op.scale(scale.view()) } else { op }
+                .plan(&stream)
+                .unwrap()
+                .launch()
+                .unwrap();
+            HostQuantized::download(&stream, codes.view()).unwrap()
+        });
+        fused.verify_exact(&apart).unwrap_or_else(|error| panic!("{tier:?}, {scaling:?}: {error}"));
+    }
+}
+
+#[test]
+fn a_gate_after_the_norm_is_right_with_one_weight_for_all_heads() {
+    for (gate, headdim) in [(Gate::Silu, 128), (Gate::Sigmoid, 37)] {
+        let case = NormCase::random(DType::BF16, [3, 3 * headdim], headdim, 0);
+        // Values so small that epsilon matters, as the delta rule's outputs are.
+        let x = HostTensor::from_fn(DType::BF16, &case.x.shape, |i| case.x.get(i) / 256.0);
+        let case =
+            NormCase { x, weight: case.weight.rows(0..headdim), gate_last: Some(gate), ..case };
+        assert_right_and_fusable(
+            &case,
+            Tier::General,
+            &[Scaling::PerGroup(128), Scaling::PerToken],
+        );
+
+        let stream = stream();
+        let plan = |case: NormCase| case.upload(&stream).unwrap().plan(&stream).map(drop);
+        assert_invalid(
+            plan(NormCase { group_size: 1, ..case.clone() }),
+            "group_size",
+            "the weight's",
+        );
+        assert_invalid(
+            plan(NormCase { group_size: 5, weight: case.weight.rows(0..5), ..case }),
+            "weight",
+            "divide",
+        );
+    }
+}
+
+#[test]
+fn the_gated_norm_is_right_and_fusing_the_quantiser_changes_no_bit() {
     for (tier, dtype, columns, group, scalings) in [
         (Tier::Tuned, DType::BF16, 2560, 1280, &[Scaling::PerGroup(128), Scaling::Static][..]),
         (Tier::Tuned, DType::F16, 1096, 1096, &[Scaling::PerGroup(128), Scaling::PerToken]),
@@ -28,33 +86,7 @@ fn the_gated_norm_is_right_and_fusing_the_quantiser_changes_no_bit() {
         ),
         (Tier::General, DType::F32, 9, 1, &[Scaling::PerGroup(4)]),
     ] {
-        let case = NormCase::random(dtype, [3, columns], group, 0);
-        let (call, mut out) = (
-            case.upload(&stream).unwrap(),
-            HostTensor::poisoned(dtype, &[3, columns]).upload(&stream).unwrap(),
-        );
-        call.op().tier(tier).plan(out.view_mut(), &stream).unwrap().launch().unwrap();
-        case.verify(&HostTensor::download(&stream, out.view()).unwrap(), 1).unwrap();
-        for &scaling in scalings {
-            let quant = QuantFp8::new(scaling);
-            let [fused, apart] = [true, false].map(|is_fused| {
-                let mut codes = quant.allocate(&stream, [3, columns]).unwrap();
-                let op = if is_fused {
-                    Quantize::gated_norm(quant, call.op().tier(tier), codes.view_mut())
-                } else {
-                    Quantize::new(quant, out.view(), codes.view_mut())
-                };
-                if scaling == Scaling::Static { op.scale(scale.view()) } else { op }
-                    .plan(&stream)
-                    .unwrap()
-                    .launch()
-                    .unwrap();
-                HostQuantized::download(&stream, codes.view()).unwrap()
-            });
-            fused
-                .verify_exact(&apart)
-                .unwrap_or_else(|error| panic!("{tier:?}, {scaling:?}: {error}"));
-        }
+        assert_right_and_fusable(&NormCase::random(dtype, [3, columns], group, 0), tier, scalings);
     }
 }
 

@@ -5,10 +5,7 @@ use ferromamba_kernels::abi::{Cursor, Header, Mark};
 use ferromamba_kernels::recurrence::MAX_TOKENS;
 
 use super::container::{self, Entry};
-use super::{
-    CONV_CURSOR, Format, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of,
-    row_axis,
-};
+use super::{CONV_CURSOR, Format, Lap, ORIGINS, RING_CURSOR, STATES, copy_rows, name_of, row_axis};
 use crate::cache::pages::Placed;
 use crate::cache::{Note, Origin, Part, SlotId, StateCache};
 use crate::runtime::driver::Download;
@@ -99,7 +96,7 @@ impl Export {
             (ORIGINS, DType::U8, shape, bytemuck::cast_slice(origins).to_vec())
         }));
         let metadata = [
-            Some(("recurrence", RECURRENCE.into())),
+            Some(("recurrence", format.recurrence().into())),
             format.model.clone().map(|name| ("model", name)),
             config.replay.as_ref().map(|ring| ("window", ring.window.to_string())),
             config.conv.as_ref().map(|conv| ("conv_width", conv.width.to_string())),

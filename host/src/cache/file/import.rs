@@ -4,8 +4,7 @@ use ferromamba_kernels::abi::{Cursor, Header, Mark};
 
 use super::container::Opened;
 use super::{
-    CONV_CURSOR, Format, Lap, ORIGINS, RECURRENCE, RING_CURSOR, STATES, copy_rows, name_of,
-    refused, row_axis,
+    CONV_CURSOR, Format, Lap, ORIGINS, RING_CURSOR, STATES, copy_rows, name_of, refused, row_axis,
 };
 use crate::cache::pages::Placed;
 use crate::cache::{Origin, Part, SlotId, StateCache};
@@ -85,8 +84,9 @@ impl Format {
     }
 
     fn check_names(&self, file: &Opened<'_>) -> Result<()> {
-        if file.version > 1 {
-            file.expect("recurrence", RECURRENCE)?;
+        // Version 1 names none, since it had only Mamba2.
+        if file.version > 1 || self.config.recurrence.is_delta() {
+            file.expect("recurrence", self.recurrence())?;
         }
         if let (Some(model), Some(_)) = (&self.model, file.get("model")) {
             file.expect("model", model)?;

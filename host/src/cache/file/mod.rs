@@ -7,11 +7,10 @@ mod import;
 pub use export::Export;
 
 use super::pages::{PageLayout, Placed};
-use super::{CacheConfig, Part, SlotId, StateCache};
+use super::{CacheConfig, Part, Recurrence, SlotId, StateCache};
 use crate::runtime::error::require;
 use crate::{Error, Result, View};
 
-const RECURRENCE: &str = "mamba2";
 const STATES: &str = "states";
 const RING_CURSOR: &str = "ring.cursor";
 const CONV_CURSOR: &str = "conv.cursor";
@@ -27,6 +26,14 @@ struct Format {
 }
 
 impl Format {
+    fn recurrence(&self) -> &'static str {
+        match self.config.recurrence {
+            Recurrence::Gdn => "gdn",
+            Recurrence::Kda => "kda",
+            _ => "mamba2",
+        }
+    }
+
     /// The parts of a page that are tensors of a file. The header is not: it gives the cursors.
     fn parts(&self) -> &[Placed] {
         &self.page.parts[1..]

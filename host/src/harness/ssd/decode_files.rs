@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use ferromamba_kernels::abi::Cursor;
 use serde::Deserialize;
 
-use super::file::{compare_outputs, compare_pools, read_call};
+use super::file::{compare_outputs, read_call};
 use super::{Case, Model, Placement, running_totals};
 use crate::cache::Part;
 use crate::cache::{ReplayConfig, StateCache};
@@ -41,7 +41,8 @@ pub fn check_decode_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measure
     case.verify_untouched(&outcome)?;
     let mut out = Comparison::default();
     compare_outputs(&mut out, &case, &outcome.out, &expected_out(file, &case)?, 0);
-    let state = compare_pools(&outcome.pool, &file.of_shape("state_out", &case.pool.shape)?);
+    let state =
+        Comparison::by_head("slot", &outcome.pool, &file.of_shape("state_out", &case.pool.shape)?);
     Ok(vec![
         out.check("out", Bound::SSM.against_peer(file.peer_error("out")?), None)?,
         state.check("state", Bound::SSM.against_peer(file.peer_error("state")?), None)?,
@@ -79,7 +80,7 @@ impl<'a> Replay<'a> {
         let ring =
             ReplayConfig::new(all.model().groups).window(window).max_tokens(tokens).dtype(x.dtype);
         let mut cache = StateCache::new(stream, &all.cache_config().replay(ring))?;
-        read_pool(file, "in", &all)?.write_to(stream, cache.layer_mut(0)?)?;
+        file.pool("in", &all.pool.shape)?.write_to(stream, cache.layer_mut(0)?)?;
         Ok(Self {
             stream,
             expected: expected_out(file, &all)?,
@@ -117,14 +118,6 @@ impl<'a> Replay<'a> {
     fn verdict(&self, file: &CaseFile) -> Result<Measured> {
         self.out.check("out", Bound::SSM.against_peer(file.peer_error("out")?), None)
     }
-}
-
-fn read_pool(file: &CaseFile, when: &str, case: &Case) -> Result<Stored> {
-    let (states, shape) =
-        (file.of_shape(&format!("state_{when}"), &case.pool.shape)?, &case.pool.shape[..3]);
-    let scales = (states.dtype.size_bytes() == 1)
-        .then(|| file.of_shape(&format!("state_scale_{when}"), shape));
-    Ok(Stored { states, scales: scales.transpose()?.map(|scales| scales.cast(DType::F32)) })
 }
 
 /// The linear protocol flushes at other times, so only its outputs can be compared.
@@ -183,21 +176,18 @@ pub fn check_replay_ring_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Me
         verify_exact(name, &replay.part(part)?, &file.tensor(name)?)?;
     }
     let Model { heads, .. } = replay.all.model();
-    let ring_steps = compare_pools(
+    let ring_steps = Comparison::by_head(
+        "slot",
         &replay.part(Part::RingSteps)?,
         &file.of_shape("dt_cache_out", &[slots, heads, rows])?,
     );
-    let (stored, expected) =
-        (Stored::download(stream, replay.cache.layer(0)?)?, read_pool(file, "out", &replay.all)?);
-    // An 8-bit state's recorded error is mostly its rounding, which both sides share.
-    let peer_error = file.peer_error("state")? * if stored.scales.is_some() { 0.5 } else { 1.0 };
+    let (stored, expected) = (
+        Stored::download(stream, replay.cache.layer(0)?)?,
+        file.pool("out", &replay.all.pool.shape)?,
+    );
     Ok(vec![
         replay.verdict(file)?,
-        compare_pools(&stored.values(), &expected.values()).check(
-            "state",
-            Bound::SSM.against_peer(peer_error),
-            None,
-        )?,
+        file.check_states(&stored, &expected, Bound::SSM)?,
         ring_steps.check("dt_cache", Bound::SSM, None)?,
     ])
 }

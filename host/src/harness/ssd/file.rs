@@ -39,7 +39,7 @@ pub fn check_prefill_file(stream: &Stream, file: &CaseFile) -> Result<Vec<Measur
 
     let mut out = Comparison::default();
     compare_outputs(&mut out, &case, &outcome.out, &expected_out, 0);
-    let state = compare_pools(&outcome.pool, &expected_pool);
+    let state = Comparison::by_head("slot", &outcome.pool, &expected_pool);
     Ok(vec![
         out.check("out", Bound::SSM.against_peer(file.peer_error("out")?), None)?,
         state.check("state", Bound::SSM.against_peer(file.peer_error("state")?), None)?,
@@ -108,18 +108,4 @@ pub(super) fn compare_outputs(
             comparison.add(&[("token", first_token + token), ("head", head)], pairs);
         }
     }
-}
-
-/// Compares two tensors of `[slots, heads, ..]`.
-pub(super) fn compare_pools(pool: &HostTensor, expected: &HostTensor) -> Comparison {
-    let (mut comparison, heads, len) =
-        (Comparison::default(), pool.shape[1], pool.shape[2..].iter().product::<usize>());
-    for index in 0..pool.shape[0] * heads {
-        let run = index * len..(index + 1) * len;
-        comparison.add(
-            &[("slot", index / heads), ("head", index % heads)],
-            pool.values(run.clone()).zip(expected.values(run)),
-        );
-    }
-    comparison
 }

@@ -9,7 +9,7 @@ use crate::isa::e4m3;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync};
 use crate::ops::fp8::scale::Scale;
-use crate::tile::{Smem, reduce};
+use crate::tile::{Smem, reduce, scalar};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
@@ -50,7 +50,7 @@ pub unsafe fn run(problem: &Problem) {
     if producer == Producer::RmsNorm {
         row.inverse_rms =
             problem.inverse_rms(block_sum([row.squares(own.clone()), 0.0, 0.0, 0.0], 1));
-    } else if producer == Producer::GatedNorm {
+    } else if producer.is_norm() {
         for group in (thread::index() / WARP..columns / problem.norm_group)
             .step_by((THREADS / WARP) as usize)
         {
@@ -102,15 +102,22 @@ impl Row<'_> {
 
     #[inline(always)]
     fn value(&self, combined: f32, column: u32) -> f32 {
-        let inverse_rms = match self.recipe.producer {
+        let (problem, producer) = (self.problem, self.recipe.producer);
+        let inverse_rms = match producer {
+            Producer::Plain | Producer::SiluMul => return combined,
             Producer::RmsNorm => self.inverse_rms,
-            Producer::GatedNorm => {
-                Smem::<Shared>::whole().inverse_rms().at(column / self.problem.norm_group).load()
-            }
-            _ => return combined,
+            _ => Smem::<Shared>::whole().inverse_rms().at(column / problem.norm_group).load(),
         };
         // SAFETY: see `Row`.
-        let weight = unsafe { self.problem.weight.float([column]) };
+        let weight = unsafe {
+            if producer.gates_last() {
+                let gate = problem.second.float([self.index, column]);
+                let factor = if producer == Producer::NormThenSilu { gate } else { 1.0 };
+                problem.weight.float([column % problem.norm_group]) * factor * scalar::sigmoid(gate)
+            } else {
+                problem.weight.float([column])
+            }
+        };
         self.recipe.normalize(combined, inverse_rms, weight)
     }
 

@@ -8,9 +8,10 @@
 //! | RMSNorm | `T(z w)`, with `h = T(x + residual)` | `T(T(z) w)`, with `h = x + residual` |
 //! | SiLU-mul | `T(T(silu(x)) up)` | `silu(x) up` |
 //! | gated norm | the same | `T(z w)`, with `h = x silu(gate)` |
+//! | norm, then gate | the same | `T(z w silu(gate))` or `T(z w sigmoid(gate))`, with `h = x` |
 //!
 //! where `z = h / sqrt(mean(h²) + ε)`, and `T(h)` replaces the residual. These are vLLM's roundings.
-//! An f32 residual is never rounded, and the gated norm's means are over each `norm_group` columns.
+//! An f32 residual is never rounded, and the gated norms' means are over each `norm_group` columns.
 
 pub mod general;
 pub mod tuned;
@@ -31,13 +32,21 @@ pub enum Producer {
     RmsNorm,
     SiluMul,
     GatedNorm,
+    NormThenSilu,
+    NormThenSigmoid,
 }
 
 impl Producer {
     /// Whether it divides by a root mean square.
     #[inline(always)]
     pub fn is_norm(self) -> bool {
-        matches!(self, Self::RmsNorm | Self::GatedNorm)
+        !matches!(self, Self::Plain | Self::SiluMul)
+    }
+
+    /// Whether it is a norm whose gate comes last, and whose groups share one weight.
+    #[inline(always)]
+    pub fn gates_last(self) -> bool {
+        matches!(self, Self::NormThenSilu | Self::NormThenSigmoid)
     }
 }
 
@@ -68,7 +77,7 @@ pub struct Problem {
     /// `[rows, columns]`, of the type of `x`: SiLU-mul's `up`, the gate, or RMSNorm's optional
     /// residual, which is also written and may be f32.
     pub second: Array<2>,
-    /// `[columns]`, of the type of `x`: a norm's weight.
+    /// `[columns]`, of the type of `x`: a norm's weight. If the gate comes last, it is `[norm_group]`.
     pub weight: Array<1>,
     /// `[padded_rows, columns]`, written.
     pub out: Array<2>,
@@ -131,7 +140,7 @@ impl Recipe {
     fn combine(self, x: f32, second: f32) -> f32 {
         let round = |value| if self.is_static { round_to(self.dtype, value) } else { value };
         match self.producer {
-            Producer::Plain => x,
+            Producer::Plain | Producer::NormThenSilu | Producer::NormThenSigmoid => x,
             Producer::RmsNorm => round(x + second),
             Producer::SiluMul => round(round(scalar::silu(x)) * second),
             Producer::GatedNorm => x * scalar::silu(second),

@@ -7,16 +7,12 @@
 use super::Problem;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, sync};
-use crate::recurrence::dither::Dither;
-use crate::recurrence::overflow::Peak;
-use crate::recurrence::row::StoredRow;
+use crate::recurrence::held::Held;
 use crate::recurrence::schedule::{Chunk, Row};
 use crate::tile::{Smem, scalar, shared_layout};
 
 /// Threads in a block.
 pub const THREADS: u32 = WARPS * WARP;
-/// The most rows of the state that a block can take.
-pub const MAX_ROWS: u32 = WARP;
 
 const WARPS: u32 = 8;
 const CHUNK: usize = 16;
@@ -32,21 +28,8 @@ type ByToken = [f32; CHUNK + 4];
 pub struct Params {
     /// The call.
     pub problem: Problem,
-    /// Rows of the state that a block takes: fewer than [`MAX_ROWS`] if those would not fit.
+    /// Rows of the state that a block takes: fewer than a warp's worth if those would not fit.
     pub rows_per_block: u32,
-}
-
-impl Params {
-    /// The shared memory that the launch must add for each of a block's rows.
-    pub fn row_bytes(dstate: u32) -> usize {
-        (dstate as usize | 1) * size_of::<f32>()
-    }
-
-    /// Blocks that one head takes.
-    #[inline(always)]
-    pub fn blocks_per_head(&self) -> u32 {
-        self.problem.sizes.headdim.div_ceil(self.rows_per_block)
-    }
 }
 
 shared_layout! {
@@ -62,7 +45,7 @@ shared_layout! {
         decay: ByToken,
         /// Each warp's share of `S C`, by token and row.
         shares: [[[f32; WARP as usize]; CHUNK]; WARPS as usize],
-        /// The block's rows of the state, an odd distance apart.
+        /// The block's rows of the state.
         state: [f32; 0],
     }
 }
@@ -71,42 +54,39 @@ shared_layout! {
 struct Block<'a> {
     problem: &'a Problem,
     shared: Smem<Shared>,
-    head: u32,
-    first_row: u32,
-    rows: u32,
+    held: Held<'a, WARPS>,
 }
 
-/// The kernel. The grid has `rows() * heads * blocks_per_head()` blocks.
+/// The kernel. The grid has a block for each `rows_per_block` of each head of the packing's `rows()`.
 ///
 /// # Safety
 /// The problem must be as its fields say.
 #[inline(always)]
 pub unsafe fn run(params: &Params) {
     let problem = &params.problem;
-    let item = thread::block() / params.blocks_per_head();
-    let first_row = thread::block() % params.blocks_per_head() * params.rows_per_block;
-    let block = Block {
-        problem,
-        shared: Smem::whole(),
-        head: item % problem.sizes.heads,
-        first_row,
-        rows: params.rows_per_block.min(problem.sizes.headdim - first_row),
+    let shared = Smem::<Shared>::whole();
+    // SAFETY: the pool and the sizes are one problem's.
+    let held = unsafe {
+        Held::of_block(&problem.pool, &problem.sizes, params.rows_per_block, shared.state())
     };
+    let block = Block { problem, shared, held };
     // SAFETY: the grid has only the packing's rows.
-    match unsafe { Row::read(&problem.packing, &problem.pool, item / problem.sizes.heads) } {
+    match unsafe { Row::read(&problem.packing, &problem.pool, held.batch_row) } {
         Row::Zero(tokens) => {
             for token in (tokens.start + warp()..tokens.end).step_by(WARPS as usize) {
                 block.write_output(token, 0.0);
             }
         }
         Row::Scan(mut sequence) => {
-            block.load_state(sequence.source);
+            // SAFETY: the schedule checked the slot.
+            unsafe { held.load(sequence.source) };
             while let Some(chunk) =
                 sequence.next_chunk::<{ CHUNK as u32 }>(&problem.packing, &problem.pool)
             {
                 block.scan(chunk);
                 if let Some(slot) = chunk.store {
-                    block.store_state(sequence.row, slot);
+                    // SAFETY: the schedule checked the slot.
+                    unsafe { held.replace(slot) }.report(problem.packing.status, sequence.row);
                 }
             }
         }
@@ -129,61 +109,6 @@ fn load_chunk(values: Smem<ByToken>) -> [f32; CHUNK] {
 }
 
 impl Block<'_> {
-    #[inline(always)]
-    fn element(&self, row: u32, column: u32) -> Smem<f32> {
-        self.shared.state().at(row * (self.problem.sizes.dstate | 1) + column)
-    }
-
-    #[inline(always)]
-    fn has_row(&self) -> bool {
-        thread::lane() < self.rows
-    }
-
-    /// The index of this lane's row in x, z and out.
-    #[inline(always)]
-    fn index(&self, token: u32) -> [u32; 3] {
-        [token, self.head, self.first_row + thread::lane()]
-    }
-
-    /// A row's index among all the rows of a slot.
-    #[inline(always)]
-    fn slot_row(&self, row: u32) -> u32 {
-        self.head * self.problem.sizes.headdim + self.first_row + row
-    }
-
-    #[inline(always)]
-    fn load_state(&self, source: Option<u32>) {
-        let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
-        for row in (warp()..self.rows).step_by(WARPS as usize) {
-            // SAFETY: the schedule checked the slot.
-            let stored = source
-                .map(|slot| unsafe { StoredRow::new(pool, slot, self.slot_row(row), dstate) });
-            for column in (thread::lane()..dstate).step_by(WARP as usize) {
-                self.element(row, column).store(stored.map_or(0.0, |stored| stored.get(column)));
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn store_state(&self, batch_row: u32, slot: u32) {
-        let mut peak = Peak::NONE;
-        let (pool, dstate) = (&self.problem.pool, self.problem.sizes.dstate);
-        for row in (warp()..self.rows).step_by(WARPS as usize) {
-            let value = |column| self.element(row, column).load();
-            // SAFETY: the schedule checked the slot, and the row is one of the block's.
-            unsafe { StoredRow::new(pool, slot, self.slot_row(row), dstate) }.set(
-                Dither::NONE,
-                &mut peak,
-                value,
-            );
-        }
-        peak.report(self.problem.packing.status, batch_row);
-        if self.slot_row(0) == 0 && thread::index() == 0 {
-            // SAFETY: the schedule checked the slot.
-            unsafe { pool.pages.note_replaced(slot) };
-        }
-    }
-
     /// Advances the state over one chunk and writes its outputs.
     #[inline(always)]
     fn scan(&self, chunk: Chunk) {
@@ -197,11 +122,11 @@ impl Block<'_> {
         for panel in (0..dstate).step_by(PANEL as usize) {
             self.stage_panel(chunk, panel);
             sync::block();
-            let columns = if self.has_row() { PANEL.min(dstate - panel) } else { 0 };
+            let columns = if self.held.has_row() { PANEL.min(dstate - panel) } else { 0 };
             for column in (warp()..columns).step_by(WARPS as usize) {
                 let b = load_chunk(self.shared.b().at(column));
                 let c = load_chunk(self.shared.c().at(column));
-                let element = self.element(thread::lane(), panel + column);
+                let element = self.held.element(thread::lane(), panel + column);
                 let mut state = element.load();
                 for t in 0..CHUNK {
                     state = math::fma(input[t], b[t], state * decay[t]);
@@ -231,10 +156,10 @@ impl Block<'_> {
             // SAFETY: the schedule checked the chunk's tokens, and only those are read.
             let (dt, bias, a, x) = unsafe {
                 (
-                    problem.dt.fetch_if(live, [token, self.head]),
-                    problem.dt_bias.fetch_if(true, [self.head]),
-                    problem.a.fetch_if(true, [self.head]),
-                    problem.x.fetch_if(live && self.has_row(), self.index(token)),
+                    problem.dt.fetch_if(live, [token, self.held.head]),
+                    problem.dt_bias.fetch_if(true, [self.held.head]),
+                    problem.a.fetch_if(true, [self.held.head]),
+                    problem.x.fetch_if(live && self.held.has_row(), self.held.index(token)),
                 )
             };
             let step = problem.step_size(dt.get() + bias.get());
@@ -251,7 +176,7 @@ impl Block<'_> {
     #[inline(always)]
     fn stage_panel(&self, chunk: Chunk, panel: u32) {
         let problem = self.problem;
-        let group = self.head / problem.sizes.heads_per_group;
+        let group = self.held.head / problem.sizes.heads_per_group;
         let column = thread::index() % PANEL;
         for pass in 0..CHUNK as u32 * PANEL / THREADS {
             let t = pass * (THREADS / PANEL) + thread::index() / PANEL;
@@ -268,10 +193,10 @@ impl Block<'_> {
     /// Adds up the shares of the chunk's token `t`, applies D and z, and writes the output.
     #[inline(always)]
     fn finish_token(&self, token: u32, t: u32) {
-        if !self.has_row() {
+        if !self.held.has_row() {
             return;
         }
-        let (problem, index) = (self.problem, self.index(token));
+        let (problem, index) = (self.problem, self.held.index(token));
         // SAFETY: the schedule checked the token, and this lane has a row.
         let (x, z, d) = unsafe {
             (problem.x.float(index), problem.z.float(index), problem.d.float([index[1], index[2]]))
@@ -285,9 +210,9 @@ impl Block<'_> {
 
     #[inline(always)]
     fn write_output(&self, token: u32, value: f32) {
-        if self.has_row() {
+        if self.held.has_row() {
             // SAFETY: every caller has its token from the schedule, and this lane has a row.
-            unsafe { self.problem.out.set_float(self.index(token), value) };
+            unsafe { self.problem.out.set_float(self.held.index(token), value) };
         }
     }
 }

@@ -11,7 +11,6 @@
 //! recurrence for a few tokens.
 
 pub mod decode;
-pub mod fold;
 pub mod general;
 pub mod hopper;
 
@@ -21,6 +20,7 @@ use crate::abi::{Array, Pool};
 use crate::isa::{math, memory};
 use crate::recurrence::Sizes;
 use crate::recurrence::schedule::Packing;
+use crate::recurrence::step::OverSlots;
 use crate::tile::scalar;
 
 /// One call's arguments. A kernel may assume that every array has the shape given here.
@@ -55,6 +55,23 @@ pub struct Problem {
     pub dt_limit: [f32; 2],
     /// Whether the step size goes through softplus.
     pub softplus: bool,
+}
+
+impl OverSlots for Problem {
+    #[inline(always)]
+    fn packing(&self) -> &Packing {
+        &self.packing
+    }
+
+    #[inline(always)]
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    #[inline(always)]
+    fn out(&self) -> &Array<3> {
+        &self.out
+    }
 }
 
 impl Problem {

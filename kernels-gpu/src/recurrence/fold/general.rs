@@ -6,11 +6,11 @@ use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::recurrence::dither::Dither;
 use crate::recurrence::overflow::Peak;
-use crate::recurrence::ring::History;
+use crate::recurrence::ring::{History, x_bytes};
 use crate::recurrence::row::StoredRow;
 use crate::recurrence::{Sizes, WARPS};
-use crate::tile::Smem;
 use crate::tile::global::unpack;
+use crate::tile::{Smem, scalar};
 
 /// What the block's shared memory must start with: for each warp, each entry's weight times its x, for
 /// the row in hand.
@@ -35,11 +35,14 @@ impl<'a> FoldedRow<'a> {
     /// `column` must be one of the ring's x.
     #[inline(always)]
     pub unsafe fn new(stored: StoredRow<'a>, history: &'a History, column: u32) -> Self {
-        let bytes = if thread::lane() < history.count { 2 } else { 0 };
+        let ring = &history.ring;
+        let bytes = if thread::lane() < history.count { x_bytes(ring.recurrence) } else { 0 };
         // SAFETY: the column is in range, and only a live entry is read.
-        let x = unsafe { memory::load_narrow(history.ring.x(thread::lane(), column), bytes) };
+        let x = unsafe { memory::load_narrow(ring.x(thread::lane(), column), bytes) };
+        let x =
+            if ring.recurrence.is_delta() { f32::from_bits(x) } else { unpack(ring.dtype, x)[0] };
         warp::sync();
-        inputs().at(thread::lane()).store(history.weight * unpack(history.ring.dtype, x)[0]);
+        inputs().at(thread::lane()).store(history.weight * x);
         warp::sync();
         Self { stored, history }
     }
@@ -53,6 +56,10 @@ impl<'a> FoldedRow<'a> {
         let History { ring, count, decay, .. } = self.history;
         let mut value = decay * self.stored.get(column);
         for entry in 0..*count {
+            if ring.recurrence.is_delta() {
+                // SAFETY: the column is in range, and the entry is live.
+                value *= scalar::exp(unsafe { memory::load(ring.log_decay(entry, column)) });
+            }
             // SAFETY: the column is in range, and the entry is live.
             let b: u16 = unsafe { memory::load(ring.b(entry, column)) };
             value = math::fma(inputs().at(entry).load(), unpack(ring.dtype, b.into())[0], value);

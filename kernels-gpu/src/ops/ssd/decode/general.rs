@@ -2,6 +2,7 @@
 //! a row of the state at a time, with a lane on every 32nd column.
 
 use super::{Form, Step, Work};
+use crate::abi::Recurrence;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, warp};
 use crate::recurrence::fold::{
@@ -66,7 +67,7 @@ pub unsafe fn run(step: &Step) {
         cursor.start,
         sizes,
         head,
-        problem.x.dtype,
+        (Recurrence::Mamba2, problem.x.dtype),
     );
     // SAFETY: the ring is the work's, and its cursor inside it.
     let history = unsafe { History::new(ring, cursor.live, a) };

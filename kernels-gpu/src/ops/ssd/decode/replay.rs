@@ -17,7 +17,7 @@ use core::ops::Range;
 use super::base::{BaseState, Vector, slab_times};
 use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
 use super::{Form, PASS_TOKENS, Step, Work};
-use crate::abi::{Array, Cursor, Cursors, DType};
+use crate::abi::{Array, Cursor, Cursors, DType, Recurrence};
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::ops::ssd::{Problem, prefetch_rows};
 use crate::recurrence::codes;
@@ -28,6 +28,9 @@ use crate::recurrence::lanes::{
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::warp_index;
 use crate::tile::{scalar, unrolled};
+
+/// What the rings and the records hold.
+const ENTRIES: (Recurrence, DType) = (Recurrence::Mamba2, DType::BF16);
 
 /// The block's shared memory.
 pub type Shared = outputs::Parking;
@@ -92,8 +95,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let base = unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
 
     let cursor = page.cursor;
-    let ring =
-        Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, DType::BF16);
+    let ring = Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, ENTRIES);
     // SAFETY: the ring is the work's, and its cursor inside it.
     let history_steps = unsafe { ring.fetch_steps(cursor.live) };
     // SAFETY: the same entries.
@@ -149,7 +151,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         return unsafe { outputs::store(step, work, [head, own_row, slabs.start], &y) };
     }
     let history = |strip: Strip, page| {
-        let ring = Ring::new(&step.appended, page, cursor.start, sizes, strip.head, DType::BF16);
+        let ring = Ring::new(&step.appended, page, cursor.start, sizes, strip.head, ENTRIES);
         History::of_steps(ring, cursor.live + u32::from(step.is_linear()), a, history_steps)
     };
     // SAFETY: the work is this warp's, and flushes.
@@ -215,7 +217,7 @@ unsafe fn prefetch_slot<const RUNS: usize>(step: &Step, slot: u32, strip: Strip,
         }
         if step.form == Form::Replay && pool.pages.cursors == Cursors::Own {
             let Cursor { start, live, .. } = pool.pages.likely_cursor(slot);
-            let ring = Ring::new(&pool.pages, slot, start, sizes, strip.head, DType::BF16);
+            let ring = Ring::new(&pool.pages, slot, start, sizes, strip.head, ENTRIES);
             memory::prefetch(ring.step(thread::lane().min(live)));
             ring.prefetch::<RUNS>(live, strip.start);
         }

@@ -1,22 +1,28 @@
-//! What materialize and commit share: folding entries into the states of all layers.
+//! Folding entries into states: in all layers for materialize and commit, and in one before a prefill.
 
-use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{COMMIT, COMMIT_GENERAL};
+use ferromamba_kernels::abi::{Array, Marked, Pool};
+use ferromamba_kernels::entry::{COMMIT, COMMIT_GENERAL, FOLD_FOR_PREFILL};
+use ferromamba_kernels::ops::before_prefill;
 use ferromamba_kernels::ops::commit::Params;
+use ferromamba_kernels::recurrence::schedule::Packing;
 use ferromamba_kernels::recurrence::{LANE_ROWS, STRIP, Sizes};
 
-use super::{TUNED_PARTS, for_state, tuned_kernel, warp_grid};
-use crate::cache::needs_aligned_parts;
-use crate::recurrence::moves::{Moves, move_conv_states, settle};
+use super::kernels::{TUNED_PARTS, for_state, tuned_kernel, warp_grid};
+use super::moves::{Moves, move_conv_states, settle};
+use super::packing::note_marks;
+use crate::cache::{CacheConfig, needs_aligned_parts};
 use crate::runtime::driver::Launch;
+use crate::runtime::error::require;
 use crate::runtime::plan::{FLOATS, Planner, decline_unless};
 use crate::{DType, Plan, Result, Stream, Tier, View};
 
+/// Only Mamba2 has an `a`.
+///
 /// # Safety
 /// The cache must be borrowed mutably.
 pub unsafe fn plan<'a>(
     moves: Moves<'a>,
-    a: View<'a>,
+    a: Option<View<'a>>,
     tier: Option<Tier>,
     stream: &'a Stream,
 ) -> Result<Plan<'a>> {
@@ -25,7 +31,14 @@ pub unsafe fn plan<'a>(
         (moves.cache.layer(0)?.state_shape(), moves.cache.config().layers);
     let sizes =
         Sizes { heads, heads_per_group: heads / moves.entries.groups as u32, headdim, dstate };
-    let a = planner.array("a", a, [layers as u32, heads], FLOATS)?;
+    let recurrence = moves.cache.config().recurrence;
+    require!(
+        recurrence.is_delta() == a.is_none(),
+        "cache",
+        recurrence,
+        "hold Mamba2's states for `new`, and a delta rule's for `delta`"
+    );
+    let a = planner.optional("a", a, [layers as u32, heads], FLOATS)?;
     for (stack, rows) in moves.bind(&mut planner)? {
         let (dither, next_dither) = stack.first.rounding();
         let a = Array { address: a.at([stack.first.index as u32, 0]), ..a };
@@ -36,8 +49,10 @@ pub unsafe fn plan<'a>(
             dither,
             sizes,
             entry_dtype: moves.entries.dtype,
+            recurrence,
         };
         let tuned = planner.choose(tier, || {
+            decline_unless!(!recurrence.is_delta(), "it takes only Mamba2's entries");
             let kernels = for_state(COMMIT, rows.pool.states.dtype);
             let kernel = tuned_kernel(stream.device(), kernels, &params.sizes, LANE_ROWS)?;
             decline_unless!(
@@ -66,4 +81,27 @@ pub unsafe fn plan<'a>(
     }
     // SAFETY: the arrays were checked, the tuned kernel has accepted, and the cache is borrowed mutably.
     Ok(unsafe { planner.finish(launches) })
+}
+
+/// The launches that must come before a prefill's. If they fold its rings, `packing` is told so.
+pub fn before_prefill(
+    packing: &mut Packing,
+    (config, pool): (&CacheConfig, Pool),
+    sizes: Sizes,
+    a: Array<1>,
+) -> Result<Vec<Launch>> {
+    let mut launches = Vec::from_iter(note_marks(packing, pool, Marked::State)?);
+    let continues_rings = pool.pages.ring_rows > 0 && packing.has_initial_states.is_present();
+    if let Some(ring) = config.replay.as_ref().filter(|_| continues_rings) {
+        let (entry_dtype, recurrence) = (ring.dtype, config.recurrence);
+        let params =
+            before_prefill::Params { packing: *packing, pool, a, sizes, entry_dtype, recurrence };
+        launches.push(Launch::new(
+            &FOLD_FOR_PREFILL,
+            warp_grid(&[packing.batch, sizes.heads])?,
+            params,
+        ));
+        packing.starts_in_destination = true;
+    }
+    Ok(launches)
 }

@@ -3,7 +3,7 @@
 use core::hint::select_unpredictable;
 use core::ops::Range;
 
-use super::{Form, Step, Work};
+use super::{Form, OverSlots, Step, Work};
 use crate::abi::{Cursor, Cursors, Fault, Mark, Marked, Part};
 use crate::isa::{memory, thread, warp};
 
@@ -12,7 +12,7 @@ const BETWEEN_PASSES: u32 = 0xff;
 
 /// The page as the step finds it.
 #[derive(Clone, Copy)]
-pub(super) struct Page {
+pub(crate) struct Page {
     pub cursor: Cursor,
     /// The conv state speculated, though the step is accepted whole.
     is_conv_pending: bool,
@@ -20,12 +20,12 @@ pub(super) struct Page {
 
 /// In a warp's first lane, how many of the row's warps read the cursor before it.
 #[derive(Clone, Copy)]
-pub(super) struct Ticket(u32);
+pub(crate) struct Ticket(u32);
 
-impl Step {
+impl<P: OverSlots> Step<P> {
     /// The page that a row appends to.
     #[inline(always)]
-    pub(super) fn page_index(&self, work: Work) -> u32 {
+    pub(crate) fn page_index(&self, work: Work) -> u32 {
         if self.form == Form::Replay { work.source } else { work.row }
     }
 
@@ -50,7 +50,7 @@ impl Step {
 
     /// Reads that page. Loads that cross a branch are waited for together, so this goes before the state's.
     #[inline(always)]
-    pub(super) fn page(&self, work: Work) -> Page {
+    pub(crate) fn page(&self, work: Work) -> Page {
         let pages = &self.appended;
         let index = if self.is_linear() { work.row } else { self.page_index(work) };
         let is_own = pages.cursors == Cursors::Own;
@@ -80,7 +80,7 @@ impl Step {
     }
 
     #[inline(always)]
-    pub(super) fn is_linear(&self) -> bool {
+    pub(crate) fn is_linear(&self) -> bool {
         self.appended.cursors == Cursors::Linear
     }
 
@@ -90,7 +90,7 @@ impl Step {
     /// # Safety
     /// `work` and `page` must be this step's, and the rest in range.
     #[inline(always)]
-    pub(super) unsafe fn refuses(
+    pub(crate) unsafe fn refuses(
         &self,
         work: Work,
         page: Page,
@@ -105,7 +105,7 @@ impl Step {
             unsafe {
                 if thread::lane() == 0 && self.first_token == 0 {
                     let fault = if is_pending { Fault::NotAccepted } else { Fault::ConvOutOfStep };
-                    self.problem.packing.status.report(fault, work.row);
+                    self.problem.packing().status.report(fault, work.row);
                 }
                 self.zero_outputs(work.start..work.start + work.len, head, columns);
             }
@@ -114,7 +114,7 @@ impl Step {
     }
 
     #[inline(always)]
-    pub(super) fn flushes(&self, work: Work, cursor: Cursor) -> bool {
+    pub(crate) fn flushes(&self, work: Work, cursor: Cursor) -> bool {
         let is_due =
             cursor.live + work.len > self.appended.window || self.is_linear() && cursor.pending > 0;
         self.form == Form::Replay && is_due
@@ -134,14 +134,14 @@ impl Step {
 
     /// Starts counting this warp among those that have read the cursor.
     #[inline(always)]
-    pub(super) fn count_reader(&self, work: Work) -> Ticket {
+    pub(crate) fn count_reader(&self, work: Work) -> Ticket {
         // SAFETY: the work's page exists, and has a header since the cursors are its own.
         Ticket(unsafe { self.appended.count_reader(self.is_counted(), self.page_index(work)) })
     }
 
     /// Moves the cursor past the `done` tokens that have run, if this warp was the last of its `readers`.
     #[inline(always)]
-    pub(super) fn move_cursor(
+    pub(crate) fn move_cursor(
         &self,
         work: Work,
         page: Page,
@@ -153,7 +153,7 @@ impl Step {
             return;
         }
         let (pages, Cursor { start, live, .. }) =
-            (&self.problem.pool.pages, self.flushed(work, page.cursor));
+            (&self.problem.pool().pages, self.flushed(work, page.cursor));
         let (live, pending) = match (done < work.len, self.accepts_all) {
             (true, _) => (live + done, BETWEEN_PASSES),
             (false, true) => (live + done, 0),

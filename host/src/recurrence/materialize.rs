@@ -1,8 +1,8 @@
 //! Folding ReplaySSM's rings, for all layers at once.
 
 use super::fold;
+use super::moves::{Moves, ring_of};
 use crate::cache::StateCache;
-use crate::recurrence::moves::{Moves, ring_of};
 use crate::{Plan, Result, Stream, Tier, View};
 
 /// Folds each slot's live entries into its base state, which is then the true state. Shared cursors
@@ -11,7 +11,7 @@ use crate::{Plan, Result, Stream, Tier, View};
 #[must_use]
 pub struct Materialize<'a> {
     cache: &'a StateCache<'a>,
-    a: View<'a>,
+    a: Option<View<'a>>,
     state_indices: View<'a>,
     destination_indices: Option<View<'a>>,
     accepted: Option<View<'a>>,
@@ -19,10 +19,22 @@ pub struct Materialize<'a> {
 }
 
 impl<'a> Materialize<'a> {
-    /// Describes the call. `a` is `[layers, heads]` of any float type, and `state_indices` is
+    /// Describes the call for Mamba2. `a` is `[layers, heads]` of any float type, and `state_indices` is
     /// `[batch]`, i32, u32 or i64.
     pub fn new(cache: &'a mut StateCache<'_>, a: View<'a>, state_indices: View<'a>) -> Self {
-        Self { cache, a, state_indices, destination_indices: None, accepted: None, tier: None }
+        Self { a: Some(a), ..Self::delta(cache, state_indices) }
+    }
+
+    /// The same for a [delta rule](crate::delta), whose entries have their own decays.
+    pub fn delta(cache: &'a mut StateCache<'_>, state_indices: View<'a>) -> Self {
+        Self {
+            cache,
+            a: None,
+            state_indices,
+            destination_indices: None,
+            accepted: None,
+            tier: None,
+        }
     }
 
     /// `[batch]`: stores the states in these slots, with empty rings, and leaves the sources as they

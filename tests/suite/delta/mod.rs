@@ -1,0 +1,7 @@
+//! The gated delta rule.
+
+mod bad_input;
+mod prefill;
+mod rig;
+mod steps;
+mod traps;
