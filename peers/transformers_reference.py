@@ -42,6 +42,11 @@ FALCON: dict[str, Any] = IBM | {
     "ssm_in_multiplier": 1.25,
 }
 FALCON |= {"ssm_multipliers": [0.7, 1.5, 2.0, 1.2, 0.4], "ssm_out_multiplier": 0.3}
+QWEN: dict[str, Any] = HYBRID | {"num_hidden_layers": 2, "head_dim": 8}
+QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN |= {"linear_key_head_dim": 16, "linear_value_head_dim": 8, "full_attention_interval": 2}
+KIMI: dict[str, Any] = {"num_heads": 2, "head_dim": 16, "short_conv_kernel_size": 3}
+KIMI |= {"kda_layers": [2], "full_attn_layers": [1]}
 RECIPES = {
     # The tuned kernels' sizes, with two groups and a limit that the step sizes do meet.
     "mamba2": Recipe(
@@ -145,6 +150,32 @@ RECIPES = {
         prompt_tokens=20,
         as_mamba_ssm=True,
     ),
+    "qwen3_next": Recipe(
+        partial(transformers.Qwen3NextConfig, **QWEN, mlp_only_layers=[0, 1]),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
+    "qwen3_5": Recipe(
+        partial(transformers.Qwen3_5TextConfig, **QWEN), torch.bfloat16, prompt_tokens=20
+    ),
+    "kimi_linear": Recipe(
+        partial(
+            transformers.KimiLinearConfig,
+            **HYBRID,
+            num_hidden_layers=2,
+            linear_attn_config=KIMI,
+            first_k_dense_replace=2,
+            kv_lora_rank=8,
+            qk_nope_head_dim=8,
+            qk_rope_head_dim=8,
+            v_head_dim=8,
+            pad_token_id=0,
+            bos_token_id=1,
+            eos_token_id=2,
+        ),
+        torch.bfloat16,
+        prompt_tokens=20,
+    ),
     "mamba2-130m": Recipe(
         partial(
             transformers.Mamba2Config,
@@ -169,6 +200,9 @@ def save_random(recipe: Recipe, folder: Path) -> None:
     for name, values in model.named_parameters():
         if name.endswith((".D", ".bias", "norm.weight", "norm_f.weight")):
             values.add_(0.2 * torch.randn_like(values))
+        # Qwen's would leave a state next to no memory.
+        if name.endswith("linear_attn.dt_bias"):
+            values.uniform_(-6.0, -3.0)
     model.to(recipe.saved_as).save_pretrained(folder, max_shard_size=recipe.shard_size)
     (folder / "generation_config.json").unlink(missing_ok=True)
 
@@ -206,7 +240,7 @@ def run(folder: Path, dtype: torch.dtype, tokens: Tensor, prompt_tokens: int) ->
         parts.setdefault(f"layers.{layer}.output", []).append(output[0])
 
     for name, module in model.named_modules():
-        if hasattr(module, "A_log"):
+        if hasattr(module, "conv1d"):
             module.register_forward_hook(partial(record, name.split(".")[2]), with_kwargs=True)
 
     cache_name = "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
@@ -226,6 +260,9 @@ def write_case(name: str, root: Path) -> None:
     tokens = torch.randint(config.vocab_size, (recipe.prompt_tokens + DECODE_STEPS,), device=DEVICE)
     tensors = run(folder, torch.float32, tokens, recipe.prompt_tokens)
     params: dict[str, Any] = {"folder": name, "prompt_tokens": recipe.prompt_tokens}
+
+    if hasattr(config, "linear_conv_kernel_dim"):
+        params["is_delta"] = True
 
     logits = tensors.pop("logits")
     if config.model_type == "mamba2":

@@ -144,5 +144,5 @@ fn the_delta_rule_matches_its_peers_and_a_file_that_is_wrong_fails() {
 fn the_further_golden_files_match() {
     let folder =
         std::env::var_os("FERROMAMBA_GOLDEN").map_or(env!("DEFAULT_GOLDEN").into(), PathBuf::from);
-    assert_all_pass(&folder, &["ssm_", "fp8_", "delta_gated_", "delta_gdn_", "delta_kda_"]);
+    assert_all_pass(&folder, &["ssm_", "fp8_", "delta_"]);
 }

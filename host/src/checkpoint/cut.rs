@@ -22,7 +22,7 @@ impl Cut {
 
     /// Whether it changes nothing.
     pub fn is_whole(&self) -> bool {
-        self.shape() == self.whole && self.rows.iter().all(|&(_, factor)| factor == 1.0)
+        self.shape() == self.whole && self.each_row().eq((0..self.whole[0]).map(|row| (row, 1.0)))
     }
 
     /// The same with every factor multiplied.

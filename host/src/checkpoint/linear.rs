@@ -100,22 +100,24 @@ impl Checkpoint {
         Self::upload(stream, &parts)
     }
 
-    /// Uploads part of an FP8 layer without its bias. The layer multiplies its inputs by `input_factor`,
-    /// which is among the cut's factors.
+    /// Uploads parts of FP8 layers, stacked and without their biases. They multiply their inputs by
+    /// `input_factor`, which is among the cuts' factors.
     pub(super) fn cut_linear(
         &self,
         stream: &Stream,
-        layer: &str,
-        cut: &Cut,
+        cuts: &[(String, Cut)],
         input_factor: f32,
     ) -> Result<LinearParams> {
-        let mut part = Stacked { bias: None, ..self.part(layer)? };
-        if !cut.is_whole() {
-            part = part.cut(cut)?;
+        let (mut layers, mut parts) = (Vec::new(), Vec::new());
+        for (layer, cut) in cuts {
+            let mut part = Stacked { bias: None, ..self.part(layer)? };
+            [part.input_scale, part.input_scale_ub] = [part.input_scale, part.input_scale_ub]
+                .map(|value| Some(value? / input_factor.abs()));
+            layers.push(layer.as_str());
+            parts.push(if cut.is_whole() { part } else { part.cut(cut)? });
         }
-        [part.input_scale, part.input_scale_ub] =
-            [part.input_scale, part.input_scale_ub].map(|value| Some(value? / input_factor.abs()));
-        Self::upload(stream, &[part])
+        self.check_stacking(&layers, &parts)?;
+        Self::upload(stream, &parts)
     }
 
     fn upload(stream: &Stream, parts: &[Stacked<'_>]) -> Result<LinearParams> {

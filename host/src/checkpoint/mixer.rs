@@ -2,17 +2,16 @@
 
 use std::ops::Range;
 
-use safetensors::Dtype;
-
 use super::families::{Architecture, Conventions, Keys};
 use super::{Checkpoint, Cut, file_error};
-use crate::fp8::LinearParams;
-use crate::mixer::{Mamba2Mixer, MixerConfig, MixerWeights, Projection};
+use crate::mixer::{Mamba2Mixer, MixerConfig, MixerWeights};
 use crate::runtime::error::require;
 use crate::{DType, Result, Stream, Tensor};
 
-/// What the model's trunk may be called: by its family, by its version, or saved without its head.
-const TRUNKS: [&str; 3] = ["backbone.", "model.", ""];
+/// What the model's trunk may be called: by its family, by its version, beside a vision model, or saved
+/// without its head.
+const TRUNKS: [&str; 5] =
+    ["backbone.", "model.", "model.language_model.", "language_model.model.", ""];
 
 /// How to load a mixer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +47,13 @@ impl LoadOptions {
     /// Loads only this rank's [shard](MixerConfig::shard). The output projection's bias goes to rank 0.
     pub fn shard(self, rank: usize, ranks: usize) -> Self {
         Self { shard: Some((rank, ranks)), ..self }
+    }
+
+    /// What this rank has of a mixer, and which rank it is.
+    pub(super) fn share_of(&self, whole: &MixerConfig) -> Result<(MixerConfig, usize)> {
+        let (rank, ranks) = self.shard.unwrap_or((0, 1));
+        require!(rank < ranks, "rank", rank, "be below the {ranks} ranks");
+        Ok((MixerConfig { batch_invariant: self.batch_invariant, ..whole.shard(ranks)? }, rank))
     }
 }
 
@@ -103,10 +109,7 @@ impl Checkpoint {
             factors,
             ..
         } = architecture;
-        let (rank, ranks) = options.shard.unwrap_or((0, 1));
-        require!(rank < ranks, "rank", rank, "be below the {ranks} ranks");
-        let config =
-            MixerConfig { batch_invariant: options.batch_invariant, ..whole.shard(ranks)? };
+        let (config, rank) = options.share_of(whole)?;
 
         // Each of z, x, B, C and dt has this many rows of the projection, and the rank a share of them.
         let sizes = |config: &MixerConfig| {
@@ -161,46 +164,20 @@ impl Checkpoint {
                 .transpose()?,
             in_proj: self.projection(
                 stream,
-                &name("in_proj"),
-                in_cuts,
+                &[(name("in_proj"), in_cuts.0)],
+                in_cuts.1,
                 input_factor,
                 options.fp8,
             )?,
-            out_proj: self.projection(stream, &name("out_proj"), out_cuts, 1.0, options.fp8)?,
+            out_proj: self.projection(
+                stream,
+                &[(name("out_proj"), out_cuts.0)],
+                out_cuts.1,
+                1.0,
+                options.fp8,
+            )?,
         };
         Mamba2Mixer::new(stream.device(), config, weights)
-    }
-
-    /// Part of a layer's weight, and of its bias if that is wanted.
-    fn projection(
-        &self,
-        stream: &Stream,
-        layer: &str,
-        (cut, of_bias): (Cut, Option<Cut>),
-        input_factor: f32,
-        fp8: bool,
-    ) -> Result<Projection> {
-        let name = format!("{layer}.weight");
-        let bias = of_bias
-            .map(|cut| self.cut_floats(stream, &format!("{layer}.bias"), &cut, 1, DType::F32))
-            .transpose()?;
-        let stored = self.get(&name)?;
-        if matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16) {
-            self.check_all_used(&format!("{layer}."), |name| ["weight", "bias"].contains(&name))?;
-        } else {
-            // Another format is better refused by its name than by its shape.
-            self.quantization()?.scheme(layer)?;
-        }
-        let dense = || self.cut_floats(stream, &name, &cut, 2, DType::BF16);
-        let params = match (stored.stored_as == Dtype::F8_E4M3, fp8) {
-            (true, _) if stored.shape != cut.whole => {
-                return Err(stored.error(format!("have the shape {:?}", cut.whole)));
-            }
-            (true, _) => self.cut_linear(stream, layer, &cut, input_factor)?,
-            (false, true) => LinearParams::quantize(stream, dense()?.view())?,
-            (false, false) => return Ok(Projection::Dense(dense()?, bias)),
-        };
-        Ok(Projection::Fp8(Box::new(LinearParams { bias, ..params })))
     }
 
     /// What the names of the tensors before the model's head start with.
@@ -214,18 +191,22 @@ impl Checkpoint {
         self.quantization()?;
         let architecture =
             self.config::<Keys>()?.architecture(conventions, self.homes.len()).map_err(refused)?;
+        self.check_no_other_mixers(&architecture.layers)?;
+        Ok(architecture)
+    }
+
+    /// Refuses a mixer outside `layers`, which are in order.
+    pub(super) fn check_no_other_mixers(&self, layers: &[usize]) -> Result<()> {
         let prefix = format!("{}layers.", self.trunk());
         for name in &self.rates {
             let layer =
                 name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse().ok());
-            if let Some(layer) =
-                layer.filter(|layer| architecture.layers.binary_search(layer).is_err())
-            {
+            if let Some(layer) = layer.filter(|layer| layers.binary_search(layer).is_err()) {
                 return Err(self.get(name)?.error(format!(
                     "be absent, since the configuration has no mixer in layer {layer}"
                 )));
             }
         }
-        Ok(architecture)
+        Ok(())
     }
 }

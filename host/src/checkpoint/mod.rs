@@ -1,10 +1,12 @@
 //! Weights from safetensors files, laid out as Hugging Face saves them.
 
 mod cut;
+mod delta;
 mod families;
 mod json;
 mod linear;
 mod mixer;
+mod projection;
 mod quantization;
 mod shard;
 
@@ -12,8 +14,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use cut::Cut;
-#[cfg(feature = "cli")]
-pub(crate) use families::Architecture;
 pub use families::Conventions;
 use half::bf16;
 pub(crate) use json::Json;
@@ -23,6 +23,8 @@ use safetensors::Dtype;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use shard::{Shard, Stored};
+#[cfg(feature = "cli")]
+pub(crate) use {delta::Keys as DeltaKeys, families::Architecture};
 
 use crate::{DType, Error, Result, Stream, Tensor};
 
@@ -118,32 +120,45 @@ impl Checkpoint {
         rank: usize,
         dtype: DType,
     ) -> Result<Tensor> {
-        let (stored, shape) = (self.get(name)?, &cut.whole[..rank]);
-        let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
-        if !is_float
-            || stored
-                .shape
-                .iter()
-                .filter(|&&extent| extent != 1)
-                .ne(shape.iter().filter(|&&extent| extent != 1))
-        {
-            return Err(stored.error(format!("be F32, BF16 or F16, of {shape:?}")));
-        }
-        let mut tensor = Tensor::zeros(stream, dtype, &cut.shape()[..rank])?;
-        let mut view = tensor.view_mut();
-        match dtype {
-            _ if cut.is_whole() && stored.dtype()? == dtype => {
-                view.write_bytes(stream, stored.bytes)
+        self.stack_floats(stream, &[(name.into(), cut.clone())], rank, dtype)
+    }
+
+    /// The same for the parts of several, one below another.
+    fn stack_floats(
+        &self,
+        stream: &Stream,
+        parts: &[(String, Cut)],
+        rank: usize,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        for (name, cut) in parts {
+            let (stored, shape) = (self.get(name)?, &cut.whole[..rank]);
+            let is_float = matches!(stored.stored_as, Dtype::F32 | Dtype::BF16 | Dtype::F16);
+            let is_long = |extent: &&usize| **extent != 1;
+            if !is_float || stored.shape.iter().filter(is_long).ne(shape.iter().filter(is_long)) {
+                return Err(stored.error(format!("be F32, BF16 or F16, of {shape:?}")));
             }
-            DType::BF16 => view.copy_from_slice(
-                stream,
-                &cut.apply(&stored.floats()?, |value, factor| bf16::from_f32(value * factor)),
-            ),
-            _ => view.copy_from_slice(
-                stream,
-                &cut.apply(&stored.floats()?, |value, factor| value * factor),
-            ),
-        }?;
+        }
+        let shape = [parts.iter().map(|(_, cut)| cut.shape()[0]).sum(), parts[0].1.shape()[1]];
+        let (mut tensor, mut end) = (Tensor::zeros(stream, dtype, &shape[..rank])?, 0);
+        for (name, cut) in parts {
+            let (stored, start) = (self.get(name)?, end);
+            end += cut.shape()[0];
+            let mut view = tensor.view_mut().narrow(0, start..end)?;
+            match dtype {
+                _ if cut.is_whole() && stored.dtype()? == dtype => {
+                    view.write_bytes(stream, stored.bytes)
+                }
+                DType::BF16 => view.copy_from_slice(
+                    stream,
+                    &cut.apply(&stored.floats()?, |value, factor| bf16::from_f32(value * factor)),
+                ),
+                _ => view.copy_from_slice(
+                    stream,
+                    &cut.apply(&stored.floats()?, |value, factor| value * factor),
+                ),
+            }?;
+        }
         Ok(tensor)
     }
 

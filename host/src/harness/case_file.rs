@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::accuracy::{Bound, Comparison, Measured};
 use super::states::Stored;
-use super::{HostTensor, conv, delta, fp8, gated_norm, layers, ssd};
+use super::{HostTensor, conv, delta, fp8, gated_norm, layer_files, ssd};
 use crate::runtime::tensor::stored::dtype_of;
 use crate::{DType, Stream};
 
@@ -31,8 +31,9 @@ const OPS: &[(&str, Checker)] = &[
     ("conv_prefill", conv::check_file),
     ("conv_update", conv::check_file),
     ("gated_norm", gated_norm::check_file),
-    ("mixer", layers::check_mixer_file),
-    ("checkpoint", layers::check_checkpoint_file),
+    ("mixer", layer_files::check_mixer_file),
+    ("delta_mixer", layer_files::check_delta_mixer_file),
+    ("checkpoint", layer_files::check_checkpoint_file),
     ("quant", fp8::check_quantize_file),
     ("rmsnorm", fp8::check_quantize_file),
     ("silu_mul", fp8::check_quantize_file),

@@ -12,6 +12,7 @@ pub mod dense;
 pub mod fp8;
 pub mod gated_norm;
 mod host_tensor;
+mod layer_files;
 pub mod layers;
 pub mod mixer;
 pub mod plans;

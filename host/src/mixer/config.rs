@@ -1,9 +1,9 @@
 //! What a mixer is, apart from its weights, and how a batcher serves a stack of them.
 
+use crate::Result;
 use crate::cache::{CacheConfig, ConvConfig, ReplayConfig};
 use crate::runtime::error::require;
 use crate::runtime::plan::MAX_COUNT;
-use crate::{Error, Result};
 
 /// A mixer's sizes and options.
 #[derive(Clone, Debug, PartialEq)]
@@ -100,32 +100,6 @@ impl MixerConfig {
     /// Columns of z, x, B, C and dt.
     pub(crate) fn projected(&self) -> usize {
         self.inner().saturating_add(self.conv_channels()).saturating_add(self.state_shape[0])
-    }
-
-    /// Checks that a stack of mixers can share `cache`, and gives the most tokens in a decode row.
-    pub(super) fn check_stack(stack: &[&Self], cache: &CacheConfig) -> Result<usize> {
-        let layers = cache.layers;
-        require!(
-            stack.len() == layers,
-            "mixers",
-            stack.len(),
-            "number the cache's {layers} layers"
-        );
-        let sizes =
-            |mixer: &Self| (mixer.hidden, mixer.state_shape, mixer.groups, mixer.conv_width);
-        let first = sizes(stack[0]);
-        for other in stack.iter().map(|mixer| sizes(mixer)) {
-            require!(other == first, "mixers", other, "all have the sizes {first:?}");
-        }
-        let fits = |ring: &&ReplayConfig| {
-            let CacheConfig { state_shape, replay, conv, .. } =
-                stack[0].cache_config(1, 1, ring.max_tokens);
-            let replay = replay.map(|expected| expected.window(ring.window));
-            (cache.state_shape, &cache.replay, &cache.conv) == (state_shape, &replay, &conv)
-        };
-        let rule = "have the states, rings and conv states of `MixerConfig::cache_config`";
-        let ring = cache.replay.as_ref().filter(fits);
-        ring.map(|ring| ring.max_tokens).ok_or_else(|| Error::invalid("cache", rule, cache))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

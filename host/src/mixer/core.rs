@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::launch::{decode_of, prefill_of, set};
 use super::{DecodeRows, MixerConfig, PrefillRows};
-use crate::cache::{Cursors, Layer, LayerMut};
-use crate::conv::{ConvPrefill, ConvUpdate, Filter};
+use crate::cache::{Layer, LayerMut};
+use crate::conv::Filter;
 use crate::norm::GatedNorm;
 use crate::runtime::error::require;
 use crate::runtime::plan::{ACTIVATIONS, Planner};
@@ -62,19 +63,34 @@ macro_rules! with_options {
     }};
 }
 
-/// Applies an option, if it is given.
-fn set<Op, T>(op: Op, value: Option<T>, apply: impl FnOnce(Op, T) -> Op) -> Op {
-    match value {
-        Some(value) => apply(op, value),
-        None => op,
-    }
-}
-
 impl MixerConfig {
     /// The u8 workspace that a [`Core`] needs for up to `tokens` tokens.
     pub fn workspace_bytes(&self, tokens: usize) -> usize {
         let width = |columns: usize| columns.div_ceil(ROW_UNIT).saturating_mul(2 * ROW_UNIT);
         width(self.conv_channels()).saturating_add(width(self.inner())).saturating_mul(tokens)
+    }
+
+    /// That workspace's room for the conv's outputs and for the scan's.
+    pub(super) fn matrices<'a>(
+        &self,
+        workspace: View<'a>,
+        dtype: DType,
+        tokens: usize,
+        stream: &'a Stream,
+    ) -> Result<[View<'a>; 2]> {
+        let workspace = Planner::new(stream)
+            .workspace(ViewMut::new(workspace), self.workspace_bytes(tokens))?;
+        let matrix = |start: usize, columns: usize| {
+            let layout = Layout::strided(
+                dtype,
+                &[tokens, columns],
+                &[columns.next_multiple_of(ROW_UNIT), 1],
+            )?;
+            Ok(workspace.narrow(0, start..workspace.shape()[0])?.bytes_as(layout))
+        };
+        let first_bytes =
+            tokens * self.conv_channels().next_multiple_of(ROW_UNIT) * DType::BF16.size_bytes();
+        Ok([matrix(0, self.conv_channels())?, matrix(first_bytes, self.inner())?])
     }
 }
 
@@ -195,19 +211,7 @@ impl<'a> Core<'a> {
             found,
             "be bf16 or f16 of {shape:?}, for these rows"
         );
-        let workspace = Planner::new(stream)
-            .workspace(ViewMut::new(self.workspace), config.workspace_bytes(tokens))?;
-        let matrix = |start: usize, columns: usize| {
-            let layout = Layout::strided(
-                dtype,
-                &[tokens, columns],
-                &[columns.next_multiple_of(ROW_UNIT), 1],
-            )?;
-            Ok(workspace.narrow(0, start..workspace.shape()[0])?.bytes_as(layout))
-        };
-        let first_bytes =
-            tokens * config.conv_channels().next_multiple_of(ROW_UNIT) * DType::BF16.size_bytes();
-        Ok([matrix(0, config.conv_channels())?, matrix(first_bytes, config.inner())?])
+        config.matrices(self.workspace, dtype, tokens, stream)
     }
 
     fn region(
@@ -257,51 +261,11 @@ impl<'a> Core<'a> {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         let Region { xbc, convolved, inputs, gate, scanned } = region;
-        let (layer, slots, scanned) = (self.layer, rows.state_indices, ViewMut::new(scanned));
-        let cursors = layer.config().replay.as_ref().map(|ring| ring.cursors);
-        require!(
-            !rows.is_pending || cursors == Some(Cursors::Own),
-            "pending",
-            cursors,
-            "go with a ring that has its own cursors"
-        );
-        let (has_slots, has_counts) = (rows.token_slots.is_some(), rows.accepted.is_some());
-        require!(
-            has_slots == (has_counts && cursors.is_none()),
-            "token_slots",
-            cursors,
-            "come with `accepted`, and be given for it if there is no ring"
-        );
-        let keeps_all = rows.row_tokens == 1 || cursors != Some(Cursors::Shared);
-        require!(
-            keeps_all || has_counts,
-            "accepted",
-            format_args!("none"),
-            "be given for several tokens with shared cursors"
-        );
-
-        let conv =
-            ConvUpdate::new(xbc, self.filter(), slots, LayerMut(layer), ViewMut::new(convolved));
-        let conv = conv.tokens(rows.row_tokens).speculative(rows.is_pending || has_counts);
-        let conv = set(
-            set(conv, rows.cu_seqlens, ConvUpdate::cu_seqlens),
-            rows.accepted,
-            ConvUpdate::accepted,
-        );
-        let scan = match cursors {
-            None => Decode::new(inputs, slots, LayerMut(layer), scanned),
-            Some(cursors) => Decode::replay(inputs, slots, LayerMut(layer), scanned)
-                .accept_all(cursors == Cursors::Own && !rows.is_pending),
-        };
-        let scan = set(scan.tokens(rows.row_tokens), rows.cu_seqlens, Decode::cu_seqlens);
-        let scan = set(scan, rows.token_slots.zip(rows.accepted), |scan, (slots, counts)| {
-            scan.token_slots(slots, counts)
-        });
-        let scan = set(scan, rows.positions, |scan, [positions, flushes]| {
-            scan.positions(positions, flushes)
-        });
+        let layer = self.layer;
+        let conv = rows.plan_conv(xbc, self.filter(), layer, convolved, stream)?;
+        let scan = decode_of!(Decode, rows, inputs, layer, scanned);
         let scan = with_options!(scan, self.weights, gate, self.config.decode_dt_limit);
-        Ok(conv.plan(stream)?.then(scan.plan(stream)?))
+        Ok(conv.then(scan.plan(stream)?))
     }
 
     fn plan_prefill(
@@ -311,21 +275,11 @@ impl<'a> Core<'a> {
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
         let Region { xbc, convolved, inputs, gate, scanned } = region;
-        let PrefillRows { batch, has_initial_states, snapshots } = rows;
-        let conv = ConvPrefill::new(
-            xbc,
-            self.filter(),
-            batch,
-            LayerMut(self.layer),
-            ViewMut::new(convolved),
-        );
-        let conv =
-            set(conv.has_initial_states(has_initial_states), snapshots, ConvPrefill::snapshots);
-        let scan = Prefill::new(inputs, batch, LayerMut(self.layer), ViewMut::new(scanned));
-        let scan = set(scan.has_initial_states(has_initial_states), snapshots, Prefill::snapshots);
+        let conv = rows.plan_conv(xbc, self.filter(), self.layer, convolved, stream)?;
+        let scan = prefill_of!(Prefill, rows, inputs, self.layer, scanned);
         let is_invariant = self.config.batch_invariant;
         let scan = scan.batch_invariant(is_invariant).cuts_at_padding(is_invariant);
         let scan = with_options!(scan, self.weights, gate, self.config.prefill_dt_limit);
-        Ok(conv.plan(stream)?.then(scan.plan(stream)?))
+        Ok(conv.then(scan.plan(stream)?))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Mamba2Mixer, MixerConfig};
+use super::stack::Outline;
+use super::{DecodeRows, Mixer, PrefillRows};
 use crate::runtime::tensor::{Layout, staging};
 use crate::ssd::{Batch, Snapshots};
 use crate::{DType, Result, Stream, Tensor, View};
@@ -126,11 +127,30 @@ impl Tables {
 
 /// A step's tables, as the ops take them.
 pub(super) struct Views<'a> {
-    pub shape: StepShape,
-    pub decode: Batch<'a>,
-    pub prefill: Batch<'a>,
-    pub continues: View<'a>,
-    pub snapshots: Snapshots<'a>,
+    shape: StepShape,
+    decode: Batch<'a>,
+    prefill: Batch<'a>,
+    continues: View<'a>,
+    snapshots: Snapshots<'a>,
+}
+
+impl<'a> Views<'a> {
+    /// The decode rows, if there are any, and how many tokens they have.
+    pub fn decode(&self) -> Option<(usize, DecodeRows<'a>)> {
+        let (shape, Batch { cu_seqlens, state_indices }) = (self.shape, self.decode);
+        let rows =
+            DecodeRows::new(state_indices).tokens(shape.row_tokens).pending(shape.speculates());
+        // Rows of one token need no bounds, and are faster without.
+        let is_dense = shape.row_tokens == 1 && shape.decode_tokens == shape.decode_rows;
+        let rows = if is_dense { rows } else { rows.cu_seqlens(cu_seqlens) };
+        (shape.decode_rows > 0).then_some((shape.decode_tokens, rows))
+    }
+
+    /// The same for prefill.
+    pub fn prefill(&self) -> Option<(usize, PrefillRows<'a>)> {
+        let rows = PrefillRows::new(self.prefill, self.continues).snapshots(self.snapshots);
+        (self.shape.prefill_rows > 0).then_some((self.shape.prefill_tokens, rows))
+    }
 }
 
 /// What passes between a layer's ops, with a row for each of a step's tokens.
@@ -138,7 +158,7 @@ pub(super) struct Activations<'a> {
     pub projected: View<'a>,
     /// Bytes for the core.
     pub core: View<'a>,
-    /// Bytes for either projection.
+    /// Bytes for any projection.
     pub workspace: View<'a>,
 }
 
@@ -155,16 +175,18 @@ pub(super) struct Buffers {
 impl Buffers {
     pub fn new(
         stream: &Stream,
-        mixers: &[Mamba2Mixer],
+        mixers: &[impl Mixer],
         table_len: usize,
         tokens: usize,
     ) -> Result<Self> {
-        let config = &mixers[0].config;
+        let config = &mixers[0].outline().config;
         // Rows start on 128 bytes, whatever the number of heads.
-        let width = config.projected().next_multiple_of(64);
-        let mut projections = mixers.iter().flat_map(|mixer| [&mixer.in_proj, &mixer.out_proj]);
-        let bytes = projections.try_fold(0, |most, projection| {
-            projection.workspace_bytes(tokens).map(|bytes| bytes.max(most))
+        let width = mixers
+            .iter()
+            .fold(0, |most, mixer| mixer.outline().projected.max(most))
+            .next_multiple_of(64);
+        let bytes = mixers.iter().try_fold(0, |most, mixer| {
+            mixer.projections_bytes(tokens).map(|bytes| bytes.max(most))
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
@@ -205,13 +227,9 @@ impl Buffers {
         })
     }
 
-    pub fn activations(&self, config: &MixerConfig, tokens: usize) -> Result<Activations<'_>> {
+    pub fn activations(&self, mixer: &Outline, tokens: usize) -> Result<Activations<'_>> {
         Ok(Activations {
-            projected: self
-                .projected
-                .view()
-                .narrow(0, 0..tokens)?
-                .narrow(1, 0..config.projected())?,
+            projected: self.projected.view().narrow(0, 0..tokens)?.narrow(1, 0..mixer.projected)?,
             core: self.core.view(),
             workspace: self.workspace.view(),
         })

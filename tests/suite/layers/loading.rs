@@ -5,59 +5,12 @@ use std::path::Path;
 use ferromamba::checkpoint::{Checkpoint, Conventions, LoadOptions};
 use ferromamba::generate::Model;
 use ferromamba::mixer::MixerConfig;
-use safetensors::SafeTensors;
-use safetensors::tensor::TensorView;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::checkpoints;
+use super::folders::{edit_config, edited, resave};
 use crate::support::{assert_invalid, stream};
-
-/// A copy of a family's folder, with these keys of its config set, or removed if they are null.
-fn edited(family: &str, keys: Value) -> TempDir {
-    let folder = TempDir::new().unwrap();
-    for file in checkpoints().join(family).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::write(folder.path().join(file.file_name()), std::fs::read(file.path()).unwrap())
-            .unwrap();
-    }
-    edit_config(&folder, |text| {
-        let mut config: serde_json::Map<_, _> = serde_json::from_str(&text).unwrap();
-        config.extend(keys.as_object().unwrap().clone());
-        config.retain(|_, value| !value.is_null());
-        serde_json::to_string_pretty(&config).unwrap()
-    });
-    folder
-}
-
-fn edit_config(folder: &TempDir, edit: impl FnOnce(String) -> String) {
-    let path = folder.path().join("config.json");
-    std::fs::write(&path, edit(std::fs::read_to_string(&path).unwrap())).unwrap();
-}
-
-/// Saves a folder again as one file, with each tensor under `rename` of its name, or left out.
-fn resave(folder: &TempDir, rename: impl Fn(&str) -> Option<String>) {
-    let is_weights = |path: &std::path::PathBuf| path.to_string_lossy().contains(".safetensors");
-    let paths: Vec<_> = folder
-        .path()
-        .read_dir()
-        .unwrap()
-        .map(|file| file.unwrap().path())
-        .filter(is_weights)
-        .collect();
-    let files: Vec<_> = paths.iter().map(|path| std::fs::read(path).unwrap()).collect();
-    paths.iter().for_each(|path| std::fs::remove_file(path).unwrap());
-    let tensors = files
-        .iter()
-        .filter_map(|bytes| SafeTensors::deserialize(bytes).ok())
-        .flat_map(|file| file.tensors());
-    let tensors: Vec<(String, TensorView<'_>)> =
-        tensors.filter_map(|(name, view)| Some((rename(&name)?, view))).collect();
-    std::fs::write(
-        folder.path().join("model.safetensors"),
-        safetensors::serialize(tensors, None).unwrap(),
-    )
-    .unwrap();
-}
 
 /// The layers that have mixers, and the first's config.
 fn load(

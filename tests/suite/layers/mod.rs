@@ -2,7 +2,9 @@
 
 mod batcher;
 mod conv;
+mod delta;
 mod dense;
+mod folders;
 mod fused;
 mod isolation;
 mod loading;

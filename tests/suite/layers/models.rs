@@ -35,6 +35,7 @@ fn so_do_those_of_a_folder_in_mamba_ssms_format() {
 fn each_hybrid_familys_mixers_match_transformers() {
     ["nemotron_h", "granite", "bamba", "falcon_h1", "falcon_h1_normed", "zamba2"]
         .into_iter()
+        .chain(super::delta::FAMILIES)
         .for_each(|family| assert_matches(family, 3));
 }
 

@@ -1,7 +1,7 @@
 //! Two mixers, and each request's outputs when it runs alone.
 
 use ferromamba::cache::StateCache;
-use ferromamba::harness::layers::{random_mixer, run_step};
+use ferromamba::harness::layers::{AnyMixer, random_mixer, run_step};
 use ferromamba::harness::{HostTensor, Random};
 use ferromamba::mixer::{Batcher, BatcherConfig, Mamba2Mixer, MixerConfig, Request, Row};
 use ferromamba::{DType, Stream};
@@ -11,10 +11,10 @@ use crate::support::{assert_close, stream};
 pub const HIDDEN: usize = 32;
 pub const BLOCK: usize = 8;
 
-/// A stack of two mixers, whose input is an embedding of the tokens.
-pub struct Stack {
+/// A stack of mixers, whose input is an embedding of the tokens.
+pub struct Stack<M = Mamba2Mixer> {
     pub stream: Stream,
-    pub mixers: Vec<Mamba2Mixer>,
+    pub mixers: Vec<M>,
     pub embeddings: HostTensor,
 }
 
@@ -30,6 +30,16 @@ impl Stack {
         let stream = stream();
         let mixers =
             (0..2).map(|layer| random_mixer(&stream, config, fp8, layer).unwrap()).collect();
+        Self::with(stream, mixers)
+    }
+
+    pub fn small() -> Self {
+        Self::new([4, 6, 10], false)
+    }
+}
+
+impl<M: AnyMixer> Stack<M> {
+    pub fn with(stream: Stream, mixers: Vec<M>) -> Self {
         Self {
             stream,
             mixers,
@@ -37,14 +47,10 @@ impl Stack {
         }
     }
 
-    pub fn small() -> Self {
-        Self::new([4, 6, 10], false)
-    }
-
     pub fn batcher(&self, slots: usize, state: DType) -> Batcher<'static> {
         let cache = StateCache::new(
             &self.stream,
-            &self.mixers[0].config().cache_config(2, slots, 4).dtype(state),
+            &self.mixers[0].cache_config(self.mixers.len(), slots, 4).dtype(state),
         )
         .unwrap();
         Batcher::new(&self.stream, &self.mixers, cache, BatcherConfig::new(3, 64).block_size(BLOCK))

@@ -132,7 +132,10 @@ impl Batcher<'_> {
         }
         self.upload_moves(moves)?;
         let [sources, counts, destinations] = columns(&self.moves, moves.len());
-        let op = Materialize::new(&mut self.cache, self.a.view(), sources?);
+        let op = match &self.a {
+            Some(a) => Materialize::new(&mut self.cache, a.view(), sources?),
+            None => Materialize::delta(&mut self.cache, sources?),
+        };
         op.accepted(counts?).destination_indices(destinations?).plan(&self.stream)?.launch()
     }
 

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use super::prefixes::Prefixes;
 use super::progress::Progress;
 use super::request::Text;
+use super::stack::{Outline, check_stack};
 use super::step::{Activations, Buffers, Views};
-use super::{BatcherConfig, Mamba2Mixer, MixerConfig, Request, StepShape};
+use super::{BatcherConfig, Mixer, Request, StepShape};
 use crate::cache::{Note, Origin, Slot, StateCache};
 use crate::runtime::error::require;
 use crate::{DType, Error, Plan, Result, Stream, Tensor};
@@ -52,8 +53,8 @@ pub struct Batcher<'m> {
     is_invariant: bool,
     stream: Stream,
     cache: StateCache<'m>,
-    /// `[layers, heads]`.
-    a: Tensor,
+    /// Mamba2's, `[layers, heads]`.
+    a: Option<Tensor>,
     buffers: Buffers,
     /// `[3, max_rows]`: sources, counts and destinations, for what follows a step.
     moves: Tensor,
@@ -64,32 +65,35 @@ pub struct Batcher<'m> {
 }
 
 impl<'m> Batcher<'m> {
-    /// Takes a cache with a layer for each of `mixers`, as [`MixerConfig::cache_config`] describes it.
+    /// Takes a cache with a layer for each of `mixers`, as their [`cache_config`](super::MixerConfig::cache_config) describes it.
     /// Its state type, window and rounding are free. All the batcher's work goes on `stream`.
     ///
     /// Unless the cache [names its model](crate::cache::CacheConfig::model), exported slots name it by
     /// a hash of the mixers' weights, which this reads once.
     pub fn new(
         stream: &Stream,
-        mixers: &[Mamba2Mixer],
+        mixers: &[impl Mixer],
         cache: StateCache<'m>,
         config: BatcherConfig,
     ) -> Result<Self> {
-        let stack: Vec<_> = mixers.iter().map(Mamba2Mixer::config).collect();
-        let row_tokens = MixerConfig::check_stack(&stack, cache.config())?;
+        let stack: Vec<_> = mixers.iter().map(|mixer| mixer.outline()).collect();
+        let row_tokens = check_stack(&stack, cache.config())?;
         config.check(row_tokens)?;
         #[cfg(feature = "checkpoint")]
         let cache = super::fingerprint::name_model(stream, mixers, cache)?;
 
-        let a = mixers.iter().map(|mixer| mixer.weights.a.view().to_vec::<f32>(stream));
-        let a = a.collect::<Result<Vec<_>>>()?.concat();
+        let a = mixers.iter().filter_map(|mixer| mixer.a()).map(|a| a.view().to_vec::<f32>(stream));
+        let (a, shape) = (
+            a.collect::<Result<Vec<_>>>()?.concat(),
+            [mixers.len(), stack[0].config.state_shape[0]],
+        );
         let block_ends = config.block_size.map_or(0, |size| config.max_tokens / size);
         Ok(Self {
-            mixer_ids: mixers.iter().map(|mixer| mixer.id).collect(),
+            mixer_ids: stack.iter().map(|mixer| mixer.id).collect(),
             row_tokens,
-            is_invariant: stack.iter().any(|mixer| mixer.batch_invariant),
+            is_invariant: stack.iter().any(|mixer| mixer.config.batch_invariant),
             stream: stream.clone(),
-            a: Tensor::from_slice(stream, &[mixers.len(), stack[0].state_shape[0]], &a)?,
+            a: (!a.is_empty()).then(|| Tensor::from_slice(stream, &shape, &a)).transpose()?,
             buffers: Buffers::new(stream, mixers, config.max_rows + block_ends, config.max_tokens)?,
             moves: Tensor::zeros(stream, DType::I32, &[3, config.max_rows])?,
             requests: HashMap::new(),
@@ -232,7 +236,7 @@ impl<'m> Batcher<'m> {
     /// The step in progress for a layer's mixer, and the plan that its launches must follow.
     pub(super) fn current<'a>(
         &'a self,
-        mixer: &Mamba2Mixer,
+        mixer: &Outline,
         layer: usize,
         stream: &'a Stream,
     ) -> Result<(Views<'a>, Activations<'a>, Plan<'a>)> {
@@ -250,7 +254,7 @@ impl<'m> Batcher<'m> {
         );
         Ok((
             self.buffers.views(shape)?,
-            self.buffers.activations(&mixer.config, shape.tokens())?,
+            self.buffers.activations(mixer, shape.tokens())?,
             self.progress.turn(layer, shape, stream)?,
         ))
     }

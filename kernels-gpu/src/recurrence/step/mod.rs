@@ -112,7 +112,7 @@ impl<P: OverSlots> Step<P> {
                 }
             }
         } else if row < problem.packing().rows() {
-            first_unused_token(&problem.packing())..problem.packing().tokens
+            first_unused_token(problem.packing())..problem.packing().tokens
         } else {
             0..0
         };

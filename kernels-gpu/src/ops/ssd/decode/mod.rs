@@ -1,4 +1,4 @@
-//! The recurrence in each form of a [step](crate::recurrence::step).
+//! The recurrence in each form of a [`step`].
 //!
 //! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
 //! shape.
