@@ -61,7 +61,9 @@ fn info_gives_each_kernel_or_why_not() {
     let (code, stdout, _) = run(&["info"]);
     assert_eq!(code, 0);
     assert!(
-        stdout.contains("ssd_hopper") && stdout.contains("the tuned kernel declines"),
+        ["ssd_hopper", "delta_general", "the tuned kernel declines"]
+            .iter()
+            .all(|text| stdout.contains(text)),
         "{stdout}"
     );
 }
@@ -105,6 +107,9 @@ fn bench_takes_any_shape_of_any_op() {
         "ssd_prefill/h4p32n64g2/ragged2",
         "decode/h3p16n64g1/b3/fp16",
         "replay_verify/h2p64n64g2/b1/int8",
+        "gdn_prefill/k2v4/2x3",
+        "gdn_replay_verify/k1v1/b2/int8",
+        "kda_recover/h2/b2/bf16",
         "conv_update/c48/b5",
         "gated_norm/c96g3/t2",
         // It is also part of the usual case's name.
@@ -126,6 +131,7 @@ fn bench_takes_any_shape_of_any_op() {
         ("decode/h3p16n64g1/b3/int4", "the state must be one of"),
         ("decode/h3p16n64g1/b3/int8", "hold floats"),
         ("state_quantize/h3p16n64g1/b3/fp32", "int8 or fp8"),
+        ("gdn_decode/k2v3/b1/fp32", "2 key heads do not divide 3 heads"),
         ("layer/fp4/1x1", "must be bf16 or fp8"),
     ] {
         let (code, _, stderr) = run(&["bench", name]);

@@ -134,6 +134,14 @@ impl HostTensor {
         Self { dtype: self.dtype, shape: [&[rows.len()], &self.shape[1..]].concat(), bytes }
     }
 
+    /// One index of the second axis, which is kept.
+    pub fn column(&self, index: usize) -> Self {
+        let (mut shape, run) =
+            (self.shape.clone(), self.bytes.len() / (self.shape[0] * self.shape[1]));
+        let runs = self.bytes.chunks(run).skip(index).step_by(std::mem::replace(&mut shape[1], 1));
+        Self { dtype: self.dtype, bytes: runs.flatten().copied().collect(), shape }
+    }
+
     /// This, `times` over along the first axis.
     pub fn repeat(&self, times: usize) -> Self {
         Self {

@@ -49,7 +49,12 @@ impl Record {
         let tokens = shape.split('x').next().and_then(|tokens| tokens.parse::<u32>().ok());
         let kind = match op {
             _ if shape.starts_with("h16p") => ", 16 heads",
-            _ if shape.starts_with('h') && !shape.contains("p64n128") => ", other state shapes",
+            _ if shape.starts_with('h')
+                && !op.starts_with("kda_")
+                && !shape.contains("p64n128") =>
+            {
+                ", other state shapes"
+            }
             "gemm" | "linear" | "gemm_sweep" | "gemm_bf16"
                 if tokens.is_some_and(|tokens| tokens <= 128) =>
             {

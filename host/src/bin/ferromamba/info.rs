@@ -1,12 +1,15 @@
 //! `ferromamba info`.
 
 use anyhow::Result;
-use ferromamba::cache::{CacheConfig, ConvConfig, Gather, ReplayConfig, Scatter, StateCache};
+use ferromamba::cache::{
+    CacheConfig, ConvConfig, Gather, Recurrence, ReplayConfig, Scatter, StateCache,
+};
 use ferromamba::fp8::{Linear, LinearConfig, QuantFp8, Scaling};
-use ferromamba::harness::HostTensor;
 use ferromamba::harness::conv::ConvCase;
 use ferromamba::harness::fp8::{LinearCase, Producer, QuantizeCase};
 use ferromamba::harness::ssd::{Case, Model, Placement};
+use ferromamba::harness::{HostTensor, delta};
+use ferromamba::ssd::Batch;
 use ferromamba::{DType, Plan, Stream, Tensor};
 
 use crate::output::say;
@@ -34,6 +37,7 @@ pub fn run(stream: &Stream) -> Result<()> {
         show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream))?;
     }
     show_decode(stream)?;
+    show_delta(stream)?;
 
     let mut cache = StateCache::new(stream, &CacheConfig::new(1, 1, [1, 64, 128]))?;
     let mut states = Tensor::zeros(stream, DType::F32, &[1, 1, 64, 128])?;
@@ -68,6 +72,31 @@ fn show_decode(stream: &Stream) -> Result<()> {
         let shape = format!("1024 channels, {width} taps");
         show("conv_prefill", &shape, call.prefill(cache.layer_mut(0)?)?.plan(stream))?;
         show("conv_update", &shape, call.update(cache.layer_mut(0)?, None)?.plan(stream))?;
+    }
+    Ok(())
+}
+
+fn show_delta(stream: &Stream) -> Result<()> {
+    let (slots, cu_seqlens) =
+        (Tensor::from_slice(stream, &[1], &[0])?, Tensor::from_slice(stream, &[2], &[0, 1])?);
+    for (rule, recurrence, key_heads, shape) in [
+        ("gdn", Recurrence::Gdn, 16, "k16v32 (Qwen3-Next)"),
+        ("kda", Recurrence::Kda, 32, "h32 (Kimi Linear)"),
+    ] {
+        let case = delta::Case::random(recurrence, Model::new(32, 128, 128, key_heads), 1, 0);
+        let (mut operands, mut cache) =
+            (case.upload(stream)?, StateCache::new(stream, &case.cache_config(1))?);
+        let batch = Batch { cu_seqlens: cu_seqlens.view(), state_indices: slots.view() };
+        show(
+            &format!("{rule}_prefill"),
+            shape,
+            operands.prefill(batch, cache.layer_mut(0)?)?.plan(stream),
+        )?;
+        show(
+            &format!("{rule}_decode"),
+            shape,
+            operands.decode(slots.view(), cache.layer_mut(0)?)?.plan(stream),
+        )?;
     }
     Ok(())
 }

@@ -68,6 +68,15 @@ impl Case {
         Self { q, k, v, gate, beta, a_log, dt_bias, ..*self }
     }
 
+    /// The same with only one head.
+    pub fn with_head(&self, head: usize) -> Self {
+        let Model { heads, groups, .. } = self.model();
+        let [q, k] = [&self.q, &self.k].map(|all| all.column(head / (heads / groups)));
+        let [v, gate, beta] = [&self.v, &self.gate, &self.beta].map(|all| all.column(head));
+        let [a_log, dt_bias] = [&self.a_log, &self.dt_bias].map(|all| all.rows(head..head + 1));
+        Self { q, k, v, gate, beta, a_log, dt_bias, ..*self }
+    }
+
     /// A cache of one layer for it.
     pub fn cache_config(&self, slots: usize) -> CacheConfig {
         let Model { heads, headdim, dstate, .. } = self.model();

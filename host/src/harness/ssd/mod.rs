@@ -40,6 +40,12 @@ impl Model {
         self.heads * self.headdim * self.dstate
     }
 
+    /// One slot's state, with its scales if it has any.
+    pub fn state_bytes(self, dtype: DType) -> usize {
+        let scale_bytes = if dtype.size_bytes() == 1 { 4 } else { 0 };
+        self.heads * self.headdim * (self.dstate * dtype.size_bytes() + scale_bytes)
+    }
+
     /// x, B, C and dt in, and y out, at 16 bits.
     pub fn token_bytes(self) -> usize {
         2 * (2 * self.heads * self.headdim + 2 * self.groups * self.dstate + self.heads)

@@ -15,10 +15,10 @@ use ferromamba::{DType, Stream, Tensor};
 use super::ssd::OTHER_MODELS;
 use super::{Measure, Timed, shape};
 
-const WINDOW: usize = 16;
+pub const WINDOW: usize = 16;
 /// Tokens in a speculative step.
 pub const DRAFTED: usize = 4;
-const STATES: [(&str, DType); 5] = [
+pub const STATES: [(&str, DType); 5] = [
     ("fp32", DType::F32),
     ("bf16", DType::BF16),
     ("int8", DType::I8),
@@ -56,16 +56,16 @@ pub fn names(small: bool) -> Vec<String> {
     names
 }
 
+pub fn state_type(name: &str) -> Result<DType> {
+    let wrong = || format!("the state must be one of {:?}, not `{name}`", STATES.map(|own| own.0));
+    Ok(STATES.iter().find(|own| own.0 == name).with_context(wrong)?.1)
+}
+
 pub fn parse(op: &str, text: &str) -> Result<Measure> {
     let [model, batch, state] = shape::parts(text, "MODEL/BATCH/STATE")?;
-    let ([batch], found) =
-        (shape::sizes(batch, "b{rows}")?, STATES.iter().find(|own| own.0 == state));
-    let wrong = || format!("the state must be one of {:?}, not `{state}`", STATES.map(|own| own.0));
-    let shape = Shape {
-        model: shape::model(model, [batch, DRAFTED])?,
-        batch,
-        state: found.with_context(wrong)?.1,
-    };
+    let [batch] = shape::sizes(batch, "b{rows}")?;
+    let shape =
+        Shape { model: shape::model(model, [batch, DRAFTED])?, batch, state: state_type(state)? };
     let is_coded = shape.state.size_bytes() == 1;
     ensure!(is_coded || !op.starts_with("state_"), "the state must be int8 or fp8, not `{state}`");
     let measure: fn(&Stream, Shape) -> Result<Timed> = match op {
@@ -92,10 +92,7 @@ struct Sets {
 
 impl Shape {
     fn state_bytes(self) -> usize {
-        let Model { heads, headdim, dstate, .. } = self.model;
-        heads
-            * headdim
-            * (dstate * self.state.size_bytes() + if self.state.size_bytes() == 1 { 4 } else { 0 })
+        self.model.state_bytes(self.state)
     }
 
     /// x and B in 16 bits, and δ in 32.

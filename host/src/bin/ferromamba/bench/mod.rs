@@ -1,6 +1,7 @@
 //! `ferromamba bench`.
 
 pub mod decode;
+mod delta;
 pub mod layer;
 mod pointwise;
 pub mod products;
@@ -135,9 +136,10 @@ impl Record<'_> {
 impl Arguments {
     /// The cases that the filter names, or whose names it is part of.
     fn select(&self, small: bool) -> Result<Vec<Benchmark>> {
-        let families: [(_, Parse); 6] = [
+        let families: [(_, Parse); 7] = [
             (ssd::names(small), |_, shape| ssd::parse(shape)),
             (decode::names(small), decode::parse),
+            (delta::names(small), delta::parse),
             (pointwise::names(small), pointwise::parse),
             (products::names(small, self.seed), products::parse),
             (quantize::names(small), quantize::parse),
