@@ -64,7 +64,7 @@ pub fn holding_rows<P: Send + Sync>(
         fixed_bytes + row_bytes <= room,
         argument,
         dstate,
-        "have a last extent below {limit} on this device"
+        "have a dstate below {limit} on this device"
     );
     let rows = held::MAX_ROWS.min(headdim).min(((room - fixed_bytes) / row_bytes) as u32);
     let blocks = grid("state_indices", &[batch_rows, heads, headdim.div_ceil(rows)])?;
