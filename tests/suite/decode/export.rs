@@ -1,6 +1,6 @@
 //! Slots as files.
 
-use ferromamba::cache::{CacheConfig, ConvConfig, StateCache};
+use ferromamba::cache::{CacheConfig, ConvConfig, Recurrence, StateCache};
 use ferromamba::harness::ssd::Model;
 use ferromamba::{DType, Error};
 
@@ -90,6 +90,17 @@ fn every_version_opens_whole() {
         rig.adopt_base_states();
         rig.accept(&[[0, 1]]);
         rig.step(&[(0, 1), (1, 1)], true);
+    }
+}
+
+#[test]
+fn no_version_of_mamba2s_slots_opens_as_a_delta_rules() {
+    let Rig { stream, cache, .. } = busy();
+    let config = cache.config().clone().recurrence(Recurrence::Gdn);
+    let mut cache = StateCache::new(&stream, &config).unwrap();
+    for file in [VERSION_1, VERSION_2] {
+        let refusal = cache.import(&stream, &[0usize, 1], file).unwrap_err().to_string();
+        assert!(refusal.contains("`recurrence` must be gdn"), "{refusal}");
     }
 }
 
