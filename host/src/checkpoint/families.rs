@@ -159,6 +159,14 @@ type Problem = String;
 
 const NORM_BEFORE_GATE: &str = "a norm before the gate is not supported";
 
+/// Every mixer's conv ends in SiLU.
+pub fn check_activation(name: Option<&str>) -> Result<(), Problem> {
+    match name {
+        None | Some("silu" | "swish") => Ok(()),
+        Some(other) => Err(format!("the activation `{other}` is not supported, only silu")),
+    }
+}
+
 impl Keys {
     /// `most_layers` bounds what a count in the file can make this allocate.
     pub fn architecture(
@@ -204,10 +212,7 @@ impl Keys {
                 ));
             }
         };
-        if let Some(other) = activation.as_deref().filter(|name| !["silu", "swish"].contains(name))
-        {
-            return Err(format!("the activation `{other}` is not supported, only silu"));
-        }
+        check_activation(activation.as_deref())?;
         if architecture.layers.is_empty() {
             return Err("none of its layers has a Mamba2 mixer".into());
         }

@@ -55,10 +55,7 @@ pub trait AnyMixer: Mixer {
     }
 
     fn cache_config(&self, layers: usize, slots: usize, max_tokens: usize) -> CacheConfig {
-        self.outline()
-            .config
-            .cache_config(layers, slots, max_tokens)
-            .recurrence(self.outline().recurrence)
+        self.outline().cache_config(layers, slots, max_tokens)
     }
 
     fn launch(

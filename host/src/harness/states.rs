@@ -90,16 +90,7 @@ impl Stored {
     /// Holds one stored state, `[1, heads, headdim, dstate]`, to its unrounded reference. `cache` says
     /// how it may have been rounded.
     pub fn verify(&self, expected: &HostTensor, cache: &CacheConfig) -> Result<Measured> {
-        let by_head = |values: &HostTensor| {
-            let (mut comparison, len) =
-                (Comparison::default(), values.len() / cache.state_shape[0]);
-            for head in 0..cache.state_shape[0] {
-                let run = head * len..(head + 1) * len;
-                comparison
-                    .add(&[("head", head)], values.values(run.clone()).zip(expected.values(run)));
-            }
-            comparison
-        };
+        let by_head = |values: &HostTensor| Comparison::by_head("slot", values, expected);
         let (factor, rounded) = match cache.stochastic_rounding {
             Some(_) => (1.13, with_stochastic_error(expected, cache.dtype)),
             None => (1.1, Self::round(expected, cache.dtype).values()),

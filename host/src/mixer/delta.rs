@@ -131,10 +131,7 @@ impl DeltaMixer {
 
     /// A cache of f32 states for `layers` such mixers, whose decode rows have up to `max_tokens`.
     pub fn cache_config(&self, layers: usize, slots: usize, max_tokens: usize) -> CacheConfig {
-        self.config
-            .common
-            .cache_config(layers, slots, max_tokens)
-            .recurrence(self.config.recurrence)
+        self.outline.cache_config(layers, slots, max_tokens)
     }
 
     /// As [`Mamba2Mixer::plan`](super::Mamba2Mixer::plan).

@@ -52,6 +52,11 @@ impl Outline {
         }
     }
 
+    /// As [`MixerConfig::cache_config`], for its recurrence.
+    pub fn cache_config(&self, layers: usize, slots: usize, max_tokens: usize) -> CacheConfig {
+        self.config.cache_config(layers, slots, max_tokens).recurrence(self.recurrence)
+    }
+
     /// Checks a layer's input or output.
     pub fn check_shape(&self, argument: &'static str, view: View<'_>, tokens: usize) -> Result<()> {
         let expected = [tokens, self.config.hidden];
@@ -77,11 +82,11 @@ pub fn check_stack(stack: &[&Outline], cache: &CacheConfig) -> Result<usize> {
         require!(other == first, "mixers", other, "all have the sizes {first:?}");
     }
     let fits = |ring: &&ReplayConfig| {
-        let CacheConfig { state_shape, replay, conv, .. } =
-            stack[0].config.cache_config(1, 1, ring.max_tokens);
+        let CacheConfig { recurrence, state_shape, replay, conv, .. } =
+            stack[0].cache_config(1, 1, ring.max_tokens);
         let replay = replay.map(|expected| expected.window(ring.window));
         (cache.recurrence, cache.state_shape, &cache.replay, &cache.conv)
-            == (stack[0].recurrence, state_shape, &replay, &conv)
+            == (recurrence, state_shape, &replay, &conv)
     };
     let rule = "have the states, rings and conv states of the mixers' `cache_config`";
     let ring = cache.replay.as_ref().filter(fits);

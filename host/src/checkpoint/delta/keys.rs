@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use crate::cache::Recurrence;
+use crate::checkpoint::families::check_activation;
 use crate::mixer::MixerConfig;
 use crate::mixer::delta::DeltaConfig;
 use crate::norm::Gate;
@@ -79,11 +80,7 @@ impl Keys {
                 ));
             }
         };
-        if let Some(other) =
-            self.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name))
-        {
-            return Err(format!("the activation `{other}` is not supported, only silu"));
-        }
+        check_activation(self.hidden_act.as_deref())?;
         let hidden = self.hidden_size.unwrap_or(hidden);
         let mixer = if family == Family::Kimi { self.kimi(hidden)? } else { self.qwen(hidden)? };
         mixer
