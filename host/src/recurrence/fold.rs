@@ -96,11 +96,10 @@ pub fn before_prefill(
         let (entry_dtype, recurrence) = (ring.dtype, config.recurrence);
         let params =
             before_prefill::Params { packing: *packing, pool, a, sizes, entry_dtype, recurrence };
-        launches.push(Launch::new(
-            &FOLD_FOR_PREFILL,
-            warp_grid(&[packing.batch, sizes.heads])?,
-            params,
-        ));
+        launches.push(
+            Launch::new(&FOLD_FOR_PREFILL, warp_grid(&[packing.batch, sizes.heads])?, params)
+                .early(),
+        );
         packing.starts_in_destination = true;
     }
     Ok(launches)

@@ -2,6 +2,7 @@
 
 use super::commit::store;
 use crate::abi::{Array, DType, Pool, Recurrence};
+use crate::isa::sync;
 use crate::recurrence::dither::Key;
 use crate::recurrence::lanes::Strip;
 use crate::recurrence::ring::{History, Ring};
@@ -37,6 +38,7 @@ pub unsafe fn run(params: &Params) {
     let Params { packing, pool, a, sizes, .. } = params;
     let (item, kind) = (warp_index(), (params.recurrence, params.entry_dtype));
     let (head, row) = (item % sizes.heads, item / sizes.heads);
+    sync::grid_dependency_wait();
     if row < packing.batch
     // SAFETY: the row is in the batch.
         && let Row::Scan(sequence) = unsafe { Row::read(packing, pool, row) }

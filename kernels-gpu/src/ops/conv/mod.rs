@@ -36,7 +36,7 @@ pub const TUNED_WIDTH: u32 = 4;
 /// Channels that a lane takes in the tuned kernels.
 pub const TUNED_LANE: u32 = 8;
 /// Tokens that a tile warp takes.
-pub const TILE_TOKENS: u32 = 16;
+pub const TILE_TOKENS: u32 = 8;
 
 /// How a conv state is laid out: `[columns, channels]` of 16-bit inputs, with `width - 1` of history
 /// and then any pending ones.
@@ -255,34 +255,57 @@ fn run_tile<const LANE: usize, const TAPS: usize>(
     first: u32,
 ) {
     const TOKENS: usize = TILE_TOKENS as usize;
+    const TOGETHER: usize = 4;
     let exists = |token: u32| token < params.packing.tokens;
-    filter.load_weights(params);
     let mut window = Window::<TAPS>::ZEROS;
+    // SAFETY: only tokens that exist are read.
+    let read =
+        |filter: &Filter<LANE, TAPS>, token| unsafe { filter.read(params, token, exists(token)) };
     for tap in 1..TAPS as u32 {
-        let token = (first + tap).wrapping_sub(TAPS as u32);
-        // SAFETY: only tokens that exist are read.
-        window.push(unsafe { filter.read(params, token, exists(token)) });
+        window.push(read(&filter, (first + tap).wrapping_sub(TAPS as u32)));
     }
     let mut inputs = [Raw::default(); TOKENS];
     for i in 0..TOKENS {
-        // SAFETY: only tokens that exist are read.
-        inputs[i] = unsafe { filter.read(params, first + i as u32, exists(first + i as u32)) };
+        inputs[i] = read(&filter, first + i as u32);
     }
     let (in_rows, needing_state) = classify(params, first);
-    unrolled::<TOKENS>(|i| {
-        window.push(inputs[i]);
-        let result = filter.apply(params, &window);
-        if exists(first + i as u32) && needing_state >> i & 1 == 0 {
+
+    // The time goes in issuing instructions, so what models mostly have is done with no branch.
+    let is_plain = in_rows & !needing_state == (1 << TOKENS) - 1;
+    if LANE > 1 && is_plain && params.has_packed_weights() && params.silu {
+        let usual = &Params {
+            states: States { width: TUNED_WIDTH, ..params.states },
+            silu: true,
+            ..*params
+        };
+        filter.load_packed_weights(params);
+        unrolled::<{ TOKENS / TOGETHER }>(|turn| {
+            // Without this branch, `ptxas` starts on every token at once, and spills.
+            if filter.has_channels() && exists(first + (turn * TOGETHER) as u32) {
+                unrolled::<TOGETHER>(|i| {
+                    let i = turn * TOGETHER + i;
+                    window.push(inputs[i]);
+                    // SAFETY: the token is in a good row.
+                    unsafe { filter.write(params, first + i as u32, filter.apply(usual, &window)) };
+                });
+            } else {
+                unrolled::<TOGETHER>(|i| window.push(inputs[turn * TOGETHER + i]));
+            }
+        });
+        return;
+    }
+    filter.load_weights(params);
+    let mut i = 0;
+    while i < warp::opaque(TILE_TOKENS) && exists(first + i) {
+        window.push(read(&filter, first + i));
+        if needing_state >> i & 1 == 0 {
+            let result =
+                if in_rows >> i & 1 == 0 { Raw::default() } else { filter.apply(params, &window) };
             // SAFETY: the token exists.
-            unsafe {
-                filter.write(
-                    params,
-                    first + i as u32,
-                    if in_rows >> i & 1 == 0 { Raw::default() } else { result },
-                )
-            };
+            unsafe { filter.write(params, first + i, result) };
         }
-    });
+        i += 1;
+    }
 }
 
 /// A bit for each token of a tile that is in a good row, and for each of those that its row warp has.

@@ -3,9 +3,10 @@
 
 use super::window::{Filter, Raw};
 use super::{Params, States, TUNED_LANE, WARPS};
-use crate::abi::{DType, Fault, Lookup, Mark, Marked};
+use crate::abi::{DType, Fault, Lookup, Mark, Marked, Part};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, sync, warp};
+use crate::tile::unrolled;
 
 /// Whether a call that the tuned kernels accept is such a one.
 pub fn takes(params: &Params) -> bool {
@@ -28,6 +29,10 @@ pub unsafe fn run<const ALIGN: u32>(whole: &Params) {
     let (row, channel) = (warp / bands, (warp % bands * WARP + thread::lane()) * TUNED_LANE);
     sync::prepare(row + channel);
     memory::prefetch_parameter(whole);
+    if row < params.packing.batch && channel < params.states.channels {
+        // SAFETY: both are in range.
+        unsafe { prefetch(params, row, channel) };
+    }
     sync::grid_dependency_wait();
     // SAFETY: only a row of the batch is advanced.
     unsafe {
@@ -35,6 +40,31 @@ pub unsafe fn run<const ALIGN: u32>(whole: &Params) {
             _ if row >= params.packing.batch => {}
             DType::F16 => advance(params, row, Filter::new(params, channel, DType::F16, ALIGN)),
             _ => advance(params, row, Filter::new(params, channel, DType::BF16, ALIGN)),
+        }
+    }
+}
+
+/// Asks L2 for a lane's weights, and for its history in the slot that the row likely has.
+///
+/// # Safety
+/// As for [`run`], with the row and the channel in range.
+#[inline(always)]
+unsafe fn prefetch(params: &Params, row: u32, channel: u32) {
+    // SAFETY: both are in range. An i64's first word is its low one.
+    let slot = unsafe {
+        params.weight.prefetch([channel, 0]);
+        params.bias.prefetch([channel]);
+        memory::peek(params.packing.sources.at([row]))
+    };
+    if slot < params.pool.slots {
+        let at = |column| {
+            params.states.at::<{ TUNED_LANE as usize }>(&params.pool.pages, slot, column, channel)
+        };
+        // SAFETY: the slot was checked, and has these columns.
+        unrolled::<3>(|column| unsafe { memory::prefetch(at(column as u32)) });
+        if params.pool.pages.has(Part::Header) {
+            // SAFETY: the slot was checked.
+            unsafe { memory::prefetch(params.pool.pages.at(Part::Header, slot)) };
         }
     }
 }

@@ -202,6 +202,12 @@ impl<const LANE: usize, const TAPS: usize> Filter<LANE, TAPS> {
         }
     }
 
+    /// Whether it starts before the last channel.
+    #[inline(always)]
+    pub fn has_channels(&self) -> bool {
+        self.exists
+    }
+
     /// Whether it has the first channel, and so keeps the slot's header.
     #[inline(always)]
     pub fn is_first(&self) -> bool {

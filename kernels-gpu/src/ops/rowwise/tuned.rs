@@ -47,9 +47,12 @@ macro_rules! kernels {
         /// The parameter must be as its documentation says.
         #[inline(always)]
         pub unsafe fn $name(params: &Params) {
-            match params.problem.x.dtype {
-                DType::F16 => run::<$is_shard>(params, Producer::$producer, DType::F16),
-                _ => run::<$is_shard>(params, Producer::$producer, DType::BF16),
+            // A small input's time goes with the length of the code, so one unit has its own.
+            match (params.problem.x.dtype, params.units) {
+                (DType::F16, 1) => run::<$is_shard, true>(params, Producer::$producer, DType::F16),
+                (DType::F16, _) => run::<$is_shard, false>(params, Producer::$producer, DType::F16),
+                (_, 1) => run::<$is_shard, true>(params, Producer::$producer, DType::BF16),
+                _ => run::<$is_shard, false>(params, Producer::$producer, DType::BF16),
             }
         }
     )+};
@@ -158,7 +161,11 @@ impl Units {
 }
 
 #[inline(always)]
-fn run<const IS_SHARD: bool>(params: &Params, producer: Producer, dtype: DType) {
+fn run<const IS_SHARD: bool, const ONE_UNIT: bool>(
+    params: &Params,
+    producer: Producer,
+    dtype: DType,
+) {
     let problem = &params.problem;
     // Backwards, because what the previous kernel touched last is likeliest to be in L2.
     let block = thread::blocks() - 1 - thread::block();
@@ -166,11 +173,15 @@ fn run<const IS_SHARD: bool>(params: &Params, producer: Producer, dtype: DType) 
     let own = Units {
         row: block / params.segments,
         first_column: segment_start + thread::index() * UNIT,
-        units: params.units,
+        units: if ONE_UNIT { 1 } else { params.units },
         end_column: problem.columns.min(segment_start + params.segment_columns),
     };
     sync::prepare(own.row + own.first_column + own.end_column);
     memory::prefetch_parameter(params);
+    if ONE_UNIT && producer.is_norm() && own.row == 0 && own.has(0) {
+        // SAFETY: the unit is inside the row.
+        unsafe { problem.weight.prefetch([own.first_column]) };
+    }
     sync::grid_dependency_wait();
 
     let values = if own.row >= problem.rows {
@@ -178,15 +189,16 @@ fn run<const IS_SHARD: bool>(params: &Params, producer: Producer, dtype: DType) 
     } else if matches!(producer, Producer::RmsNorm | Producer::SiluMul)
         && problem.rounds_as_static()
     {
-        produce::<IS_SHARD>(problem, own, Recipe { producer, dtype, is_static: true })
+        produce::<IS_SHARD, ONE_UNIT>(problem, own, Recipe { producer, dtype, is_static: true })
     } else {
-        produce::<IS_SHARD>(problem, own, Recipe { producer, dtype, is_static: false })
+        produce::<IS_SHARD, ONE_UNIT>(problem, own, Recipe { producer, dtype, is_static: false })
     };
     match problem.mode {
         Mode::Unquantized if producer.is_norm() => {
             own.store_floats(&problem.out, dtype, &values);
         }
         Mode::Squares if IS_SHARD => {}
+        Mode::Group if ONE_UNIT => store_lone_groups(problem, own, values[0]),
         Mode::Group => store_groups(problem, own, &values),
         _ => store_with_one_scale(problem, own, &values),
     }
@@ -224,14 +236,13 @@ fn combine<const IS_SHARD: bool>(
 }
 
 #[inline(always)]
-fn produce<const IS_SHARD: bool>(
+fn produce<const IS_SHARD: bool, const ONE_UNIT: bool>(
     problem: &Problem,
     own: Units,
     recipe: Recipe,
 ) -> [[f32; 8]; UNITS] {
-    let mut values = combine::<IS_SHARD>(problem, own, recipe);
     if !recipe.producer.is_norm() {
-        return values;
+        return combine::<IS_SHARD>(problem, own, recipe);
     }
     let load_weights = || {
         own.load(
@@ -239,8 +250,10 @@ fn produce<const IS_SHARD: bool>(
             16,
         )
     };
-    // Before Hopper a shuffle takes more registers, which leaves none to hold these across the sum.
-    let early_weights = target::has(Target::Sm90).then(load_weights);
+    // They are loaded as soon as there are registers for them. Before Hopper, a shuffle takes more.
+    let weights = ONE_UNIT.then(load_weights);
+    let mut values = combine::<IS_SHARD>(problem, own, recipe);
+    let weights = weights.or_else(|| target::has(Target::Sm90).then(load_weights));
     let mut squares = [0.0; UNITS];
     for i in 0..8 * UNITS {
         squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);
@@ -251,7 +264,7 @@ fn produce<const IS_SHARD: bool>(
         squares = unsafe { problem.exchange_squares(own.row, squares) };
     }
     let inverse_rms = problem.inverse_rms(squares);
-    let weights = early_weights.unwrap_or_else(load_weights);
+    let weights = weights.unwrap_or_else(load_weights);
     own.each_unit(|unit| {
         unrolled::<4>(|pair| {
             let (values, weights) = (&mut values[unit], weights[unit][pair]);
@@ -261,6 +274,19 @@ fn produce<const IS_SHARD: bool>(
         });
     });
     values
+}
+
+/// As [`store_groups`], for a thread with one unit.
+#[inline(always)]
+fn store_lone_groups(problem: &Problem, own: Units, values: [f32; 8]) {
+    let lanes = problem.group / UNIT;
+    let scale = problem.rule().scale(reduce::group_amax(amax_of_eight(values), lanes));
+    own.store_codes(&problem.out, 0, values.map(|value| scale.divide(value)));
+    if own.has(0) && thread::lane() & (lanes - 1) == 0 {
+        let group = own.first_column >> problem.group.trailing_zeros();
+        // SAFETY: the group starts inside the row.
+        unsafe { memory::store(problem.scales.at([own.row, group]), scale.value) };
+    }
 }
 
 #[inline(always)]
