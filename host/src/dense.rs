@@ -86,14 +86,19 @@ impl<'a> DenseLinear<'a> {
             gemm::tuned_takes(n as usize, k as usize, DType::BF16)
                 .and(gemm::tuned_reaches(&problem, ["x", "weight"]))
         })?;
-        let best = || {
-            Choice::best(Choice::all_for(&problem, self.batch_invariant), &problem, device.info())
-        };
-        let choice = tuned.filter(|()| m > 0).map(|()| self.forced.unwrap_or_else(best));
         let bound = norm.clone().map(|norm| norm.bind(&mut planner)).transpose()?;
         let source = bound
             .filter(|norm| [norm.rows, norm.columns] == [m, k])
             .and_then(|norm| gemm::normed(&norm, false));
+        let best = || {
+            Choice::best(
+                Choice::all_for(&problem, self.batch_invariant),
+                &problem,
+                source.as_ref(),
+                device.info(),
+            )
+        };
+        let choice = tuned.filter(|()| m > 0).map(|()| self.forced.unwrap_or_else(best));
         let fused = source.filter(|source| choice.is_some_and(|choice| choice.fuses(source, m)));
         let launch = match choice {
             Some(choice) => choice.launch(device, problem, fused)?,

@@ -10,23 +10,29 @@ use super::{narrow, wide};
 use crate::runtime::driver::Launch;
 use crate::{DType, Device, DeviceInfo, Result};
 
-// Times are in nanoseconds, from an H100's. `ferromamba bench --each` sets them against measured ones.
+// Times are in nanoseconds, fitted to an H200's, which `ferromamba bench --each` sets against the estimates.
 /// A launch, and its first stage's trip from DRAM.
 const START: f32 = 1000.0;
-/// One byte from DRAM, if there were one SM.
-const DRAM_BYTE: f32 = 0.044;
+/// The share of its nominal time that DRAM is given. The rest comes from what it fails to hide.
+const DRAM: f32 = 0.8;
 /// One row of a stage, on its way through an SM's shared memory.
-const STAGE_ROW: f32 = 1.5;
+const STAGE_ROW: f32 = 1.17;
 /// A stage's round trip, under load.
-const STAGE_TRIP: f32 = 1300.0;
-/// One output's block of K on the tensor cores, in bf16 and with scales.
-const PRODUCT: [f32; 2] = [0.017, 0.0203];
-/// A block of K in a warpgroup that overlaps nothing: its waits, and each output.
-const LONE_BLOCK: [f32; 2] = [130.0, 0.025];
-/// Storing one output of a block's last tile.
-const STORE: f32 = 0.1;
+const STAGE_TRIP: f32 = 840.0;
+/// One output's block of K on the tensor cores.
+const PRODUCT: f32 = 0.0152;
+/// How much of the shorter of a stage's loads and its products is not hidden.
+const EXPOSED: f32 = 0.385;
+/// A scaled block of K in a warpgroup that overlaps nothing: its waits, and each output.
+const LONE_BLOCK: [f32; 2] = [120.0, 0.0207];
+/// Storing one output of a block's last tile, in the wide kernel and in the narrow one.
+const STORE: [f32; 2] = [0.107, 0.227];
 /// Adding up a split tile: its barriers, and each output.
-const REDUCE: [f32; 2] = [600.0, 0.2];
+const REDUCE: [f32; 2] = [430.0, 0.133];
+/// Starting another wave of blocks.
+const WAVE: f32 = 465.0;
+/// A fused norm, which each of an SM's blocks works out for the whole row.
+const NORM: f32 = 3000.0;
 
 /// The most tokens for which the narrow kernel is tried. Beyond them, wide tiles fill any card.
 const MOST_NARROW_TOKENS: u32 = 2048;
@@ -45,11 +51,6 @@ pub enum Choice {
         row: &'static Wide,
         kernel: &'static Kernel<kernels::wide::Params>,
     },
-}
-
-/// The time of two things that hide one another, but for a `share` of the shorter.
-fn overlapped([a, b]: [f32; 2], share: f32) -> f32 {
-    a.max(b) + share * a.min(b)
 }
 
 impl Choice {
@@ -91,43 +92,70 @@ impl Choice {
         narrow.into_iter().flatten().chain(wide.into_iter().flatten())
     }
 
-    /// The first of those with the least estimate.
-    pub fn best(choices: impl Iterator<Item = Self>, problem: &Problem, info: &DeviceInfo) -> Self {
-        let estimates = choices.map(|choice| (choice.estimate_ns(problem, info), choice));
+    /// The first of those with the least estimate, when the activations may be made from a `source`.
+    pub fn best(
+        choices: impl Iterator<Item = Self>,
+        problem: &Problem,
+        source: Option<&Source>,
+        info: &DeviceInfo,
+    ) -> Self {
+        let norms = |choice: Self| match (choice, source) {
+            (Self::Narrow { split, .. }, Some(source))
+                if source.gate.is_present() && choice.fuses(source, problem.m) =>
+            {
+                (choice.tiles(problem) * split as f32 / info.multiprocessors as f32).ceil()
+            }
+            _ => 1.0,
+        };
+        let estimates = choices
+            .map(|choice| (choice.estimate_ns(problem, info) + NORM * norms(choice), choice));
         estimates.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the tuned kernels take this type").1
     }
 
-    /// The busiest SM's time, or DRAM's if that is longer, and then what nothing hides.
+    /// A tile's tokens and features.
+    fn tile(self) -> [u32; 2] {
+        match self {
+            Self::Narrow { row, .. } => [row.tokens as u32, row.features as u32],
+            Self::Wide { row, .. } => [row.tokens as u32, row.features as u32],
+        }
+    }
+
+    fn tiles(self, problem: &Problem) -> f32 {
+        let [tokens, features] = self.tile();
+        problem.m.div_ceil(tokens) as f32 * problem.n.div_ceil(features) as f32
+    }
+
+    /// The busiest SM's time and DRAM's, which partly hide one another, and then what nothing hides.
     pub fn estimate_ns(self, problem: &Problem, info: &DeviceInfo) -> f32 {
         let (Problem { m, n, k, weights, .. }, k_blocks) = (*problem, problem.k_blocks());
-        let (tokens, features) = match self {
-            Self::Narrow { row, .. } => (row.tokens as u32, row.features as u32),
-            Self::Wide { row, .. } => (row.tokens as u32, row.features as u32),
-        };
-        let tiles = m.div_ceil(tokens) as f32 * n.div_ceil(features) as f32;
+        let [tokens, features] = self.tile();
         let outputs = (tokens * features) as f32;
-        let product = PRODUCT[usize::from(weights.dtype == DType::F8E4M3)];
-        let block = overlapped([STAGE_ROW * (tokens + features) as f32, product * outputs], 0.2);
+        let (loads, products) = (STAGE_ROW * (tokens.min(m) + features) as f32, PRODUCT * outputs);
+        let block = loads.max(products) + EXPOSED * loads.min(products);
         // With no room for one cluster, this is infinite.
-        let tiles_each = |split| (tiles / info.clusters_at_once(split) as f32).ceil();
+        let tiles_each = |split| (self.tiles(problem) / info.clusters_at_once(split) as f32).ceil();
 
         let (busy, end) = match self {
-            // A tile's outputs leave during the next, at the cost of about one block.
-            Self::Wide { .. } => (tiles_each(1) * (k_blocks + 1) as f32 * block, STORE * outputs),
+            // A tile's outputs leave during the next, at the cost of about two blocks.
+            Self::Wide { .. } => {
+                (tiles_each(1) * (k_blocks + 2) as f32 * block, STORE[0] * outputs)
+            }
             Self::Narrow { row, split, .. } => {
                 let waves = (tiles_each(split) / row.resident_blocks as f32).ceil();
-                let warpgroups = (row.teams * tokens.div_ceil(64)) as f32;
-                let lone = (LONE_BLOCK[0] + LONE_BLOCK[1] * outputs) / warpgroups;
-                let latency = lone.max(STAGE_TRIP / row.stages as f32);
+                let mut latency = STAGE_TRIP / row.stages as f32;
+                if weights.dtype == DType::F8E4M3 {
+                    let warpgroups = (row.teams * tokens.div_ceil(64)) as f32;
+                    latency = latency.max((LONE_BLOCK[0] + LONE_BLOCK[1] * outputs) / warpgroups);
+                }
                 let step = f32::max(tiles_each(split) * block, waves * latency);
                 let reduce = if split > 1 { REDUCE[0] + REDUCE[1] * outputs } else { 0.0 };
-                let end = waves * (START + STORE * outputs) - START + tiles_each(split) * reduce;
+                let end = waves * (WAVE + STORE[1] * outputs) - WAVE + tiles_each(split) * reduce;
                 (k_blocks.div_ceil(split) as f32 * step, end)
             }
         };
         let [m, n, k] = [m, n, k].map(|extent| extent as f32);
         let bytes = (m + n) * k * weights.dtype.size_bytes() as f32 + 2.0 * m * n;
-        START + overlapped([busy, bytes * DRAM_BYTE / info.multiprocessors as f32], 0.1) + end
+        START + busy.hypot(DRAM * bytes / info.dram_bytes_per_ns) + end
     }
 
     /// Whether it can make this many tokens from a source itself.

@@ -8,7 +8,7 @@ pub use choice::Choice;
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_GENERAL, GEMM_NARROW, GEMM_WIDE};
 use ferromamba_kernels::isa::tensor_map::{TensorMap, TensorMapSpec};
-use ferromamba_kernels::ops::gemm::{self, Problem, general};
+use ferromamba_kernels::ops::gemm::{self, Operand, Problem, general};
 pub use narrow::normed;
 
 use crate::runtime::driver::{Launch, card};
@@ -50,4 +50,12 @@ pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
 
 fn encode(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<TensorMap> {
     device.driver().encode(&gemm::map_spec(matrix, shape, box_rows))
+}
+
+fn operand(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<Operand> {
+    let map = |rows: u32| match (1..=shape[0]).contains(&rows) {
+        true => encode(device, matrix, shape, rows),
+        false => Ok(TensorMap::ABSENT),
+    };
+    Ok(Operand { whole_box: map(box_rows)?, last_box: map(shape[0] % box_rows)? })
 }

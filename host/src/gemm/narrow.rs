@@ -2,14 +2,13 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{GEMM_NARROW, Kernel, Narrow};
-use ferromamba_kernels::isa::tensor_map::TensorMap;
-use ferromamba_kernels::ops::gemm::Problem;
 use ferromamba_kernels::ops::gemm::narrow::{
     self, Fusion, MAX_NORM_GROUPS, MAX_NORM_UNITS, NORM_UNIT, Source,
 };
+use ferromamba_kernels::ops::gemm::{Operand, Problem};
 use ferromamba_kernels::ops::rowwise;
 
-use super::encode;
+use super::operand;
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{grid, has_aligned_rows};
 use crate::{DType, Device, Result};
@@ -49,9 +48,10 @@ pub fn launch(
 ) -> Result<Launch> {
     let (Problem { m, n, k, .. }, tokens, features) =
         (problem, row.tokens as u32, row.features as u32);
+    let blocks = grid("out", &[m.div_ceil(tokens), n.div_ceil(features), split])?;
     let mut params = narrow::Params {
-        activations: TensorMap::ABSENT,
-        weights: encode(device, &problem.weights, [n, k], features)?,
+        activations: Operand::ABSENT,
+        weights: operand(device, &problem.weights, [n, k], features)?,
         problem,
         source: fused.unwrap_or(Source::ABSENT),
     };
@@ -60,13 +60,18 @@ pub fn launch(
         (params.problem.activations, params.problem.activation_scales) =
             (Array::ABSENT, Array::ABSENT);
     } else {
-        params.activations = encode(device, &problem.activations, [m, k], tokens)?;
+        params.activations = operand(device, &problem.activations, [m, k], tokens)?;
     }
-    let blocks = grid("out", &[m.div_ceil(tokens), n.div_ceil(features), split])?;
     let launch = Launch::new(kernel, blocks, params).in_clusters_of(split).early();
-    // Launched early, blocks go to the first SMs that have room, two or three to each if they fit. So
-    // where each can have its own, it asks for over half of the shared memory.
-    let over_half = device.info().shared_bytes_per_block / 2 + 1024;
-    let wanted = if blocks as usize <= device.info().multiprocessors { over_half } else { 0 };
+    // Launched early, blocks go to the first SMs that have room, two or three to each if they fit. So each
+    // asks for enough shared memory to spread them. With just over one an SM, that only delays the next kernel.
+    let info = device.info();
+    let wanted = match (3 * u64::from(blocks / split))
+        .div_ceil(info.clusters_at_once(split).max(1).into())
+    {
+        ..=3 => info.shared_bytes_per_block / 2 + 1024,
+        5..=6 => info.shared_bytes_per_block / 3 + 1024,
+        _ => 0,
+    };
     Ok(launch.with_extra_shared(wanted.saturating_sub(kernel.entry.shared_bytes)))
 }

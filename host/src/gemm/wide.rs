@@ -4,7 +4,7 @@ use ferromamba_kernels::entry::{Kernel, Wide};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::gemm::{Problem, wide};
 
-use super::encode;
+use super::{encode, operand};
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::grid;
 use crate::{Device, Result};
@@ -29,8 +29,8 @@ pub fn launch(
         _ => [1, 1],
     };
     let params = wide::Params {
-        activations: encode(device, &problem.activations, [m, k], tokens / cluster[1])?,
-        weights: encode(device, &problem.weights, [n, k], features / cluster[0])?,
+        activations: operand(device, &problem.activations, [m, k], tokens / cluster[1])?,
+        weights: operand(device, &problem.weights, [n, k], features / cluster[0])?,
         out: match problem.has_whole_runs(16) {
             true => encode(device, &problem.out, [m, n], wide::OUT_BOX_ROWS)?,
             false => TensorMap::ABSENT,

@@ -45,7 +45,7 @@ table! {
             shared: ssd::general::Shared,
         }
         FOLD_FOR_PREFILL = fold_for_prefill(before_prefill::Params) {
-            body: before_prefill::run, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+            body: before_prefill::run, targets: TUNED, threads: THREADS, resident_blocks: 4,
             shared: decode::general::Shared,
         }
         DECODE_GENERAL = decode_general(Step) {
@@ -213,7 +213,7 @@ table! {
 
     /// The convolution of packed sequences.
     family CONV_PREFILL: ByAlignment(conv::Params) {
-        body: conv::tuned::<true, { ROW.row_bytes }>, targets: TUNED, threads: conv::THREADS, resident_blocks: 3,
+        body: conv::tuned::<true, { ROW.row_bytes }>, targets: TUNED, threads: conv::THREADS, resident_blocks: 4,
     } = [
         conv_prefill { row_bytes: 16 },
         conv_prefill_shard { row_bytes: 4 },
@@ -263,6 +263,15 @@ table! {
         gemm_narrow_64_deep {
             operands: F8E4M3, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, fusion: Fusion::None,
         },
+        gemm_narrow_64x80 {
+            operands: F8E4M3, tokens: 64, features: 80, stages: 12, teams: 2, resident_blocks: 1, fusion: Fusion::None,
+        },
+        gemm_narrow_64x96 {
+            operands: F8E4M3, tokens: 64, features: 96, stages: 10, teams: 2, resident_blocks: 1, fusion: Fusion::None,
+        },
+        gemm_narrow_64x128 {
+            operands: F8E4M3, tokens: 64, features: 128, stages: 8, teams: 2, resident_blocks: 1, fusion: Fusion::None,
+        },
         gemm_narrow_64x192 {
             operands: F8E4M3, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
@@ -279,10 +288,10 @@ table! {
             operands: F8E4M3, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 2, fusion: Fusion::Norm,
         },
         gemm_narrow_8_norm_bf16 {
-            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 2, fusion: Fusion::Norm,
+            operands: BF16, tokens: 8, features: 64, stages: 8, teams: 1, resident_blocks: 2, fusion: Fusion::Norm,
         },
         gemm_narrow_8_bf16 {
-            operands: BF16, tokens: 8, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
+            operands: BF16, tokens: 8, features: 64, stages: 8, teams: 1, resident_blocks: 3, fusion: Fusion::None,
         },
         gemm_narrow_16_bf16 {
             operands: BF16, tokens: 16, features: 64, stages: 7, teams: 1, resident_blocks: 3, fusion: Fusion::None,
@@ -294,7 +303,10 @@ table! {
             operands: BF16, tokens: 64, features: 64, stages: 6, teams: 1, resident_blocks: 2, fusion: Fusion::None,
         },
         gemm_narrow_64_deep_bf16 {
-            operands: BF16, tokens: 64, features: 64, stages: 12, teams: 2, resident_blocks: 1, fusion: Fusion::None,
+            operands: BF16, tokens: 64, features: 64, stages: 12, teams: 1, resident_blocks: 1, fusion: Fusion::None,
+        },
+        gemm_narrow_64x96_bf16 {
+            operands: BF16, tokens: 64, features: 96, stages: 10, teams: 1, resident_blocks: 1, fusion: Fusion::None,
         },
         gemm_narrow_64x192_bf16 {
             operands: BF16, tokens: 64, features: 192, stages: 6, teams: 1, resident_blocks: 1, fusion: Fusion::None,
@@ -319,11 +331,11 @@ table! {
         >,
     } = [
         gemm_wide_256x128 { operands: F8E4M3, tokens: 256, features: 128, stages: 3, boxes: 4 },
-        gemm_wide_256x96 { operands: F8E4M3, tokens: 256, features: 96, stages: 3, boxes: 4 },
         gemm_wide_128x192 { operands: F8E4M3, tokens: 128, features: 192, stages: 4, boxes: 3 },
         gemm_wide_128x160 { operands: F8E4M3, tokens: 128, features: 160, stages: 4, boxes: 3 },
         gemm_wide_128x128 { operands: F8E4M3, tokens: 128, features: 128, stages: 5, boxes: 2 },
         gemm_wide_128x96 { operands: F8E4M3, tokens: 128, features: 96, stages: 6, boxes: 2 },
+        gemm_wide_128x80 { operands: F8E4M3, tokens: 128, features: 80, stages: 7, boxes: 2 },
         gemm_wide_128x64 { operands: F8E4M3, tokens: 128, features: 64, stages: 8, boxes: 1 },
         gemm_wide_256x160_bf16 { operands: BF16, tokens: 256, features: 160, stages: 3, boxes: 3 },
         gemm_wide_128x256_bf16 { operands: BF16, tokens: 128, features: 256, stages: 4, boxes: 2 },
@@ -331,6 +343,7 @@ table! {
         gemm_wide_128x192_bf16 { operands: BF16, tokens: 128, features: 192, stages: 4, boxes: 3 },
         gemm_wide_128x160_bf16 { operands: BF16, tokens: 128, features: 160, stages: 4, boxes: 3 },
         gemm_wide_128x128_bf16 { operands: BF16, tokens: 128, features: 128, stages: 5, boxes: 2 },
+        gemm_wide_128x80_bf16 { operands: BF16, tokens: 128, features: 80, stages: 7, boxes: 2 },
         gemm_wide_128x64_bf16 { operands: BF16, tokens: 128, features: 64, stages: 8, boxes: 1 },
     ]
 }

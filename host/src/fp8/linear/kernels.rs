@@ -101,13 +101,13 @@ fn plan_best<'a>(
     call: &LinearCall<'a>,
     choices: impl Iterator<Item = Choice>,
 ) -> Result<Plan<'a>> {
-    let choice = Choice::best(choices, &call.problem, call.device().info());
+    let source = call.unquantized.as_ref().and_then(|(source, _)| *source);
+    let choice = Choice::best(choices, &call.problem, source.as_ref(), call.device().info());
     check(kernel, call, || {
         let is_invariant = matches!(choice, Choice::Wide { .. });
         decline_unless!(is_invariant || !call.config.batch_invariant, "it is not batch-invariant");
         gemm::tuned_reaches(&call.problem, OPERANDS)
     })?;
-    let source = call.unquantized.as_ref().and_then(|(source, _)| *source);
     let fused = source.filter(|source| choice.fuses(source, call.problem.m));
     let launch = choice.launch(call.device(), call.problem, fused)?;
     // SAFETY: `check` covers the kernel's needs, a source is one that it can take, and it uses the call's arrays.

@@ -25,6 +25,8 @@ pub struct DeviceInfo {
     pub is_emulator: bool,
     /// For each size of cluster from 1, how many can have an SM for each block.
     pub(crate) clusters: [u32; MAX_CLUSTER_BLOCKS],
+    /// Its memory's nominal bandwidth.
+    pub(crate) dram_bytes_per_ns: f32,
 }
 
 /// A kind of card, for the emulator to model.
@@ -76,6 +78,8 @@ impl DeviceInfo {
             shared_bytes_per_block,
             is_emulator: true,
             clusters: std::array::from_fn(|index| (multiprocessors / (index + 1)) as u32),
+            // For each SM, an H100's.
+            dram_bytes_per_ns: 25.4 * multiprocessors as f32,
         })
     }
 

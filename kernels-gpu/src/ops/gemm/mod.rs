@@ -15,7 +15,10 @@
 
 pub mod general;
 pub mod narrow;
+mod operand;
 pub mod wide;
+
+pub use operand::Operand;
 
 use super::fp8::BLOCK;
 use crate::abi::{Array, DType};
@@ -183,6 +186,17 @@ fn add_scaled<const REGISTERS: usize>(
 struct Corner {
     token: u32,
     feature: u32,
+}
+
+impl Corner {
+    /// How many of a tile's tokens exist, and how many of its features.
+    #[inline(always)]
+    fn extents<const TOKENS: usize, const FEATURES: usize>(self, problem: &Problem) -> [u32; 2] {
+        [
+            (problem.m - self.token).min(TOKENS as u32),
+            (problem.n - self.feature).min(FEATURES as u32),
+        ]
+    }
 }
 
 /// Where a lane's share of a tile's scales is, for the next block of K. Past an edge it repeats the

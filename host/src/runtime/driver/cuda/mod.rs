@@ -49,6 +49,10 @@ fn describe(device: c_int) -> Result<DeviceInfo> {
     let mut name = [0; 256];
     // SAFETY: the buffer is longer than the driver is told.
     unsafe { call!(cuDeviceGetName(name.as_mut_ptr(), 255, device)) }?;
+    // The bus moves its width twice a cycle.
+    let kilobits_per_s = 2.0
+        * get(ffi::DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? as f32
+        * get(ffi::DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? as f32;
     Ok(DeviceInfo {
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
         compute_capability: (
@@ -60,6 +64,7 @@ fn describe(device: c_int) -> Result<DeviceInfo> {
             as usize,
         is_emulator: false,
         clusters: [0; MAX_CLUSTER_BLOCKS],
+        dram_bytes_per_ns: (kilobits_per_s / 8e6).max(1.0),
     })
 }
 

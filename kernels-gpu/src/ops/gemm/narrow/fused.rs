@@ -68,6 +68,14 @@ impl Source {
         ue8m0: false,
     };
 
+    /// Asks L2 for some columns of a norm's weight. A whole warp calls this.
+    #[inline(always)]
+    pub(super) fn prefetch_weight(&self, columns: Range<u32>) {
+        let range = || (self.weight.at([columns.start]), 2 * (columns.end - columns.start));
+        // SAFETY: the columns are whole blocks of K, or end with the weight, which is aligned.
+        unsafe { memory::prefetch_range(range) };
+    }
+
     /// Starts loading eight columns of a token's `x`, and for a norm of its gate, or zeros past an edge.
     #[inline(always)]
     fn fetch(&self, problem: &Problem, at @ [token, k]: [u32; 2], is_norm: bool) -> [[u32; 4]; 2] {

@@ -20,28 +20,22 @@ mod loader;
 mod outputs;
 
 pub use fused::{Fusion, MAX_FUSED_TOKENS, MAX_NORM_GROUPS, MAX_NORM_UNITS, NORM_UNIT, Source};
+use loader::Boxes;
 use outputs::{Outputs, TokenSums};
 
 use super::{
-    Corner, DECK, Operands, Problem, ScaleSource, Scales, add_scaled, block_products, depth,
-    is_scaled, suits_scales,
+    Corner, DECK, Operand, Operands, Problem, ScaleSource, Scales, add_scaled, block_products,
+    depth, is_scaled, suits_scales,
 };
-use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
 use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
-use crate::tile::{Smem, Tile, product, shared_layout};
+use crate::tile::{Smem, product, shared_layout};
 
 /// The most blocks that split K.
 pub const MAX_SPLIT: u32 = 8;
-
-/// Blocks of K whose weights are asked of L2 during the wait for the prior kernels. More slow those
-/// kernels down. Measured on an H200.
-const EARLY_K_BLOCKS: u32 = 3;
-/// A norm follows a decode step of one or two rows, which leaves DRAM idle for this many bytes.
-const EARLY_BYTES_BEFORE_NORM: u32 = 12 << 20;
 
 /// Warpgroups in a team.
 const fn decks(tokens: usize) -> u32 {
@@ -59,14 +53,14 @@ pub const fn registers(tokens: usize, features: usize) -> usize {
     tokens * features / (decks(tokens) * WARPGROUP) as usize
 }
 
-/// The kernel's parameter. The maps are those of [`super::map_spec`].
+/// The kernel's parameter.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
     /// Boxes have a tile's tokens. Absent if fused.
-    pub activations: TensorMap,
+    pub activations: Operand,
     /// Boxes have a tile's features.
-    pub weights: TensorMap,
+    pub weights: Operand,
     /// The call. If fused, it has no activations and no scales for them.
     pub problem: Problem,
     /// What it has instead.
@@ -121,7 +115,7 @@ pub unsafe fn run<
                 <= size_of::<[Operands<E, TOKENS, FEATURES>; STAGES]>()
         );
         // A stage keeps its team, which so sees every phase of its barriers.
-        assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2));
+        assert!(TEAMS == 1 || TEAMS == 2 && STAGES.is_multiple_of(2) && is_scaled::<E>());
     };
     let (is_fused, is_norm) = (FUSION != Fusion::None as u32, FUSION == Fusion::Norm as u32);
     let (problem, shared) = (&params.problem, Smem::<Layout<E, TOKENS, FEATURES, STAGES>>::whole());
@@ -133,6 +127,7 @@ pub unsafe fn run<
     let corner =
         Corner { token: tile % down * TOKENS as u32, feature: tile / down * FEATURES as u32 };
     let k_blocks = problem.k_blocks() * rank / split..problem.k_blocks() * (rank + 1) / split;
+    let boxes = Boxes::new::<TOKENS, FEATURES>(params, corner, is_fused);
 
     shared.scales().init();
     if thread::index() == WARP {
@@ -141,10 +136,10 @@ pub unsafe fn run<
         shared.empty().init(team_warps);
         mbarrier::fence_init();
     } else if warp == math_warps && warp::elect() {
-        if !is_fused {
-            tma::prefetch_map(&params.activations);
+        if let Some(map) = boxes.activations {
+            tma::prefetch_map(map);
         }
-        tma::prefetch_map(&params.weights);
+        tma::prefetch_map(boxes.weights);
     }
     sync::block();
 
@@ -152,18 +147,16 @@ pub unsafe fn run<
     // comes before the first stage does.
     let source = ScaleSource::new(problem, corner, k_blocks.start);
     if warp == math_warps && warp::elect() {
-        let before_norm =
-            || EARLY_BYTES_BEFORE_NORM / size_of::<Tile<E, FEATURES>>() as u32 / thread::blocks();
-        let early = if is_norm { before_norm() } else { EARLY_K_BLOCKS };
-        for k_block in k_blocks.start..k_blocks.end.min(k_blocks.start + early) {
-            // SAFETY: the map is of the weights.
-            unsafe { tma::prefetch(&params.weights, [k_block * depth::<E>(), corner.feature]) };
-        }
+        boxes.prefetch_weights::<E>(corner, k_blocks.clone());
+    } else if is_norm && warp == math_warps + 2 {
+        params.source.prefetch_weight(
+            k_blocks.start * depth::<E>()..problem.k.min(k_blocks.end * depth::<E>()),
+        );
     }
     sync::grid_dependency_wait();
     let count = k_blocks.end - k_blocks.start;
     if warp == math_warps {
-        shared.load_operands(params, corner, k_blocks, is_fused);
+        shared.load_operands(&boxes, corner, k_blocks);
     } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
         shared.load_scales(problem, source, count);
     } else if is_fused && warp > math_warps + 1 {
@@ -176,7 +169,10 @@ pub unsafe fn run<
             first_token: warp % team_warps * WARP / WARPGROUP * DECK,
             seat: Seat::in_warp(warp),
         };
-        let sums = shared.multiply::<REGISTERS, TEAMS>(corner, count, post);
+        let sums = match const { is_scaled::<E>() } {
+            true => shared.add_scaled_blocks::<REGISTERS, TEAMS>(corner, count, post),
+            false => shared.add_blocks::<REGISTERS>(count, post),
+        };
         shared.leave_sums::<REGISTERS, TEAMS>(&sums, post);
     }
     shared.store_outputs(&outputs, split);
@@ -198,9 +194,27 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
     /// of their scales.
     const SWAPS: bool = TOKENS < 64;
 
+    /// The products of a stage, for the deck that starts at `first_token`.
+    #[inline(always)]
+    fn products<const REGISTERS: usize>(
+        self,
+        turn: Turn<STAGES>,
+        first_token: u32,
+    ) -> impl FnOnce(&mut [f32; REGISTERS])
+    where
+        [f32; REGISTERS]: Accumulator<E>,
+    {
+        let operands = self.operands().at(turn.stage());
+        let (tokens, weights) = (operands.activations().rows_from(first_token), operands.weights());
+        move |sums| match Self::SWAPS {
+            true => block_products(weights, tokens)(sums),
+            false => block_products(tokens, weights)(sums),
+        }
+    }
+
     /// A team's sums over its share of `k_blocks`.
     #[inline(always)]
-    fn multiply<const REGISTERS: usize, const TEAMS: u32>(
+    fn add_scaled_blocks<const REGISTERS: usize, const TEAMS: u32>(
         self,
         corner: Corner,
         k_blocks: u32,
@@ -212,21 +226,11 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         let (mut sums, mut k_block, mut turn) = ([0.0; REGISTERS], team, Turn::after(team));
         while warp::uniform(k_block) < k_blocks {
             self.full().wait(turn);
-            let (operands, scales) =
-                (self.operands().at(turn.stage()), self.scales().at(turn.stage()));
+            let scales = self.scales().at(turn.stage());
             let (mut partial, release) =
                 (wgmma::unset(), || self.empty().of(turn).arrive_as_warp());
-            let into = if const { is_scaled::<E>() } { &mut partial } else { &mut sums };
-            let (tokens, weights) =
-                (operands.activations().rows_from(first_token), operands.weights());
-            let product = match Self::SWAPS {
-                true => product::start(into, block_products(weights, tokens)),
-                false => product::start(into, block_products(tokens, weights)),
-            };
-            if !const { is_scaled::<E>() } {
-                product.wait::<0>();
-                release();
-            } else if Self::SWAPS {
+            let product = product::start(&mut partial, self.products(turn, first_token));
+            if Self::SWAPS {
                 let ([weight_scale, ..], mut by_token) =
                     (scales.by_span::<FEATURES>(corner), [[0.0; 2]; REGISTERS]);
                 for pair in 0..REGISTERS / 4 {
@@ -250,5 +254,29 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
             }
         }
         sums
+    }
+
+    /// The same with no scales and one team, where a stage is given back during the next one's products.
+    #[inline(always)]
+    fn add_blocks<const REGISTERS: usize>(self, k_blocks: u32, post: Post) -> [f32; REGISTERS]
+    where
+        [f32; REGISTERS]: Accumulator<E>,
+    {
+        let (mut sums, mut k_block, mut turn) = ([0.0; REGISTERS], 1, Turn::FIRST);
+        if warp::uniform(k_blocks) == 0 {
+            return sums;
+        }
+        self.full().wait(turn);
+        let mut in_flight = product::start(&mut sums, self.products(turn, post.first_token));
+        while warp::uniform(k_block) < k_blocks {
+            let previous = turn;
+            k_block += 1;
+            turn.advance();
+            self.full().wait(turn);
+            in_flight.extend(self.products(turn, post.first_token));
+            wgmma::wait::<1>();
+            self.empty().of(previous).arrive_as_warp();
+        }
+        *in_flight.wait::<0>()
     }
 }

@@ -19,8 +19,8 @@ pub use outputs::OUT_BOX_ROWS;
 use outputs::OutBox;
 
 use super::{
-    Corner, DECK, MAX_SPANS, Operands, Problem, ScaleSource, Scales, add_scaled, block_products,
-    depth, is_scaled, suits_scales,
+    Corner, DECK, MAX_SPANS, Operand, Operands, Problem, ScaleSource, Scales, add_scaled,
+    block_products, depth, is_scaled, suits_scales,
 };
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
@@ -28,7 +28,7 @@ use crate::isa::wgmma::{Accumulator, Element};
 use crate::isa::{mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
-use crate::tile::{Smem, Tile, product, shared_layout, unrolled};
+use crate::tile::{ROW_BYTES, Smem, Tile, product, shared_layout, unrolled};
 
 /// Threads in a block.
 pub const THREADS: u32 = 3 * WARPGROUP;
@@ -36,15 +36,15 @@ pub const THREADS: u32 = 3 * WARPGROUP;
 const MATH_WARPS: u32 = 8;
 const MAX_DECKS: usize = 2;
 
-/// The kernel's parameter. The maps are those of [`super::map_spec`].
+/// The kernel's parameter.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
     /// Boxes have a tile's tokens, over `cluster[1]`.
-    pub activations: TensorMap,
+    pub activations: Operand,
     /// Boxes have a tile's features, over `cluster[0]`.
-    pub weights: TensorMap,
-    /// Boxes have [`OUT_BOX_ROWS`] rows. Absent unless the output has whole runs of 16 bytes.
+    pub weights: Operand,
+    /// By [`super::map_spec`], with boxes of [`OUT_BOX_ROWS`] rows. Absent unless the output has whole runs of 16 bytes.
     pub out: TensorMap,
     /// The call.
     pub problem: Problem,
@@ -109,8 +109,9 @@ pub unsafe fn run<
         shared.empty().init(MATH_WARPS * thread::cluster_blocks());
         mbarrier::fence_init();
     } else if thread::index() == 2 * WARP {
-        tma::prefetch_map(&params.activations);
-        tma::prefetch_map(&params.weights);
+        let [down, across] = params.cluster;
+        params.activations.prefetch_maps(params.problem.m, TOKENS as u32 >> (across - 1));
+        params.weights.prefetch_maps(params.problem.n, FEATURES as u32 >> (down - 1));
         if params.problem.has_whole_runs(16) {
             tma::prefetch_map(&params.out);
         }
@@ -187,26 +188,22 @@ impl<
     fn load_operands(self, params: &Params) {
         let mut turn = Turn::FIRST;
         for corner in Self::tiles(params) {
+            let [tokens, features] = corner.extents::<TOKENS, FEATURES>(&params.problem);
+            let activations =
+                OwnBox::<TOKENS>::new(&params.activations, corner.token, tokens, params.cluster[1]);
+            let weights = OwnBox::<FEATURES>::new(
+                &params.weights,
+                corner.feature,
+                features,
+                params.cluster[0],
+            );
             for k_block in 0..params.problem.k_blocks() {
                 self.empty().wait_previous_lap(turn);
                 if warp::elect() {
                     let (operands, full) = (self.operands().at(turn.stage()), self.full().of(turn));
-                    let k = k_block * depth::<E>();
-                    full.arrive_expecting(size_of::<Operands<E, TOKENS, FEATURES>>());
-                    load_tile(
-                        operands.activations(),
-                        &params.activations,
-                        [k, corner.token],
-                        params.cluster[1],
-                        full,
-                    );
-                    load_tile(
-                        operands.weights(),
-                        &params.weights,
-                        [k, corner.feature],
-                        params.cluster[0],
-                        full,
-                    );
+                    full.arrive_expecting(((tokens + features) * ROW_BYTES) as usize);
+                    activations.load(operands.activations(), k_block, full);
+                    weights.load(operands.weights(), k_block, full);
                 }
                 turn.advance();
             }
@@ -382,29 +379,35 @@ impl<
     }
 }
 
-/// Loads a tile, or this block's half of one that `sharers` blocks need.
-#[inline(always)]
-fn load_tile<E, const ROWS: usize>(
-    tile: Smem<Tile<E, ROWS>>,
-    map: &TensorMap,
-    [k, row]: [u32; 2],
-    sharers: u32,
-    full: Smem<Barrier>,
-) {
-    if sharers == 1 {
-        // SAFETY: the map is of an operand, and TMA fills what is past its edges with zeros.
-        unsafe { tma::load(tile.address(), map, [k, row], full.address()) };
-    } else {
-        let (skipped, both) = (thread::cluster_rank() * ROWS as u32 / 2, 0b11);
-        // SAFETY: as for the whole tile.
-        unsafe {
-            tma::load_multicast(
-                tile.rows_from(skipped).address(),
-                map,
-                [k, row + skipped],
-                full.address(),
-                both,
-            )
-        };
+/// What the running block loads of an operand's tile: all of it, or its half of one that both blocks need.
+struct OwnBox<'a, const ROWS: usize> {
+    /// None if it lies past the edge.
+    map: Option<&'a TensorMap>,
+    /// Its first row, in the operand and in the tile.
+    first: [u32; 2],
+    is_shared: bool,
+}
+
+impl<'a, const ROWS: usize> OwnBox<'a, ROWS> {
+    /// The tile has `rows` of the operand's from `start`, and `sharers` blocks need it.
+    #[inline(always)]
+    fn new(operand: &'a Operand, start: u32, rows: u32, sharers: u32) -> Self {
+        let (is_shared, box_rows) = (sharers > 1, ROWS as u32 >> (sharers - 1));
+        let skipped = if is_shared { thread::cluster_rank() * box_rows } else { 0 };
+        let map = (skipped < rows).then(|| operand.map(rows - skipped, box_rows));
+        Self { map, first: [start + skipped, skipped], is_shared }
+    }
+
+    #[inline(always)]
+    fn load<E: Element>(&self, tile: Smem<Tile<E, ROWS>>, k_block: u32, full: Smem<Barrier>) {
+        let (to, at) =
+            (tile.rows_from(self.first[1]).address(), [k_block * depth::<E>(), self.first[0]]);
+        match self.map {
+            None => {}
+            // SAFETY: the box's rows are the operand's, and TMA fills what is past K with zeros.
+            Some(map) if !self.is_shared => unsafe { tma::load(to, map, at, full.address()) },
+            // SAFETY: the same box, for both blocks.
+            Some(map) => unsafe { tma::load_multicast(to, map, at, full.address(), 0b11) },
+        }
     }
 }
