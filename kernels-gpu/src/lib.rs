@@ -8,6 +8,11 @@
 //! for a model of the GPU on the CPU.
 
 #![no_std]
+// A host with no emulator needs the kernels' parameters, and not their bodies.
+#![cfg_attr(
+    not(any(target_arch = "nvptx64", feature = "emulator")),
+    allow(dead_code, unused_imports)
+)]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch))]
 // libNVVM unrolls counters but not slice iterators, which leave an array in local memory.
 #![allow(clippy::needless_range_loop)]

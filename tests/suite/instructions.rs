@@ -3,7 +3,7 @@
 use approx::{assert_abs_diff_eq, assert_relative_eq};
 use ferromamba::harness::HostTensor;
 use ferromamba::harness::probe::{self, Probe};
-use ferromamba::{DType, bf16};
+use ferromamba::{DType, bf16, f16};
 
 use crate::support::stream;
 
@@ -155,22 +155,51 @@ fn a_vote_is_among_one_warps_lanes() {
 }
 
 #[test]
-fn mma_multiplies_fragments() {
+fn mma_multiplies_fragments_of_each_type() {
+    type Packer = fn([f32; 2]) -> u32;
+    let packers: [(Probe, Packer, usize); 3] = [
+        (Probe::WarpMma, |pair| bytemuck::cast(pair.map(bf16::from_f32)), 1),
+        (Probe::WarpMmaF16, |pair| bytemuck::cast(pair.map(f16::from_f32)), 1),
+        // The low bits are dropped, and not rounded.
+        (Probe::WarpMmaTf32, |[first, _]| first.to_bits() | 0x1fff, 2),
+    ];
     // A's element, and where register `j` of a lane is in A and in B.
     let value = |lane: usize, j: usize, half: usize| source(lane, 2 * j + half);
     let a = |row: usize, k: usize| value(row % 8 * 4 + k % 8 / 2, row / 8 + k / 8 * 2, k % 2);
     let b = |k: usize, column: usize| value(column * 4 + k % 8 / 2, k / 8, k % 2);
-    let pair = |lane, j| bytemuck::cast([0, 1].map(|half| bf16::from_f32(value(lane, j, half))));
-    let operands: Vec<[u32; 4]> =
-        (0..4 * 128).map(|thread| std::array::from_fn(|j| pair(thread % 32, j))).collect();
-    for (thread, result) in words(Probe::WarpMma, &operands).into_iter().enumerate() {
-        let (lane, register) = (thread % 32, thread / 128);
-        let (row, column) = (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2);
-        assert_eq!(
-            f32::from_bits(result),
-            1.0 + (0..16).map(|k| a(row, k) * b(k, column)).sum::<f32>()
-        );
+    for (probe, pack, step) in packers {
+        let register = |lane, j| pack([0, 1].map(|half| value(lane, j, half)));
+        let operands: Vec<[u32; 4]> =
+            (0..4 * 128).map(|thread| std::array::from_fn(|j| register(thread % 32, j))).collect();
+        for (thread, result) in words(probe, &operands).into_iter().enumerate() {
+            let (lane, register) = (thread % 32, thread / 128);
+            let (row, column) = (lane / 4 + register / 2 * 8, lane % 4 * 2 + register % 2);
+            let terms = (0..16).step_by(step).map(|k| a(row, k) * b(k, column));
+            assert_eq!(f32::from_bits(result), 1.0 + terms.sum::<f32>(), "{probe:?}");
+        }
     }
+}
+
+#[test]
+fn tf32_rounds_to_nearest_and_keeps_nan() {
+    let operands = [0x3f80_0fff, 0xbf80_1000, u32::MAX >> 1].map(|bits| [bits, 0, 0, 0]);
+    let rounded = words(Probe::RoundTf32, &operands);
+    let upper = |i: usize| f32::from_bits(rounded[i] & !0x1fff);
+    assert_eq!([upper(0), upper(1)], [1.0, -1.0 - 1.0 / 1024.0]);
+    assert!(upper(2).is_nan());
+}
+
+#[test]
+fn a_matrix_is_transposed_in_registers() {
+    let pairs = |at: fn(u32, u32) -> u32| {
+        (0..32).map(move |lane| at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16)
+    };
+    let operands =
+        Vec::from_iter(pairs(|row, column| 8 * row + column).map(|pair| [pair, 0, 0, 0]));
+    assert_eq!(
+        words(Probe::Transpose, &operands),
+        Vec::from_iter(pairs(|row, column| 8 * column + row))
+    );
 }
 
 const START: usize = 9;

@@ -36,7 +36,11 @@ pub fn seeded_stream(seed: u64) -> Stream {
 
 /// A stream that runs the kernels which a card of this compute capability gets.
 pub fn stream_of(capability: u32) -> Stream {
-    let card = Card::sm(capability).unwrap();
+    stream_on(Card::sm(capability).unwrap())
+}
+
+/// A GPU keeps its own number of SMs.
+pub fn stream_on(card: Card) -> Stream {
     let device = if cfg!(feature = "gpu") {
         Device::cuda_posing_as(0, card)
     } else {

@@ -1,18 +1,15 @@
 //! What prefill and decode share: the rule's options, and the checks of its arguments.
 
-use ferromamba_kernels::entry::Kernel;
-use ferromamba_kernels::ops::delta::{Problem, general};
+use ferromamba_kernels::ops::delta::Problem;
 use ferromamba_kernels::recurrence::Sizes;
 
 use super::Inputs;
 use crate::cache::{Layer, Recurrence};
-use crate::recurrence::kernels::holding_rows;
 use crate::recurrence::packing::Rows;
 use crate::recurrence::target::{Factors, Target};
-use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner};
-use crate::{DType, Result, View};
+use crate::{DType, Result, Tier, View};
 
 /// One layer's rule over some rows.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +21,7 @@ pub struct Call<'a> {
     pub beta_scale: f32,
     /// Whether one was given, and what.
     pub lower_bound: Option<Option<f32>>,
+    pub tier: Option<Tier>,
 }
 
 /// The builder methods of an op that has a `call`.
@@ -47,6 +45,12 @@ macro_rules! call_options {
             self.call.scale = Some(scale);
             self
         }
+
+        /// Uses this kernel or fails, instead of choosing.
+        pub fn tier(mut self, tier: $crate::Tier) -> Self {
+            self.call.tier = Some(tier);
+            self
+        }
     };
 }
 
@@ -56,7 +60,7 @@ impl<'a> Call<'a> {
     pub fn new(inputs: Inputs<'a>, rows: Rows<'a>, layer: Layer<'a>, out: View<'a>) -> Self {
         let target =
             Target { factors: Factors { x: ("v", inputs.v), b: ("k", inputs.k) }, rows, layer };
-        Self { inputs, out, target, scale: None, beta_scale: 1.0, lower_bound: None }
+        Self { inputs, out, target, scale: None, beta_scale: 1.0, lower_bound: None, tier: None }
     }
 
     /// The bound as a kernel takes it.
@@ -116,16 +120,4 @@ impl<'a> Call<'a> {
             lower_bound: self.lower_bound(recurrence)?,
         })
     }
-}
-
-/// The launch of one of the general kernels, whose `params` are given the rows that a block takes.
-pub fn general<P: Send + Sync>(
-    planner: &mut Planner<'_>,
-    kernel: &'static Kernel<P>,
-    problem: &Problem,
-    params: impl FnOnce(u32) -> P,
-) -> Result<Launch> {
-    planner.note_declined("the delta rule has no tuned kernel".into());
-    let (device, kernel) = (planner.stream().device(), (kernel, size_of::<general::Column>()));
-    holding_rows(device, kernel, ("k", problem.sizes), problem.packing.rows(), params)
 }

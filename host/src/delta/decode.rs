@@ -4,8 +4,8 @@ use ferromamba_kernels::entry::DELTA_STEP_GENERAL;
 use ferromamba_kernels::ops::delta::Step;
 use ferromamba_kernels::recurrence::step::Form;
 
-use super::Inputs;
-use super::call::{Call, call_options, general};
+use super::call::{Call, call_options};
+use super::{Inputs, kernels};
 use crate::cache::{Layer, LayerMut};
 use crate::recurrence::Records;
 use crate::recurrence::packing::{Rows, decode_options};
@@ -70,9 +70,14 @@ impl<'a> Decode<'a> {
             self.stepping
                 .bind(&mut planner, &call.target, |planner, room| call.bind(planner, room))?;
         let params = |warp_rows| Step { warp_rows, ..step };
-        let launch = general(&mut planner, &DELTA_STEP_GENERAL, &step.problem, params)?;
-        // SAFETY: `bind` checked every array against the sizes. `out`, and the layer or the records, are
-        // borrowed mutably.
+        let launch = match planner
+            .choose(call.tier, || kernels::for_step(stream.device(), &step))?
+        {
+            Some(kernel) => kernels::step(stream.device(), kernel, step),
+            None => kernels::general(stream.device(), &DELTA_STEP_GENERAL, &step.problem, params),
+        }?;
+        // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted the call. `out`,
+        // and the layer or the records, are borrowed mutably.
         Ok(unsafe { planner.finish([launch].into_iter().chain(next_dither).collect()) })
     }
 }

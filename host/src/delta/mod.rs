@@ -18,6 +18,8 @@
 
 mod call;
 mod decode;
+mod kernels;
+mod partition;
 mod prefill;
 
 pub use decode::Decode;

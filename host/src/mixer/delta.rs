@@ -98,6 +98,8 @@ pub struct DeltaMixer {
     weights: DeltaWeights,
     projectors: Vec<Projector>,
     out_proj: Projector,
+    /// What its prefill can use.
+    segments_bytes: usize,
 }
 
 impl DeltaMixer {
@@ -118,6 +120,11 @@ impl DeltaMixer {
             outline: Outline::new(common.clone(), config.recurrence, columns.beta.end),
             projectors: projectors.collect::<Result<_>>()?,
             out_proj: projector("out_proj", &weights.out_proj, [common.hidden, common.inner()])?,
+            segments_bytes: if common.batch_invariant {
+                0
+            } else {
+                Prefill::workspace_bytes(device)
+            },
             config,
             columns,
             weights,
@@ -165,7 +172,7 @@ impl DeltaMixer {
         plan = self.plan_rule(
             plan,
             &step,
-            [projected, convolved, scanned],
+            ([projected, convolved, scanned], workspace),
             batcher.cache().layer(layer)?,
             stream,
         )?;
@@ -190,7 +197,7 @@ impl DeltaMixer {
         &'a self,
         mut plan: Plan<'a>,
         step: &Views<'a>,
-        matrices: [View<'a>; 3],
+        (matrices, workspace): ([View<'a>; 3], View<'a>),
         layer: Layer<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
@@ -212,6 +219,9 @@ impl DeltaMixer {
             let op = prefill_of!(Prefill, rows, inputs, layer, scanned)
                 .lower_bound(lower_bound)
                 .beta_scale(beta_scale);
+            let workspace = (self.segments_bytes > 0).then(|| ViewMut::new(workspace));
+            let op = set(op, workspace, Prefill::workspace)
+                .cuts_at_padding(self.config.common.batch_invariant);
             plan = plan
                 .then(rows.plan_conv(qkv, filter, layer, convolved, stream)?)
                 .then(op.plan(stream)?);
@@ -263,8 +273,8 @@ impl Stackable for DeltaMixer {
         None
     }
 
-    fn projections_bytes(&self, tokens: usize) -> Result<usize> {
-        let first = self.out_proj.workspace_bytes(tokens)?;
+    fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
+        let first = self.out_proj.workspace_bytes(tokens)?.max(self.segments_bytes);
         self.projectors
             .iter()
             .try_fold(first, |most, own| Ok(own.workspace_bytes(tokens)?.max(most)))

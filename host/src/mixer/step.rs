@@ -186,7 +186,7 @@ impl Buffers {
             .fold(0, |most, mixer| mixer.outline().projected.max(most))
             .next_multiple_of(64);
         let bytes = mixers.iter().try_fold(0, |most, mixer| {
-            mixer.projections_bytes(tokens).map(|bytes| bytes.max(most))
+            mixer.workspace_bytes(tokens).map(|bytes| bytes.max(most))
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,

@@ -1,13 +1,15 @@
 //! Folding entries into states: in all layers for materialize and commit, and in one before a prefill.
 
 use ferromamba_kernels::abi::{Array, Marked, Pool};
-use ferromamba_kernels::entry::{COMMIT, COMMIT_GENERAL, FOLD_FOR_PREFILL};
+use ferromamba_kernels::entry::{COMMIT, COMMIT_GENERAL, DELTA_COMMIT, FOLD_FOR_PREFILL};
 use ferromamba_kernels::ops::before_prefill;
 use ferromamba_kernels::ops::commit::Params;
 use ferromamba_kernels::recurrence::schedule::Packing;
-use ferromamba_kernels::recurrence::{LANE_ROWS, STRIP, Sizes};
+use ferromamba_kernels::recurrence::{LANE_ROWS, STRIP, Sizes, WARPS};
 
-use super::kernels::{TUNED_PARTS, for_state, tuned_kernel, warp_grid};
+use super::kernels::{
+    TUNED_PARTS, delta_kernel, for_state, staging_bytes, tuned_kernel, warp_grid,
+};
 use super::moves::{Moves, move_conv_states, settle};
 use super::packing::note_marks;
 use crate::cache::{CacheConfig, needs_aligned_parts};
@@ -52,13 +54,15 @@ pub unsafe fn plan<'a>(
             recurrence,
         };
         let tuned = planner.choose(tier, || {
-            decline_unless!(!recurrence.is_delta(), "it takes only Mamba2's entries");
-            let kernels = for_state(COMMIT, rows.pool.states.dtype);
-            let kernel = tuned_kernel(stream.device(), kernels, &params.sizes, LANE_ROWS)?;
+            let (device, state, entries) =
+                (stream.device(), rows.pool.states.dtype, params.entry_dtype);
+            let kernel = match recurrence.is_delta() {
+                true => delta_kernel(device, DELTA_COMMIT, &sizes, state),
+                false => tuned_kernel(device, for_state(COMMIT, state), &sizes, LANE_ROWS),
+            }?;
             decline_unless!(
-                params.entry_dtype == DType::BF16,
-                "it takes bf16, not {}",
-                params.entry_dtype
+                entries == DType::BF16 || recurrence.is_delta(),
+                "it takes bf16, not {entries}"
             );
             needs_aligned_parts(&rows.pool.pages, TUNED_PARTS)?;
             decline_unless!(
@@ -69,6 +73,10 @@ pub unsafe fn plan<'a>(
         })?;
         let blocks = |warps| warp_grid(&[rows.layer_count, rows.batch, heads, warps]);
         let fold = match tuned {
+            Some(kernel) if recurrence.is_delta() => {
+                let bytes = staging_bytes(rows.entries(0).window);
+                Launch::new(kernel, blocks(WARPS)?, params).with_extra_shared(bytes).early()
+            }
             Some(kernel) => Launch::new(kernel, blocks(headdim.div_ceil(STRIP))?, params).early(),
             None => Launch::new(&COMMIT_GENERAL, blocks(1)?, params),
         };

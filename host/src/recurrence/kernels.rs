@@ -1,13 +1,18 @@
 //! How the recurrences' kernels are chosen, and their grids sized.
 
 use ferromamba_kernels::entry::{ByState, Family, Kernel};
-use ferromamba_kernels::recurrence::{Sizes, WARPS, held};
+use ferromamba_kernels::ops::delta::{DIM, history};
+use ferromamba_kernels::recurrence::step::{OverSlots, Step};
+use ferromamba_kernels::recurrence::{Sizes, WARPS, held, sweeps};
 
 use crate::cache::Part;
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{Verdict, decline_unless, first_on, grid};
 use crate::{DType, Device, Result};
+
+/// How many warps of the tuned steps an SM holds.
+pub const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
 /// What the tuned replay and fold read in wide runs, besides the states.
 pub const TUNED_PARTS: &[Part] = &[Part::RingX, Part::RingB, Part::Scales];
@@ -70,4 +75,70 @@ pub fn holding_rows<P: Send + Sync>(
     let blocks = grid("state_indices", &[batch_rows, heads, headdim.div_ceil(rows)])?;
     Ok(Launch::new(kernel, blocks, params(rows))
         .with_extra_shared(fixed_bytes + rows as usize * row_bytes))
+}
+
+/// The launch of a tuned plain step.
+pub fn in_sweeps<P: OverSlots + Send + Sync>(
+    device: &Device,
+    kernel: &'static Kernel<Step<P>>,
+    mut step: Step<P>,
+) -> Result<Launch> {
+    step.warp_rows = warp_rows(&step.problem, device.info().multiprocessors);
+    let Sizes { heads, headdim, .. } = *step.problem.sizes();
+    step.early_blocks = early_blocks(&step.problem, headdim / step.warp_rows);
+    let blocks = warp_grid(&[step.problem.packing().rows(), heads, headdim / step.warp_rows])?;
+    Ok(Launch::new(kernel, blocks, step).early())
+}
+
+/// More rows for a warp spread the cost of its start, as long as the grid still fills the device.
+fn warp_rows(problem: &impl OverSlots, multiprocessors: usize) -> u32 {
+    const MOST_BYTES: usize = 8192;
+    let Sizes { heads, headdim, dstate, .. } = *problem.sizes();
+    let (part, all) = (
+        sweeps::ELEMENTS / dstate,
+        problem.packing().batch as usize * heads as usize * headdim as usize,
+    );
+    let most = all / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
+    let fits = |rows: &u32| headdim.is_multiple_of(*rows) && *rows as usize <= most;
+    let part_bytes = sweeps::ELEMENTS as usize * problem.pool().states.dtype.size_bytes();
+    (1..=(MOST_BYTES / part_bytes) as u32)
+        .rev()
+        .map(|parts| parts * part)
+        .find(fits)
+        .unwrap_or(part)
+}
+
+/// How many blocks prefetch their states, given the warps that a head has.
+pub fn early_blocks(problem: &impl OverSlots, warps: u32) -> u32 {
+    let (sizes, pool) = (problem.sizes(), problem.pool());
+    let element_bytes = pool.states.dtype.size_bytes();
+    // More than this slows the prior kernel by as much as it saves. Measured on an H100 and an H200.
+    let early_bytes = if element_bytes == 4 { 4 << 20 } else { 8 << 20 };
+    let head_bytes = (sizes.headdim * sizes.dstate) as usize * element_bytes;
+    (early_bytes * warps as usize / (head_bytes * WARPS as usize)) as u32
+}
+
+/// Whether the delta rule's tuned kernels take these sizes.
+pub fn suits_delta(&Sizes { headdim, dstate, .. }: &Sizes) -> Verdict {
+    decline_unless!(
+        [headdim, dstate] == [DIM; 2],
+        "it takes heads of {DIM} x {DIM}, not {headdim} x {dstate}"
+    );
+    Ok(())
+}
+
+/// The delta rule's kernel for one type of state.
+pub fn delta_kernel<P>(
+    device: &Device,
+    family: Family<ByState, P>,
+    sizes: &Sizes,
+    state: DType,
+) -> Verdict<&'static Kernel<P>> {
+    suits_delta(sizes)
+        .and_then(|()| first_on(device, for_state(family, state).map(|(_, kernel)| kernel)))
+}
+
+/// The shared memory in which those stage this many entries.
+pub fn staging_bytes(entries: u32) -> usize {
+    entries.div_ceil(history::DEPTH) as usize * size_of::<history::Entries>()
 }

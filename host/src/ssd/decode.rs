@@ -3,23 +3,23 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{self, Kernel};
 use ferromamba_kernels::ops::ssd::Problem;
-use ferromamba_kernels::ops::ssd::decode::{PASS_TOKENS, Step, plain};
+use ferromamba_kernels::ops::ssd::decode::{PASS_TOKENS, Step};
 use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::recurrence::step::Form;
-use ferromamba_kernels::recurrence::{LANE_ROWS, MAX_TOKENS, SLABS, STRIP, WARPS};
+use ferromamba_kernels::recurrence::{LANE_ROWS, SLABS, STRIP, sweeps};
 
 use super::options::{Call, call_options};
 use super::{Inputs, Records, is_bf16};
 use crate::cache::{Layer, LayerMut, needs_aligned_parts};
-use crate::recurrence::kernels::{TUNED_PARTS, for_state, tuned_kernel, warp_grid};
+use crate::recurrence::kernels::{
+    TUNED_PARTS, WARPS_PER_MULTIPROCESSOR, early_blocks, for_state, in_sweeps, tuned_kernel,
+    warp_grid,
+};
 use crate::recurrence::packing::{Rows, decode_options};
 use crate::recurrence::step::{Stepping, step_options};
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{Planner, Verdict, needs_aligned_rows};
 use crate::{Device, Plan, Result, Stream, View, ViewMut};
-
-/// How many warps of the tuned kernels an SM holds.
-const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
 /// Runs the [recurrence](super) for 1 to 16 tokens of each row, from its slot.
 ///
@@ -95,23 +95,20 @@ impl<'a> Decode<'a> {
             None => {
                 vec![Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step)]
             }
+            Some(kernel) if step.form == Form::Plain => {
+                vec![in_sweeps(stream.device(), kernel, step)?]
+            }
             Some(kernel) => {
-                let warps = if step.form == Form::Plain {
-                    step.warp_rows = warp_rows(&step, multiprocessors);
-                    headdim / step.warp_rows
-                } else {
-                    let strips = headdim.div_ceil(STRIP);
-                    let all = rows as usize * heads as usize * strips as usize;
-                    step.splits_strips = all * SLABS <= multiprocessors * WARPS_PER_MULTIPROCESSOR;
-                    strips * if step.splits_strips { SLABS as u32 } else { 1 }
-                };
-                step.early_blocks = early_blocks(&step, warps);
+                let strips = headdim.div_ceil(STRIP);
+                let all = rows as usize * heads as usize * strips as usize;
+                step.splits_strips = all * SLABS <= multiprocessors * WARPS_PER_MULTIPROCESSOR;
+                let warps = strips * if step.splits_strips { SLABS as u32 } else { 1 };
+                step.early_blocks = early_blocks(&step.problem, warps);
                 let blocks = warp_grid(&[rows, heads, warps])?;
-                let pass_tokens = if step.form == Form::Plain { MAX_TOKENS } else { PASS_TOKENS };
                 let pass =
                     |first_token| Launch::new(kernel, blocks, Step { first_token, ..step }).early();
                 (0..step.problem.packing.max_tokens)
-                    .step_by(pass_tokens as usize)
+                    .step_by(PASS_TOKENS as usize)
                     .map(pass)
                     .collect()
             }
@@ -128,7 +125,7 @@ fn tuned(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> {
     needs_aligned_rows("layer", &pool.states, 16)?;
     if step.form == Form::Plain {
         let kernels = entry::DECODE.iter().map(|&(row, kernel)| (row.dstate, kernel));
-        let kernel = tuned_kernel(device, kernels, sizes, plain::ELEMENTS.div_ceil(sizes.dstate))?;
+        let kernel = tuned_kernel(device, kernels, sizes, sweeps::ELEMENTS.div_ceil(sizes.dstate))?;
         return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8)).and(Ok(kernel));
     }
     let kernel =
@@ -138,32 +135,4 @@ fn tuned(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> {
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
     arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))?;
     Ok(kernel)
-}
-
-/// More rows for a warp spread the cost of its start, as long as the grid still fills the device.
-fn warp_rows(step: &Step, multiprocessors: usize) -> u32 {
-    const MOST_BYTES: usize = 8192;
-    let Sizes { heads, headdim, dstate, .. } = step.problem.sizes;
-    let (part, all) = (
-        plain::ELEMENTS / dstate,
-        step.problem.packing.batch as usize * heads as usize * headdim as usize,
-    );
-    let most = all / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
-    let fits = |rows: &u32| headdim.is_multiple_of(*rows) && *rows as usize <= most;
-    let part_bytes = plain::ELEMENTS as usize * step.problem.pool.states.dtype.size_bytes();
-    (1..=(MOST_BYTES / part_bytes) as u32)
-        .rev()
-        .map(|parts| parts * part)
-        .find(fits)
-        .unwrap_or(part)
-}
-
-/// How many blocks prefetch their states, given the warps that a head has.
-fn early_blocks(step: &Step, warps: u32) -> u32 {
-    let Problem { sizes, pool, .. } = &step.problem;
-    let element_bytes = pool.states.dtype.size_bytes();
-    // More than this slows the prior kernel by as much as it saves. Measured on an H100 and an H200.
-    let early_bytes = if element_bytes == 4 { 4 << 20 } else { 8 << 20 };
-    let head_bytes = (sizes.headdim * sizes.dstate) as usize * element_bytes;
-    (early_bytes * warps as usize / (head_bytes * WARPS as usize)) as u32
 }

@@ -3,11 +3,10 @@
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{Kernel, Prefill, SSD_GENERAL, SSD_HOPPER};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
-use ferromamba_kernels::ops::ssd::hopper::{
-    self, MAX_PARTS, MAX_SORTED_ROWS, Partition, RELAYED_CHUNKS,
-};
+use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, Partition, RELAYED_CHUNKS};
 use ferromamba_kernels::ops::ssd::{Problem, general};
 use ferromamba_kernels::recurrence::Sizes;
+use ferromamba_kernels::recurrence::ranking::MAX_SORTED_ROWS;
 use ferromamba_kernels::tile::ragged;
 
 use super::is_bf16;

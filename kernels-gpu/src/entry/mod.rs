@@ -1,13 +1,8 @@
 //! The kernels as the PTX build, the host and the emulator all see them. `table` lists them.
 
-#![cfg_attr(
-    not(any(target_arch = "nvptx64", feature = "emulator")),
-    allow(dead_code, unused_imports)
-)]
-
 use core::marker::PhantomData;
 
-pub use rows::{ByAlignment, ByDstate, ByState, Narrow, Prefill, Wide};
+pub use rows::{ByAlignment, ByDstate, ByRule, ByState, DeltaPrefill, Narrow, Prefill, Wide};
 pub use table::*;
 
 use crate::isa::target::Target;

@@ -1,6 +1,6 @@
 //! What sets the kernels of a family apart.
 
-use crate::abi::DType;
+use crate::abi::{DType, Recurrence};
 use crate::isa::wgmma::{Bf16, E4m3};
 use crate::ops::gemm::narrow::Fusion;
 
@@ -16,6 +16,13 @@ pub struct ByAlignment {
 pub struct ByDstate {
     /// Columns of the state.
     pub dstate: u32,
+}
+
+/// A kernel for one delta rule.
+#[derive(Clone, Copy, Debug)]
+pub struct ByRule {
+    /// Which.
+    pub rule: Recurrence,
 }
 
 /// A kernel for one dstate and one type of state.
@@ -45,6 +52,17 @@ pub struct Prefill {
     pub stages: usize,
     /// Warpgroups that compute outputs.
     pub writers: usize,
+}
+
+/// A delta rule's prefill.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaPrefill {
+    /// Which.
+    pub rule: Recurrence,
+    /// Slabs that a warp carries: 2 if a block has a head, and 1 if it has a strip.
+    pub slabs: usize,
+    /// Warps that make chunks.
+    pub makers: usize,
 }
 
 /// A product for few tokens.

@@ -2,10 +2,15 @@
 
 use core::marker::PhantomData;
 
-use super::rows::{ByAlignment, ByDstate, ByState, Element, Narrow, Prefill, Wide};
+use super::rows::{
+    ByAlignment, ByDstate, ByRule, ByState, DeltaPrefill, Element, Narrow, Prefill, Wide,
+};
 use super::{Entry, Family, Kernel};
 use crate::abi::DType::{BF16, F8E4M3, F16, F32, I8};
+use crate::abi::Recurrence::{Gdn, Kda};
 use crate::isa::target::Target;
+use crate::isa::thread::WARP;
+use crate::ops::delta::prefill::segments;
 use crate::ops::fp8::weights;
 use crate::ops::gemm::narrow::{self, Fusion};
 use crate::ops::gemm::{self, wide};
@@ -13,7 +18,7 @@ use crate::ops::rowwise::{self, tuned};
 use crate::ops::ssd::decode::{self, Step, plain, replay};
 use crate::ops::ssd::{self, hopper};
 use crate::ops::{align, before_prefill, commit, conv, convert, delta, probe, slots, tokens};
-use crate::recurrence::{THREADS, moves};
+use crate::recurrence::{THREADS, moves, sweeps};
 
 const GENERAL: &[Target] = &[Target::Sm80];
 const TUNED: &[Target] = &[Target::Sm90, Target::Sm80];
@@ -60,8 +65,12 @@ table! {
             body: delta::general::step, targets: GENERAL, threads: delta::general::THREADS, resident_blocks: 16,
             shared: delta::general::Shared,
         }
+        DELTA_JOIN = delta_join(segments::JoinParams) {
+            body: segments::join, targets: TUNED, threads: segments::JOIN_ROWS * WARP, resident_blocks: 2,
+            shared: segments::JoinShared,
+        }
         COMMIT_GENERAL = commit_general(commit::Params) {
-            body: commit::run::<0, 0>, targets: GENERAL, threads: THREADS, resident_blocks: 4,
+            body: commit::run::<0, 0, false>, targets: GENERAL, threads: THREADS, resident_blocks: 4,
             shared: decode::general::Shared,
         }
         SETTLE = settle(moves::SettleParams) {
@@ -158,7 +167,7 @@ table! {
 
     /// The plain step.
     family DECODE: ByDstate(Step) {
-        body: plain::run::<{ ROW.dstate }>, targets: TUNED, threads: THREADS, resident_blocks: 4,
+        body: sweeps::run::<{ ROW.dstate }, plain::Rule>, targets: TUNED, threads: THREADS, resident_blocks: 4,
     } = [
         decode_64 { dstate: 64 },
         decode_128 { dstate: 128 },
@@ -190,7 +199,7 @@ table! {
 
     /// Commit and materialize.
     family COMMIT: ByState(commit::Params) {
-        body: commit::run::<{ ROW.state as u32 }, { ROW.dstate as usize / 32 }>,
+        body: commit::run::<{ ROW.state as u32 }, { ROW.dstate as usize / 32 }, false>,
         targets: TUNED, threads: THREADS, resident_blocks: ROW.resident_blocks,
         sm80_resident_blocks: ROW.sm80_resident_blocks(),
     } = [
@@ -209,6 +218,53 @@ table! {
         commit_256_f16 { dstate: 256, state: F16, resident_blocks: 2 },
         commit_256_i8 { dstate: 256, state: I8, resident_blocks: 2 },
         commit_256_e4m3 { dstate: 256, state: F8E4M3, resident_blocks: 2 },
+    ]
+
+    /// The delta rule's prefill.
+    family DELTA_PREFILL: DeltaPrefill(delta::prefill::Params) {
+        body: delta::prefill::run::<{ matches!(ROW.rule, Kda) }, { ROW.slabs }, { ROW.makers }>,
+        targets: if ROW.slabs == 1 { &[Target::Sm90] } else { TUNED }, threads: delta::prefill::threads(ROW.makers), resident_blocks: 1,
+        shared: delta::prefill::Shared<{ ROW.slabs }, { ROW.makers }>,
+    } = [
+        gdn_prefill_head { rule: Gdn, slabs: 2, makers: 4 },
+        gdn_prefill_strip { rule: Gdn, slabs: 1, makers: 8 },
+        kda_prefill_head { rule: Kda, slabs: 2, makers: 4 },
+        kda_prefill_strip { rule: Kda, slabs: 1, makers: 8 },
+    ]
+
+    /// Its plain step.
+    family DELTA_DECODE: ByRule(delta::Step) {
+        body: sweeps::run::<{ delta::DIM }, delta::plain::Rule<{ if matches!(ROW.rule, Kda) { 4 } else { 1 } }>>,
+        targets: TUNED, threads: THREADS, resident_blocks: if matches!(ROW.rule, Kda) { 3 } else { 4 },
+    } = [
+        gdn_decode { rule: Gdn },
+        kda_decode { rule: Kda },
+    ]
+
+    /// Its replay and verify steps.
+    family DELTA_REPLAY: ByState(delta::Step) {
+        body: delta::replay::run::<{ ROW.state as u32 }>,
+        targets: TUNED, threads: THREADS, resident_blocks: ROW.resident_blocks,
+        sm80_resident_blocks: ROW.sm80_resident_blocks(), shared: delta::replay::Shared,
+    } = [
+        delta_replay_f32 { dstate: 128, state: F32, resident_blocks: 3 },
+        delta_replay_bf16 { dstate: 128, state: BF16, resident_blocks: 3 },
+        delta_replay_f16 { dstate: 128, state: F16, resident_blocks: 3 },
+        delta_replay_i8 { dstate: 128, state: I8, resident_blocks: 3 },
+        delta_replay_e4m3 { dstate: 128, state: F8E4M3, resident_blocks: 3 },
+    ]
+
+    /// Its commit and materialize.
+    family DELTA_COMMIT: ByState(commit::Params) {
+        body: commit::run::<{ ROW.state as u32 }, { ROW.dstate as usize / 32 }, true>,
+        targets: TUNED, threads: THREADS, resident_blocks: ROW.resident_blocks,
+        sm80_resident_blocks: ROW.sm80_resident_blocks(), shared: delta::history::Staged,
+    } = [
+        delta_commit_f32 { dstate: 128, state: F32, resident_blocks: 3 },
+        delta_commit_bf16 { dstate: 128, state: BF16, resident_blocks: 4 },
+        delta_commit_f16 { dstate: 128, state: F16, resident_blocks: 3 },
+        delta_commit_i8 { dstate: 128, state: I8, resident_blocks: 3 },
+        delta_commit_e4m3 { dstate: 128, state: F8E4M3, resident_blocks: 3 },
     ]
 
     /// The convolution of packed sequences.

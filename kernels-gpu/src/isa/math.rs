@@ -80,6 +80,15 @@ pub fn unpack_bf16(pair: u32) -> [f32; 2] {
     [f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000)]
 }
 
+/// Rounds to the nearest tf32, with ties away from zero. The low 13 bits may be anything.
+#[inline(always)]
+pub fn round_tf32(value: f32) -> u32 {
+    instruction!(
+        ptx: pure!("cvt.rna.tf32.f32 {}, {};", in(reg32) value),
+        model: value.to_bits() + if value.is_finite() { 0x1000 } else { 0 },
+    )
+}
+
 /// Rounds two values to the nearest f16.
 #[inline(always)]
 pub fn pack_f16([first, second]: [f32; 2]) -> u32 {

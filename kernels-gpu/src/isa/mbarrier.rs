@@ -1,6 +1,8 @@
-//! Barriers in shared memory that count arrivals and bytes. Hopper only.
+//! Barriers in shared memory that count arrivals and bytes. Bytes and other blocks' barriers are Hopper only.
 //!
 //! A phase ends when both pending counts are zero.
+
+use super::target::{self, Target};
 
 /// Sets up a barrier whose every phase takes `arrivals` arrivals.
 #[inline(always)]
@@ -55,7 +57,7 @@ pub fn arrive_expecting(barrier: u32, bytes: u32) {
     )
 }
 
-/// Arrives once this thread's [`copy_word_async`](super::memory::copy_word_async)s have landed.
+/// Arrives once this thread's [`copy_async`](super::memory::copy_async)s have landed.
 #[inline(always)]
 pub fn arrive_after_copies(barrier: u32) {
     instruction!(
@@ -80,30 +82,35 @@ pub fn send(address: u32, value: [f32; 2], barrier: u32, rank: u32) {
     )
 }
 
-macro_rules! waits {
-    ($($(#[$doc:meta])* $name:ident, $order:literal;)+) => {$(
-        $(#[$doc])*
-        #[inline(always)]
-        #[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
-        pub fn $name(barrier: u32, parity: u32) {
-            instruction!(
-                ptx: effect!(
-                    concat!(
-                        "{{ .reg .pred ended;
-                retry: mbarrier.try_wait.parity", $order, ".shared::cta.b64 ended, [{}], {};
+macro_rules! poll {
+    ($instruction:literal, $barrier:ident, $parity:ident) => {
+        instruction!(
+            ptx: effect!(
+                concat!(
+                    "{{ .reg .pred ended;
+                retry: mbarrier.", $instruction, ".shared::cta.b64 ended, [{}], {};
                 @!ended bra retry; }}"
-                    ),
-                    in(reg32) barrier, in(reg32) parity
                 ),
-                model: mbarrier::wait(barrier, parity),
-            )
-        }
-    )+};
+                in(reg32) $barrier, in(reg32) $parity
+            ),
+            model: mbarrier::wait($barrier, $parity),
+        )
+    };
 }
 
-waits! {
-    /// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
-    wait, "";
-    /// As [`wait`], for what another block [`send`]s.
-    wait_for_peer, ".acquire.cluster";
+/// Waits until the phase of this `parity` has ended. A fresh barrier passes 1 and blocks on 0.
+#[inline(always)]
+#[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
+pub fn wait(barrier: u32, parity: u32) {
+    match target::has(Target::Sm90) {
+        true => poll!("try_wait.parity", barrier, parity),
+        false => poll!("test_wait.parity", barrier, parity),
+    }
+}
+
+/// As [`wait`], for what another block [`send`]s.
+#[inline(always)]
+#[allow(named_asm_labels, reason = "the braces keep the label local to each copy")]
+pub fn wait_for_peer(barrier: u32, parity: u32) {
+    poll!("try_wait.parity.acquire.cluster", barrier, parity)
 }

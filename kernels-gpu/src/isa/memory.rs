@@ -239,16 +239,21 @@ pub unsafe fn store_byte(address: u64, value: u8) {
     )
 }
 
-/// Starts copying a word from global to shared memory. See
+/// Starts copying 1, 2 or 4 `WORDS` from global to shared memory. See
 /// [`arrive_after_copies`](super::mbarrier::arrive_after_copies).
 ///
 /// # Safety
-/// The source must be readable and aligned to 4.
+/// The source must be readable, and aligned to its size.
 #[inline(always)]
-pub unsafe fn copy_word_async(to: u32, from: u64) {
+pub unsafe fn copy_async<const WORDS: usize>(to: u32, from: u64)
+where
+    [u32; WORDS]: Pod,
+{
     instruction!(
-        ptx: effect!("cp.async.ca.shared.global [{}], [{}], 4;", in(reg32) to, in(reg64) from),
-        model: tma::copy_word(to, global::load(from)),
+        ptx: effect!("cp.async.ca.shared.global [{}], [{}], {};", in(reg32) to, in(reg64) from, const 4 * WORDS),
+        model: for (to, word) in (to..).step_by(4).zip(global::load::<[u32; WORDS]>(from)) {
+            tma::copy_word(to, word);
+        },
     )
 }
 

@@ -119,23 +119,45 @@ pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
     )
 }
 
-/// `sums + a · b` for a 16 x 16 and a 16 x 8 matrix of bf16, laid out as one warp's share of a
-/// [fragment](crate::tile::fragment). Register `j` of `b` is column `lane / 4`, from row
-/// `8 * j + 2 * (lane % 4)`.
+/// Transposes an 8 x 8 matrix of 16-bit values, of which a lane has row `lane / 4` from column `2 * (lane % 4)`.
 #[inline(always)]
-pub fn mma_m16n8k16(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+pub fn transpose(pair: u32) -> u32 {
     instruction!(
-        ptx: {
-            let mut d = sums;
-            effect!(
-                "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
-                    {{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};",
-                inout(reg32) d[0], inout(reg32) d[1], inout(reg32) d[2], inout(reg32) d[3],
-                in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
-                in(reg32) b[0], in(reg32) b[1]
-            );
-            d
-        },
-        model: warp::mma_m16n8k16(sums, a, b),
+        ptx: value!(reg32, "movmatrix.sync.aligned.m8n8.trans.b16 {}, {};", in(reg32) pair),
+        model: warp::transpose(pair),
     )
+}
+
+macro_rules! products {
+    ($($(#[$doc:meta])* $name:ident, $shape:literal, $element:literal, $model:ident;)+) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+            instruction!(
+                ptx: {
+                    let mut d = sums;
+                    effect!(
+                        concat!("mma.sync.aligned.", $shape, ".row.col.f32.", $element, ".", $element, ".f32
+                    {{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};"),
+                        inout(reg32) d[0], inout(reg32) d[1], inout(reg32) d[2], inout(reg32) d[3],
+                        in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
+                        in(reg32) b[0], in(reg32) b[1]
+                    );
+                    d
+                },
+                model: warp::mma(sums, a, b, warp::$model),
+            )
+        }
+    )+};
+}
+
+products! {
+    /// `sums + a · b` for a 16 x 16 and a 16 x 8 matrix of bf16, laid out as one warp's share of a
+    /// [fragment](crate::tile::fragment). Register `j` of `b` is column `lane / 4`, from row
+    /// `8 * j + 2 * (lane % 4)`.
+    mma_m16n8k16, "m16n8k16", "bf16", bf16_terms;
+    /// The same in f16.
+    mma_m16n8k16_f16, "m16n8k16", "f16", f16_terms;
+    /// The same with one f32 in each register, of which only the upper 19 bits count.
+    mma_m16n8k8_tf32, "m16n8k8", "tf32", tf32_terms;
 }

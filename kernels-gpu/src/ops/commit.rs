@@ -1,6 +1,8 @@
 //! Folds rings or records into states, for all layers in one launch. A warp takes one head, or in the
-//! tuned kernels one strip, of one row of one layer. [`settle`](crate::recurrence::moves::settle) must follow.
+//! tuned kernels one strip or for the delta rule half of one, of one row of one layer.
+//! [`settle`](crate::recurrence::moves::settle) must follow.
 
+use super::delta::{self, history};
 use crate::abi::{Array, DType, Pool, Recurrence};
 use crate::isa::{sync, warp};
 use crate::recurrence::dither::{Dither, Key};
@@ -11,6 +13,7 @@ use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::row::StoredRow;
 use crate::recurrence::{Sizes, warp_index};
+use crate::tile::Smem;
 
 /// The kernel's parameter.
 #[repr(C)]
@@ -28,23 +31,24 @@ pub struct Params {
     pub sizes: Sizes,
     /// The type of the entries' B.
     pub entry_dtype: DType,
-    /// Whose entries they are. The tuned kernels take only Mamba2's.
+    /// Whose entries they are.
     pub recurrence: Recurrence,
 }
 
 /// The kernel: tuned for the state type whose discriminant is `STATE` and a dstate of `32 * RUNS`,
-/// or general if that is 0. The grid has a warp for
-/// each strip or head of each row of each layer.
+/// or general if that is 0. A tuned one is for the delta rule or for Mamba2, by `IS_DELTA`. The grid has the
+/// warps of each row of each layer.
 ///
 /// # Safety
 /// The parameter must be as its fields say, and as the tuned fold needs if that is used.
 #[inline(always)]
-pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
+pub unsafe fn run<const STATE: u32, const RUNS: usize, const IS_DELTA: bool>(params: &Params) {
     // The fold needs nearly every register, so a second target starts afresh.
     let mut is_second = 0;
     // SAFETY: the parameter is this kernel's.
-    while unsafe { store_target::<STATE, RUNS>(params, warp::opaque(warp_index()), is_second == 1) }
-    {
+    while unsafe {
+        store_target::<STATE, RUNS, IS_DELTA>(params, warp::opaque(warp_index()), is_second == 1)
+    } {
         is_second = warp::opaque(1);
     }
 }
@@ -54,12 +58,13 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(params: &Params) {
 /// # Safety
 /// As for [`run`], with `item` the warp's index.
 #[inline(always)]
-unsafe fn store_target<const STATE: u32, const RUNS: usize>(
+unsafe fn store_target<const STATE: u32, const RUNS: usize, const IS_DELTA: bool>(
     params: &Params,
     item: u32,
     is_second: bool,
 ) -> bool {
     let Params { rows, sizes, .. } = params;
+    let (item, half) = if IS_DELTA { (item / 2, item % 2) } else { (item, 0) };
     let warps = if RUNS > 0 { Strip::count(sizes) } else { sizes.heads };
     let strip @ Strip { head, .. } = if RUNS > 0 {
         Strip::nth(sizes, item % warps)
@@ -91,14 +96,17 @@ unsafe fn store_target<const STATE: u32, const RUNS: usize>(
     if RUNS > 0 && last.count > 0 {
         let dtype = const { DType::of_state(STATE) };
         let lane_rows = LaneRows::<RUNS>::new(&pool, sizes, source, strip, dtype);
-        for slab in 0..LaneRows::<RUNS>::slabs_at_once(dtype) {
+        for slab in 0..if IS_DELTA { 2 } else { LaneRows::<RUNS>::slabs_at_once(dtype) } {
             // SAFETY: `read` checked the source, and the strip is one of the state's.
-            unsafe { lane_rows.prefetch_slab(slab as u32) };
+            unsafe { lane_rows.prefetch_slab(2 * half + slab as u32) };
         }
     }
-    let kind = (if RUNS > 0 { Recurrence::Mamba2 } else { params.recurrence }, params.entry_dtype);
+    let kind = (
+        if RUNS > 0 && !IS_DELTA { Recurrence::Mamba2 } else { params.recurrence },
+        params.entry_dtype,
+    );
     let ring = Ring::new(&rows.entries(layer), page, cursor.start, sizes, head, kind);
-    if RUNS > 0 {
+    if RUNS > 0 && !IS_DELTA {
         // SAFETY: the entries are those of the move's page, within its window.
         unsafe { ring.prefetch::<RUNS>(last.count, strip.start) };
     }
@@ -109,10 +117,51 @@ unsafe fn store_target<const STATE: u32, const RUNS: usize>(
     let history = unsafe { History::new(ring, count, a.get()) };
     // SAFETY: `read` checked both slots, and the history is this head's.
     let peak = unsafe {
-        store::<STATE, RUNS>(&pool, sizes, strip, [source, slot], &history, params.dither)
+        let slots = [source, slot];
+        if IS_DELTA && count > 0 {
+            fold_delta::<STATE>((&pool, sizes), (strip, half), slots, &history, params.dither)
+        } else if IS_DELTA && half == 1 {
+            Peak::NONE
+        } else {
+            store::<STATE, RUNS>(&pool, sizes, strip, slots, &history, params.dither)
+        }
     };
     peak.report(rows.status, row);
     second.is_some() && !is_second
+}
+
+/// Folds a delta rule's history into half of a strip. The whole block calls this.
+///
+/// # Safety
+/// As for [`run`], with the strip and the slots in range.
+#[inline(always)]
+unsafe fn fold_delta<const STATE: u32>(
+    (pool, sizes): (&Pool, &Sizes),
+    (strip, half): (Strip, u32),
+    slots: [u32; 2],
+    &History { ref ring, count, .. }: &History,
+    key: Key,
+) -> Peak {
+    let (dtype, staged) = (const { DType::of_state(STATE) }, Smem::<history::Staged>::whole());
+    // SAFETY: the ring has these entries, and the launch has made room for a window.
+    unsafe { staged.stage(ring, count, dtype, true) };
+    sync::block();
+    let (mut index, mut peak) = (2 * half, Peak::NONE);
+    while index < warp::opaque(2 * half + 2) {
+        let lane_rows =
+            |slot| LaneRows::<{ delta::RUNS }>::new(pool, sizes, warp::opaque(slot), strip, dtype);
+        // SAFETY: both slots have the slab.
+        unsafe {
+            let stored = lane_rows(slots[0]).load_slab(index);
+            let slab = staged.fold(dtype, &stored, strip.own_row(sizes) + 2 * index, count);
+            let dither = || Dither::new(key, pool.layer, slots[1]);
+            tuned::store_slab(lane_rows(slots[1]), 2 * index, &slab, dither, &mut peak);
+        }
+        index += 1;
+    }
+    // A second target is staged in the same place.
+    sync::block();
+    peak
 }
 
 /// Folds a history in. With no entries it copies the bits, so that nothing is rounded again.

@@ -6,11 +6,11 @@
 use crate::abi::{Array, DType, Fault, Lookup, Pool, Status};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory};
-use crate::ops::slots::{load_run, store_run, widen_run};
 use crate::recurrence::codes::{self, RowScale};
 use crate::recurrence::dither::Dither;
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::row::StoredRow;
+use crate::tile::global::{load_four, store_four, widen_four};
 use crate::tile::{reduce, unrolled};
 
 /// Threads in a block.
@@ -124,10 +124,10 @@ unsafe fn quantize_rows(params: &Params, source: u32, slot: u32, first_row: u32,
     let mut runs = [[0; 4]; WARP_ROWS];
     for row in 0..WARP_ROWS {
         // SAFETY: the source has these rows, in aligned runs.
-        runs[row] = unsafe { load_run(dense, [source, element(first_row, row)]) };
+        runs[row] = unsafe { load_four(dense, [source, element(first_row, row)]) };
     }
     unrolled::<WARP_ROWS>(|row| {
-        let values @ [a, b, c, d] = widen_run(dense.dtype, runs[row]);
+        let values @ [a, b, c, d] = widen_four(dense.dtype, runs[row]);
         let amax = math::max_nan(math::max_nan(a.abs(), b.abs()), math::max_nan(c.abs(), d.abs()));
         let scale = RowScale::new(dtype, reduce::warp_amax(amax));
         let four =
@@ -169,7 +169,7 @@ pub unsafe fn dequantize(params: &Params) {
                 four.to_le_bytes().map(|code| codes::decode(pool.states.dtype, code) * scale);
             peak.note(dense.dtype, values);
             // SAFETY: the entry has the same rows.
-            unsafe { store_run(dense, [entry, element(first_row, row)], values) };
+            unsafe { store_four(dense, [entry, element(first_row, row)], values) };
         });
         return peak.report(params.status, entry);
     }

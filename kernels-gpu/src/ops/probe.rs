@@ -35,7 +35,11 @@ pub enum Probe {
     PickBytes,
     MaskInto,
     E4m3ToF16,
+    RoundTf32,
     WarpMma,
+    WarpMmaF16,
+    WarpMmaTf32,
+    Transpose,
     AtomicAdd,
     Softplus,
     Shuffle,
@@ -145,8 +149,13 @@ pub unsafe fn lanes(params: &Params) {
         Probe::MaskInto => math::mask_into(words[0], words[1], words[2]),
         Probe::E4m3ToF16 => math::e4m3_to_f16(words[0]),
         // The words are A's fragment, and the first two B's. Block `i` gives register `i`.
-        Probe::WarpMma => {
-            let [a, b, c, d] = warp::mma_m16n8k16([1.0; 4], words, [words[0], words[1]]);
+        Probe::WarpMma | Probe::WarpMmaF16 | Probe::WarpMmaTf32 => {
+            let (sums, right) = ([1.0; 4], [words[0], words[1]]);
+            let [a, b, c, d] = match params.probe {
+                Probe::WarpMma => warp::mma_m16n8k16(sums, words, right),
+                Probe::WarpMmaF16 => warp::mma_m16n8k16_f16(sums, words, right),
+                _ => warp::mma_m16n8k8_tf32(sums, words, right),
+            };
             match thread::block() {
                 0 => a,
                 1 => b,
@@ -159,6 +168,8 @@ pub unsafe fn lanes(params: &Params) {
         Probe::AtomicAdd => unsafe {
             memory::atomic_add_if(true, params.input + 8, words[0].into()) as u32
         },
+        Probe::RoundTf32 => math::round_tf32(a),
+        Probe::Transpose => warp::transpose(words[0]),
         Probe::Softplus => scalar::softplus(a).to_bits(),
         Probe::Shuffle => warp::shuffle(words[0], words[1]),
         Probe::WarpMax => warp::max(words[0]),
@@ -230,7 +241,7 @@ pub unsafe fn tiles(params: &Params) {
             if thread::index() == 0 {
                 // SAFETY: the input has more than two words.
                 unsafe {
-                    memory::copy_word_async(word.address(), params.input + 4 * u64::from(rank))
+                    memory::copy_async::<1>(word.address(), params.input + 4 * u64::from(rank))
                 };
                 shared.full().at(0).arrive_after_copies();
                 mbarrier::wait(shared.full().at(0).address(), 1);

@@ -1,9 +1,9 @@
 //! Work on whole slots: copies between them, and to and from a dense batch.
 
-use crate::abi::{Array, DType, Fault, Lookup, Marked, Pool, Status};
+use crate::abi::{Array, Fault, Lookup, Marked, Pool, Status};
 use crate::isa::{memory, thread};
 use crate::recurrence::overflow::Peak;
-use crate::tile::global::{pack, unpack};
+use crate::tile::global::{load_four, store_four, widen_four};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
@@ -149,15 +149,15 @@ pub unsafe fn transfer(params: &TransferParams) {
         for i in 0..IN_FLIGHT {
             if first(i) < end && from.is_present() {
                 // SAFETY: the row was checked, and the run is inside it and aligned.
-                runs[i] = unsafe { load_run(&from, [from_row, first(i)]) };
+                runs[i] = unsafe { load_four(&from, [from_row, first(i)]) };
             }
         }
         for i in 0..IN_FLIGHT {
             if first(i) < end {
-                let values = widen_run(from.dtype, runs[i]);
+                let values = widen_four(from.dtype, runs[i]);
                 peak.note(to.dtype, values);
                 // SAFETY: as for the load.
-                unsafe { store_run(&to, [to_row, first(i)], values) };
+                unsafe { store_four(&to, [to_row, first(i)], values) };
             }
         }
     } else {
@@ -230,42 +230,5 @@ pub unsafe fn count(address: &u64) {
     if thread::index() == 0 {
         // SAFETY: the address is of a writable `u64`.
         unsafe { memory::atomic_add_if(true, *address, 1) };
-    }
-}
-
-/// The bits of four floats. They are widened later, so that no load waits for another.
-///
-/// # Safety
-/// The run must be inside the array and aligned to its size.
-#[inline(always)]
-pub(super) unsafe fn load_run(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
-    // SAFETY: the run is inside the array, and aligned.
-    unsafe {
-        if array.dtype == DType::F32 {
-            memory::load(array.at(index))
-        } else {
-            let [low, high] = memory::load(array.at(index));
-            [low, high, 0, 0]
-        }
-    }
-}
-
-#[inline(always)]
-pub(super) fn widen_run(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
-    let ([a, b], [c, d]) = (unpack(dtype, bits[0]), unpack(dtype, bits[1]));
-    if dtype == DType::F32 { bits.map(f32::from_bits) } else { [a, b, c, d] }
-}
-
-/// # Safety
-/// As for [`load_run`], in a writable array.
-#[inline(always)]
-pub(super) unsafe fn store_run(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
-    // SAFETY: the run is inside the array, and aligned.
-    unsafe {
-        if array.dtype == DType::F32 {
-            memory::store(array.at(index), [a, b, c, d]);
-        } else {
-            memory::store(array.at(index), [pack(array.dtype, [a, b]), pack(array.dtype, [c, d])]);
-        }
     }
 }

@@ -92,9 +92,6 @@ pub fn run_start(dtype: DType, run: usize, seat: u32) -> u32 {
     half_start(dtype, run, 0, seat)
 }
 
-/// From the first half of a run of f32 to its second.
-const F32_HALF_BYTES: u64 = 64;
-
 /// One strip of one head.
 #[derive(Clone, Copy)]
 pub struct Strip {
@@ -129,24 +126,31 @@ impl Strip {
     }
 }
 
-/// The lane's part of one strip of one slot.
+/// The lane's part of one strip of one slot. With `AS_BF16` it has the columns that it would of a bf16 state.
 #[derive(Clone, Copy)]
-pub struct LaneRows<const RUNS: usize> {
+pub struct LaneRows<const RUNS: usize, const AS_BF16: bool = false> {
     origin: u64,
     /// The address of the scale of the lane's first row.
     pub scales: u64,
     /// The index in the slot of its first element.
     first_element: u32,
-    dtype: DType,
+    pub dtype: DType,
 }
 
-impl<const RUNS: usize> LaneRows<RUNS> {
+impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
     const DSTATE: u32 = 32 * RUNS as u32;
+    /// From the first half of a run of f32 to its second.
+    const F32_HALF_BYTES: u64 = if AS_BF16 { 16 } else { 64 };
 
     #[inline(always)]
     pub fn new(pool: &Pool, sizes: &Sizes, slot: u32, strip: Strip, dtype: DType) -> Self {
-        let first_row = strip.head * sizes.headdim + strip.own_row(sizes);
-        let first_element = first_row * Self::DSTATE + run_start(dtype, 0, seat());
+        Self::from_row(pool, slot, strip.head * sizes.headdim + strip.own_row(sizes), dtype)
+    }
+
+    /// The lane's rows are from the slot's `first_row`.
+    #[inline(always)]
+    pub fn from_row(pool: &Pool, slot: u32, first_row: u32, dtype: DType) -> Self {
+        let first_element = first_row * Self::DSTATE + Self::run_start(dtype, 0, seat());
         Self {
             origin: pool.states.at([slot, first_element]),
             scales: pool.pages.scale(slot, first_row),
@@ -155,10 +159,15 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         }
     }
 
+    #[inline(always)]
+    fn run_start(dtype: DType, run: usize, seat: u32) -> u32 {
+        run_start(if AS_BF16 { DType::BF16 } else { dtype }, run, seat)
+    }
+
     /// The index in the slot of a run's first element.
     #[inline(always)]
     pub fn element(self, row: u32, run: usize) -> u32 {
-        self.first_element + row * Self::DSTATE + run_start(self.dtype, run, 0)
+        self.first_element + row * Self::DSTATE + Self::run_start(self.dtype, run, 0)
     }
 
     #[inline(always)]
@@ -166,7 +175,7 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         let size = self.dtype.size_bytes() as u64;
         self.origin
             + u64::from(row * Self::DSTATE) * size
-            + u64::from(run_start(self.dtype, run, 0)) * size
+            + u64::from(Self::run_start(self.dtype, run, 0)) * size
     }
 
     /// Loads an even run and the next.
@@ -179,13 +188,20 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         let piece =
             |run, offset| unsafe { memory::load::<[u32; 4]>(self.address(row, run) + offset) };
         if codes::is_scaled(self.dtype) {
-            let [a, b, c, d] = piece(run, 0);
+            let [a, b, c, d] = if !AS_BF16 {
+                piece(run, 0)
+            } else {
+                // SAFETY: the same runs, which lie apart.
+                let [[a, b], [c, d]] =
+                    [run, run + 1].map(|run| unsafe { memory::load(self.address(row, run)) });
+                [a, b, c, d]
+            };
             return [[a, b, 0, 0, 0, 0, 0, 0], [c, d, 0, 0, 0, 0, 0, 0]];
         }
         [run, run + 1].map(|run| {
             let [a, b, c, d] = piece(run, 0);
             let [e, f, g, h] =
-                if self.dtype == DType::F32 { piece(run, F32_HALF_BYTES) } else { [0; 4] };
+                if self.dtype == DType::F32 { piece(run, Self::F32_HALF_BYTES) } else { [0; 4] };
             [a, b, c, d, e, f, g, h]
         })
     }
@@ -245,6 +261,10 @@ impl<const RUNS: usize> LaneRows<RUNS> {
         let codes = |run, first| codes::encode_four_times(self.dtype, four(run, first), factor);
         let address = self.address(row, run);
         match self.dtype.size_bytes() {
+            // SAFETY: the run is inside one of the lane's rows, and aligned.
+            1 if AS_BF16 => unsafe {
+                memory::store_streaming(address, [codes(run, 0), codes(run, 4)])
+            },
             1 if run.is_multiple_of(2) => {}
             // SAFETY: the runs are inside one of the lane's rows, and aligned.
             1 => unsafe {
@@ -259,7 +279,7 @@ impl<const RUNS: usize> LaneRows<RUNS> {
                 // SAFETY: the same run.
                 unsafe {
                     memory::store_streaming(address, four(run, 0));
-                    memory::store_streaming(address + F32_HALF_BYTES, four(run, 4));
+                    memory::store_streaming(address + Self::F32_HALF_BYTES, four(run, 4));
                 }
             }
         }

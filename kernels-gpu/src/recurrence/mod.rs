@@ -8,15 +8,20 @@ pub mod held;
 pub(crate) mod lanes;
 pub mod moves;
 pub mod overflow;
+pub mod ranking;
 pub(crate) mod ring;
 pub mod row;
 pub mod schedule;
 pub mod step;
+pub mod sweeps;
+
+use core::ops::Range;
 
 pub use lanes::SLABS;
 
+use crate::abi::Pool;
 use crate::isa::thread::{self, WARP};
-use crate::isa::warp;
+use crate::isa::{memory, warp};
 
 /// Threads in a block, in the kernels whose warps work alone.
 pub const THREADS: u32 = WARPS * WARP;
@@ -46,4 +51,24 @@ pub struct Sizes {
 #[inline(always)]
 pub fn warp_index() -> u32 {
     thread::block() * WARPS + warp::uniform(thread::index() / WARP)
+}
+
+/// Asks L2 for some rows of one head's state. A whole warp calls this.
+///
+/// # Safety
+/// The slot and the rows must exist, aligned to 16 bytes.
+#[inline(always)]
+pub(crate) unsafe fn prefetch_rows(
+    pool: &Pool,
+    sizes: &Sizes,
+    slot: u32,
+    head: u32,
+    rows: Range<u32>,
+) {
+    let range = || {
+        let first = pool.states.at([slot, (head * sizes.headdim + rows.start) * sizes.dstate]);
+        (first, (rows.end - rows.start) * sizes.dstate * pool.states.stride_bytes[1] as u32)
+    };
+    // SAFETY: the rows are consecutive in a slot that exists, and aligned.
+    unsafe { memory::prefetch_range(range) };
 }

@@ -93,7 +93,7 @@ impl Rows {
 
     /// The pages that have a layer's entries.
     #[inline(always)]
-    pub(crate) fn entries(&self, layer: u32) -> Pages {
+    pub fn entries(&self, layer: u32) -> Pages {
         if self.has_records() { self.records } else { self.pool.pages }.skip_layers(layer)
     }
 

@@ -194,6 +194,12 @@ impl Sequence {
         self.start..self.start + self.len
     }
 
+    /// Where its next chunk starts.
+    #[inline(always)]
+    pub fn next_token(&self) -> u32 {
+        self.start + self.done
+    }
+
     /// Whether its last chunk has been taken.
     #[inline(always)]
     pub fn is_finished(&self) -> bool {

@@ -100,6 +100,46 @@ pub unsafe fn store_eight(address: u64, align: u32, pairs: [u32; 4]) {
     }
 }
 
+/// The bits of four floats. They are widened later, so that no load waits for another.
+///
+/// # Safety
+/// They must be inside the array and aligned to their size.
+#[inline(always)]
+pub unsafe fn load_four(array: &Array<2>, index: [u32; 2]) -> [u32; 4] {
+    // SAFETY: they are inside the array, and aligned.
+    unsafe {
+        if array.dtype == DType::F32 {
+            memory::load(array.at(index))
+        } else {
+            let [low, high] = memory::load(array.at(index));
+            [low, high, 0, 0]
+        }
+    }
+}
+
+/// Widens what [`load_four`] gave.
+#[inline(always)]
+pub fn widen_four(dtype: DType, bits: [u32; 4]) -> [f32; 4] {
+    let ([a, b], [c, d]) = (unpack(dtype, bits[0]), unpack(dtype, bits[1]));
+    if dtype == DType::F32 { bits.map(f32::from_bits) } else { [a, b, c, d] }
+}
+
+/// Rounds and writes four floats.
+///
+/// # Safety
+/// As for [`load_four`], in a writable array.
+#[inline(always)]
+pub unsafe fn store_four(array: &Array<2>, index: [u32; 2], [a, b, c, d]: [f32; 4]) {
+    // SAFETY: they are inside the array, and aligned.
+    unsafe {
+        if array.dtype == DType::F32 {
+            memory::store(array.at(index), [a, b, c, d]);
+        } else {
+            memory::store(array.at(index), [pack(array.dtype, [a, b]), pack(array.dtype, [c, d])]);
+        }
+    }
+}
+
 impl<const RANK: usize> Array<RANK> {
     /// Starts reading a float, which is 0 if it is not `wanted` or the array is absent.
     ///

@@ -114,7 +114,7 @@ impl Smem<Barrier> {
         mbarrier::arrive_expecting(self.address(), bytes as u32);
     }
 
-    /// Arrives once this thread's asynchronous copies of words have landed.
+    /// Arrives once this thread's asynchronous copies have landed.
     #[inline(always)]
     pub fn arrive_after_copies(self) {
         mbarrier::arrive_after_copies(self.address());

@@ -14,11 +14,33 @@ fn of_lane_across(value: u32, distance: u32) -> u32 {
 
 /// The sum over the warp.
 #[inline(always)]
-pub fn warp_sum(mut value: f32) -> f32 {
-    for level in 0..WARP.ilog2() {
+pub fn warp_sum(value: f32) -> f32 {
+    group_sum(value, WARP)
+}
+
+/// The sum over each group of `lanes` lanes, a constant power of two.
+#[inline(always)]
+pub fn group_sum(mut value: f32, lanes: u32) -> f32 {
+    for level in 0..lanes.ilog2() {
         value += f32::from_bits(of_lane_across(value.to_bits(), 1 << level));
     }
     value
+}
+
+/// Eight sums over each group of `lanes` lanes, of which each eighth of the group gets one, in order. Lanes trade
+/// halves of what they hold, so it takes about 9 shuffles and not 40.
+#[inline(always)]
+pub fn eight_sums(mut shares: [f32; 8], lanes: u32) -> f32 {
+    let lane = thread::lane();
+    super::unrolled::<3>(|level| {
+        let (half, distance) = (4 >> level, lanes >> (level + 1));
+        for i in 0..half {
+            let (low, high) = (shares[i], shares[i + half]);
+            let (kept, given) = if lane & distance == 0 { (low, high) } else { (high, low) };
+            shares[i] = kept + warp::shuffle_f32(given, lane ^ distance);
+        }
+    });
+    group_sum(shares[0], lanes / 8)
 }
 
 /// The largest magnitude in the warp, or NaN if any is: magnitudes order as their bits do.

@@ -3,5 +3,6 @@
 mod bad_input;
 mod prefill;
 mod rig;
+mod segments;
 mod steps;
 mod traps;

@@ -8,19 +8,19 @@ use ferromamba::harness::states::{STATE_TYPES, Stored};
 use ferromamba::ssd::{Batch, Snapshots};
 use ferromamba::{DType, Fault};
 
-use super::rig::{MODEL, Rig, SLOTS, assert_near, assert_prefill_right, gates, is_zero};
+use super::rig::{
+    MODEL, Rig, SLOTS, TUNED, assert_near, assert_prefill_right, cases, gates, is_zero,
+};
 use crate::support::{faults, stream_of, vector};
 
 #[test]
 fn packed_sequences_match_the_reference_in_every_type_of_state() {
-    for (case, dtype) in
-        gates(MODEL, 24).iter().flat_map(|case| STATE_TYPES.map(|dtype| (case, dtype)))
-    {
+    for (case, dtype) in cases(48).iter().flat_map(|case| STATE_TYPES.map(|dtype| (case, dtype))) {
         let mut rig = Rig::new(&case.cache_config(SLOTS).dtype(dtype).null_slot(0));
-        let out = rig.prefill(case, &[(4, 17), (0, 2), (2, 1), (-1, 1)]);
-        rig.assert_right(case, &out, 0..17, [4, 4]);
-        rig.assert_right(case, &out, 19..20, [2, 2]);
-        assert!(is_zero(&out.rows(17..19)) && is_zero(&out.rows(20..24)));
+        let out = rig.prefill(case, &[(4, 41), (0, 2), (2, 1), (-1, 1)]);
+        rig.assert_right(case, &out, 0..41, [4, 4]);
+        rig.assert_right(case, &out, 43..44, [2, 2]);
+        assert!(is_zero(&out.rows(41..43)) && is_zero(&out.rows(44..48)));
         for slot in [0, 1, 3, 5] {
             assert_eq!(rig.pool().slot(slot), rig.before.slot(slot));
         }
@@ -29,7 +29,7 @@ fn packed_sequences_match_the_reference_in_every_type_of_state() {
 
 #[test]
 fn any_shape_and_f16_match_the_reference() {
-    let shapes = [(1, 1, 1, 1), (3, 128, 128, 1), (1, 192, 96, 1), (2, 33, 2000, 2)];
+    let shapes = [(1, 1, 1, 1), (3, 128, 64, 1), (1, 192, 96, 1), (2, 33, 2000, 2)];
     for (heads, headdim, dstate, groups) in shapes {
         gates(Model::new(heads, headdim, dstate, groups), 5).iter().for_each(assert_prefill_right);
     }
@@ -41,11 +41,11 @@ fn any_shape_and_f16_match_the_reference() {
 
 #[test]
 fn snapshots_and_forks_have_the_bits_of_shorter_prompts() {
-    for case in gates(MODEL, 12) {
+    for case in cases(44) {
         let mut rig = Rig::new(&case.cache_config(SLOTS));
         let stream = rig.stream.clone();
         let [cu_seqlens, source, destination, cu_snapshots, offsets, slots] =
-            [&[0, 12][..], &[1], &[2], &[0, 3], &[5, 5, 12], &[3, 4, 5]]
+            [&[0, 44][..], &[1], &[2], &[0, 3], &[21, 21, 44], &[3, 4, 5]]
                 .map(|values| vector(&stream, values));
         let (mut operands, flags) =
             (case.upload(&stream).unwrap(), HostTensor::vector(&[1u8]).upload(&stream).unwrap());
@@ -64,29 +64,82 @@ fn snapshots_and_forks_have_the_bits_of_shorter_prompts() {
             .launch()
             .unwrap();
         let (out, pool) = (operands.out(&stream).unwrap(), rig.pool());
-        rig.assert_right(&case, &out, 0..12, [1, 2]);
+        rig.assert_right(&case, &out, 0..44, [1, 2]);
         assert_eq!(pool.slot(1), rig.before.slot(1));
 
-        assert_eq!(rig.prefill(&case.with_tokens(0..5), &[(1, 5)]), out.rows(0..5));
+        assert_eq!(rig.prefill(&case.with_tokens(0..21), &[(1, 21)]), out.rows(0..21));
         assert!([3, 4].iter().all(|&slot| pool.slot(slot) == rig.pool().slot(1)));
-        assert_eq!(rig.prefill(&case.with_tokens(5..12), &[(1, 7)]), out.rows(5..12));
+        assert_eq!(rig.prefill(&case.with_tokens(21..44), &[(1, 23)]), out.rows(21..44));
         assert!([2, 5].iter().all(|&slot| pool.slot(slot) == rig.pool().slot(1)));
     }
 }
 
 #[test]
 fn no_output_depends_on_a_later_token_or_another_row() {
-    for case in gates(MODEL, 8) {
-        let run = |case: &Case| Rig::new(&case.cache_config(2)).prefill(case, &[(0, 5), (1, 3)]);
-        let mut spoilt = case.clone();
-        for input in
-            [&mut spoilt.q, &mut spoilt.k, &mut spoilt.v, &mut spoilt.gate, &mut spoilt.beta]
-        {
-            input.row_mut(3).fill(0xff);
+    for case in cases(24) {
+        let run = |case: &Case| Rig::new(&case.cache_config(2)).prefill(case, &[(0, 21), (1, 3)]);
+        let clean = run(&case);
+        for input in 0..5 {
+            let mut spoilt = case.clone();
+            let Case { q, k, v, gate, beta, .. } = &mut spoilt;
+            [q, k, v, gate, beta][input].row_mut(11).fill(0xff);
+            // A query is the one input that does not reach the state.
+            let (out, end) = (run(&spoilt), if input == 0 { 12 } else { 21 });
+            assert_eq!(
+                [out.rows(0..11), out.rows(end..24)],
+                [clean.rows(0..11), clean.rows(end..24)]
+            );
+            assert!(out.rows(11..end).to_f32().iter().all(|value| value.is_nan()), "input {input}");
         }
-        let (clean, out) = (run(&case), run(&spoilt));
-        assert_eq!([out.rows(0..3), out.rows(5..8)], [clean.rows(0..3), clean.rows(5..8)]);
-        assert!(out.rows(3..5).to_f32().iter().all(|value| value.is_nan()));
+    }
+}
+
+#[test]
+fn a_value_that_is_not_finite_spoils_only_its_own_row_of_the_state() {
+    for case in cases(16) {
+        let (mut spoilt, width) = (case.clone(), case.v.len() / 16);
+        let bad = |i: usize| [(4, 3), (9, 30)].iter().position(|&at| at == (i / width, i % width));
+        spoilt.v = HostTensor::from_fn(DType::BF16, &case.v.shape, |i| {
+            bad(i).map_or(case.v.get(i), |which| [f32::INFINITY, f32::NAN][which])
+        });
+        let [clean, out] =
+            [&case, &spoilt].map(|case| Rig::new(&case.cache_config(1)).prefill(case, &[(0, 16)]));
+        for i in 0..out.len() {
+            match (i / width, i % width) {
+                (4.., 3) | (9.., 30) => assert!(!out.get(i).is_finite()),
+                _ => assert_eq!(out.get(i), clean.get(i)),
+            }
+        }
+    }
+}
+
+#[test]
+fn each_tuned_variant_gives_a_row_the_same_bits() {
+    // With many rows, blocks take whole heads in several rounds, and up to 128 they sort them.
+    let batches = [(90, 1), (90, 128), (90, 129), (86, 2), (80, 2)];
+    for case in &gates(TUNED, 400)[..2] {
+        let (mut kernels, mut results) = (Vec::new(), Vec::new());
+        for (sm, rows) in batches {
+            let config = case.cache_config(rows);
+            let mut rig = Rig::on(
+                stream_of(sm),
+                &config,
+                &HostTensor::from_fn(DType::F32, &[rows, 2, 128, 128], |i| (i % 7) as f32),
+            );
+            let rows = Vec::from_iter(
+                (0..rows).map(|row| (row as i32, if row == 0 { 150 } else { row * 7 % 4 })),
+            );
+            let out = rig.prefill(case, &rows);
+            let (last, end) = (rows.len() - 1, rows.iter().map(|row| row.1).sum());
+            rig.assert_right(case, &out, end - rows[last].1..end, [last; 2]);
+            results.push((out.rows(0..150), rig.pool().slot(0)));
+            kernels.push(rig.kernel);
+        }
+        assert!(results.iter().all(|result| *result == results[0]));
+        assert!(
+            ["head", "strip"].iter().all(|name| kernels.iter().any(|own| own.ends_with(name))),
+            "{kernels:?}"
+        );
     }
 }
 

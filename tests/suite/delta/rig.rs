@@ -8,20 +8,42 @@ use ferromamba::harness::delta::Case;
 use ferromamba::harness::ssd::{Model, running_totals};
 use ferromamba::harness::states::Stored;
 use ferromamba::harness::{HostTensor, Random};
-use ferromamba::ssd::Batch;
-use ferromamba::{DType, Stream};
+use ferromamba::ssd::{Accept, Batch, Materialize};
+use ferromamba::{DType, Stream, Tier};
 
 use crate::support::{stream, vector};
 
 /// Two blocks to a head, the second ragged, and keys that are neither a warp's nor a value's length.
 pub const MODEL: Model = Model::new(4, 40, 36, 2);
+pub const TUNED: Model = Model::new(2, 128, 128, 1);
 pub const SLOTS: usize = 6;
+
+/// It forces the tuned kernels if they take the model.
+pub fn random(rule: Recurrence, model: Model, tokens: usize) -> Case {
+    let tier = if [model.headdim, model.dstate] == [128; 2] { Tier::Tuned } else { Tier::General };
+    Case { tier: Some(tier), ..Case::random(rule, model, tokens, 0) }
+}
 
 /// A case for each form of gate.
 pub fn gates(model: Model, tokens: usize) -> [Case; 3] {
-    let [gdn, kda] =
-        [Recurrence::Gdn, Recurrence::Kda].map(|rule| Case::random(rule, model, tokens, 0));
-    [Case { beta_scale: 2.0, ..gdn }, kda.clone(), Case { lower_bound: Some(-5.0), ..kda }]
+    let [gdn, kda] = [Recurrence::Gdn, Recurrence::Kda].map(|rule| random(rule, model, tokens));
+    // A bounded gate is flat unless its bias is small.
+    let dt_bias = Random::new(2).normal(DType::F32, &kda.dt_bias.shape, -0.5, 0.3);
+    [Case { beta_scale: 2.0, ..gdn }, kda.clone(), Case { lower_bound: Some(-5.0), dt_bias, ..kda }]
+}
+
+/// Those for each tier.
+pub fn cases(tokens: usize) -> Vec<Case> {
+    [MODEL, TUNED].into_iter().flat_map(|model| gates(model, tokens)).collect()
+}
+
+/// Holds outputs or a state to the general prefill's, whose bits every general kernel must have.
+#[track_caller]
+pub fn assert_agrees(case: &Case, found: &HostTensor, expected: &HostTensor) {
+    match case.tier {
+        Some(Tier::General) => assert_eq!(found, expected),
+        _ => assert_near(found, expected),
+    }
 }
 
 pub struct Rig {
@@ -29,6 +51,8 @@ pub struct Rig {
     pub cache: StateCache<'static>,
     /// What the slots held at first.
     pub before: Stored,
+    /// The last prefill's.
+    pub kernel: String,
 }
 
 impl Rig {
@@ -39,10 +63,14 @@ impl Rig {
     }
 
     pub fn holding(config: &CacheConfig, states: &HostTensor) -> Self {
-        let (stream, before) = (stream(), Stored::round(states, config.dtype));
+        Self::on(stream(), config, states)
+    }
+
+    pub fn on(stream: Stream, config: &CacheConfig, states: &HostTensor) -> Self {
+        let before = Stored::round(states, config.dtype);
         let mut cache = StateCache::new(&stream, config).unwrap();
         before.write_to(&stream, cache.layer_mut(0).unwrap()).unwrap();
-        Self { stream, cache, before }
+        Self { stream, cache, before, kernel: String::new() }
     }
 
     pub fn pool(&self) -> Stored {
@@ -59,8 +87,45 @@ impl Rig {
         let batch = Batch { cu_seqlens: cu_seqlens.view(), state_indices: slots.view() };
         let mut operands = case.upload(stream).unwrap();
         let op = operands.prefill(batch, self.cache.layer_mut(0).unwrap()).unwrap();
-        op.has_initial_states(flags.view()).plan(stream).unwrap().launch().unwrap();
+        let plan = op.has_initial_states(flags.view()).plan(stream).unwrap();
+        self.kernel = plan.kernels().last().unwrap().into();
+        plan.launch().unwrap();
         operands.out(stream).unwrap()
+    }
+
+    /// A plain step from slot 0.
+    pub fn decode(&mut self, step: &Case) -> HostTensor {
+        let (slot, mut operands) = (vector(&self.stream, &[0]), step.upload(&self.stream).unwrap());
+        let op = operands.decode(slot.view(), self.cache.layer_mut(0).unwrap()).unwrap();
+        op.tokens(step.tokens()).plan(&self.stream).unwrap().launch().unwrap();
+        operands.out(&self.stream).unwrap()
+    }
+
+    pub fn launch_replay(&mut self, slot: usize, step: &Case) -> HostTensor {
+        let (slot, mut operands) =
+            (vector(&self.stream, &[slot as i32]), step.upload(&self.stream).unwrap());
+        let op = operands.replay(slot.view(), self.cache.layer_mut(0).unwrap()).unwrap();
+        op.tokens(step.tokens()).plan(&self.stream).unwrap().launch().unwrap();
+        operands.out(&self.stream).unwrap()
+    }
+
+    /// Runs a step, and gives the outputs that it keeps.
+    pub fn replay(&mut self, slot: usize, step: &Case, kept: usize) -> HostTensor {
+        let out = self.launch_replay(slot, step);
+        let [slot, count] = [slot, kept].map(|value| vector(&self.stream, &[value as i32]));
+        let op = Accept::new(&mut self.cache, slot.view(), count.view());
+        op.plan(&self.stream).unwrap().launch().unwrap();
+        out.rows(0..kept)
+    }
+
+    pub fn materialize(&mut self, slot: usize) -> Stored {
+        let index = vector(&self.stream, &[slot as i32]);
+        Materialize::delta(&mut self.cache, index.view())
+            .plan(&self.stream)
+            .unwrap()
+            .launch()
+            .unwrap();
+        self.pool().slot(slot)
     }
 
     /// Holds some outputs, and the state in `destination`, to the reference from what `source` first held.

@@ -1,4 +1,4 @@
-//! Each form of step. With f32 states, each must have the bits of one prefill.
+//! Each form of step. With f32 states, each general kernel must have the bits of one prefill.
 
 use ferromamba::cache::{
     CacheConfig, Cursors, LayerMut, Part, Recurrence, ReplayConfig, StateCache,
@@ -6,18 +6,19 @@ use ferromamba::cache::{
 use ferromamba::harness::HostTensor;
 use ferromamba::harness::delta::Case;
 use ferromamba::harness::states::{STATE_TYPES, Stored};
-use ferromamba::ssd::{Accept, Commit, Materialize, Records, VerifiedRows};
-use ferromamba::{DType, Error, Fault, Tensor};
+use ferromamba::ssd::{Commit, Records, VerifiedRows};
+use ferromamba::{DType, Error, Fault, Tensor, Tier};
 
-use super::rig::{MODEL, Rig, SLOTS, assert_near, gates, is_zero};
+use super::rig::{MODEL, Rig, SLOTS, TUNED, assert_agrees, assert_near, cases, is_zero, random};
 use crate::support::{download, faults, vector};
 
 const SLOT: usize = 3;
 
-/// The outputs and the state that one prefill gives.
-fn prefilled(case: &Case, tokens: usize) -> (HostTensor, Stored) {
+/// The outputs and the state that one general prefill gives.
+fn prefilled(case: &Case, tokens: usize) -> (HostTensor, HostTensor) {
+    let case = Case { tier: Some(Tier::General), ..case.with_tokens(0..tokens) };
     let mut rig = Rig::new(&case.cache_config(SLOTS));
-    (rig.prefill(&case.with_tokens(0..tokens), &[(SLOT as i32, tokens)]), rig.pool().slot(SLOT))
+    (rig.prefill(&case, &[(SLOT as i32, tokens)]), rig.pool().slot(SLOT).states)
 }
 
 /// A step of `len` tokens from `start`, of which all but `kept` are NaN.
@@ -31,47 +32,12 @@ fn drafted(case: &Case, start: usize, [kept, len]: [usize; 2]) -> Case {
 
 fn with_ring(case: &Case, window: usize, max_tokens: usize) -> CacheConfig {
     case.cache_config(SLOTS)
-        .replay(ReplayConfig::new(MODEL.groups).window(window).max_tokens(max_tokens))
-}
-
-impl Rig {
-    fn slot(&self) -> Tensor {
-        vector(&self.stream, &[SLOT as i32])
-    }
-
-    fn launch_replay(&mut self, step: &Case) -> HostTensor {
-        let (slot, mut operands) = (self.slot(), step.upload(&self.stream).unwrap());
-        let op = operands.replay(slot.view(), self.cache.layer_mut(0).unwrap()).unwrap();
-        op.tokens(step.tokens()).plan(&self.stream).unwrap().launch().unwrap();
-        operands.out(&self.stream).unwrap()
-    }
-
-    /// Runs a step, and gives the outputs that it keeps.
-    fn replay(&mut self, step: &Case, kept: usize) -> HostTensor {
-        let (out, slot, count) =
-            (self.launch_replay(step), self.slot(), vector(&self.stream, &[kept as i32]));
-        Accept::new(&mut self.cache, slot.view(), count.view())
-            .plan(&self.stream)
-            .unwrap()
-            .launch()
-            .unwrap();
-        out.rows(0..kept)
-    }
-
-    fn materialize(&mut self) -> Stored {
-        let slot = self.slot();
-        Materialize::delta(&mut self.cache, slot.view())
-            .plan(&self.stream)
-            .unwrap()
-            .launch()
-            .unwrap();
-        self.pool().slot(SLOT)
-    }
+        .replay(ReplayConfig::new(case.model().groups).window(window).max_tokens(max_tokens))
 }
 
 #[test]
-fn plain_steps_have_prefills_bits_and_leave_padding_alone() {
-    for case in gates(MODEL, 20) {
+fn plain_steps_agree_with_prefill_and_leave_padding_alone() {
+    for case in cases(20) {
         let ((expected, state), mut rig) =
             (prefilled(&case, 17), Rig::new(&case.cache_config(SLOTS)));
         let (stream, slots) = (rig.stream.clone(), vector(&rig.stream, &[SLOT as i32, -1]));
@@ -84,21 +50,19 @@ fn plain_steps_have_prefills_bits_and_leave_padding_alone() {
             let op = operands.decode(slots.view(), rig.cache.layer_mut(0).unwrap()).unwrap();
             op.tokens(16).cu_seqlens(bounds.view()).plan(&stream).unwrap().launch().unwrap();
             let out = operands.out(&stream).unwrap();
-            assert_eq!(out.rows(0..len), expected.rows(start..start + len));
+            assert_agrees(&case, &out.rows(0..len), &expected.rows(start..start + len));
             assert!(is_zero(&out.rows(len..len + 3)));
         }
-        for slot in 0..SLOTS {
-            assert_eq!(
-                rig.pool().slot(slot),
-                if slot == SLOT { state.clone() } else { rig.before.slot(slot) }
-            );
+        assert_agrees(&case, &rig.pool().slot(SLOT).states, &state);
+        for slot in (0..SLOTS).filter(|&slot| slot != SLOT) {
+            assert_eq!(rig.pool().slot(slot), rig.before.slot(slot));
         }
     }
 }
 
 #[test]
 fn each_token_can_have_a_slot_of_its_own() {
-    for case in gates(MODEL, 3) {
+    for case in cases(3) {
         let mut rig = Rig::new(&case.cache_config(SLOTS));
         let (stream, mut operands) = (rig.stream.clone(), case.upload(&rig.stream).unwrap());
         let (slots, accepted) = (
@@ -114,67 +78,106 @@ fn each_token_can_have_a_slot_of_its_own() {
             .unwrap()
             .launch()
             .unwrap();
-        assert_eq!(operands.out(&stream).unwrap(), prefilled(&case, 3).0);
-        assert_eq!(
-            [rig.pool().slot(1), rig.pool().slot(SLOT)],
-            [1, 2].map(|tokens| prefilled(&case, tokens).1)
-        );
+        assert_agrees(&case, &operands.out(&stream).unwrap(), &prefilled(&case, 3).0);
+        for (slot, tokens) in [(1, 1), (SLOT, 2)] {
+            assert_agrees(&case, &rig.pool().slot(slot).states, &prefilled(&case, tokens).1);
+        }
     }
 }
 
 #[test]
-fn replay_has_prefills_bits_whatever_it_rejects() {
-    let counts = [4, 1, 0, 3, 4, 2, 4, 1, 3];
-    for (case, [window, len]) in gates(MODEL, 40).iter().zip([[6, 4], [32, 16], [4, 4]]) {
+fn replay_agrees_with_prefill_whatever_it_rejects() {
+    let rings = [[6, 4], [32, 16], [4, 4]].into_iter().cycle();
+    for (case, [window, len]) in cases(80).iter().zip(rings) {
+        let counts = [len, 1, 0, len - 1, 1, len, 2, 4, 1, 3];
         let ((expected, state), mut done) = (prefilled(case, counts.iter().sum()), 0);
         let mut rig = Rig::new(&with_ring(case, window, len));
         for kept in counts {
-            assert_eq!(
-                rig.replay(&drafted(case, done, [kept, len]), kept),
-                expected.rows(done..done + kept)
-            );
+            let out = rig.replay(SLOT, &drafted(case, done, [kept, len]), kept);
+            assert_agrees(case, &out, &expected.rows(done..done + kept));
             done += kept;
         }
-        assert_ne!(rig.pool().slot(SLOT), state, "the last tokens are only in the ring");
-        assert_eq!(rig.materialize(), state);
+        let (base, whole) = (rig.pool().slot(SLOT), rig.materialize(SLOT));
+        assert_ne!(base, whole, "the last tokens are only in the ring");
+        assert_agrees(case, &whole.states, &state);
     }
 }
 
 #[test]
 fn a_flush_rounds_once_in_every_type_and_its_outputs_are_not_rounded() {
-    let case = Case::random(Recurrence::Kda, MODEL, 8, 0);
-    for (dtype, is_random) in
-        STATE_TYPES.map(|dtype| (dtype, false)).into_iter().chain([(DType::I8, true)])
+    let types = STATE_TYPES.map(|dtype| (dtype, false)).into_iter().chain([(DType::I8, true)]);
+    for ((dtype, is_random), (model, len)) in
+        types.flat_map(|own| [(own, (MODEL, 4)), (own, (TUNED, 4)), (own, (TUNED, 6))])
     {
-        let mut config = with_ring(&case, 4, 4).dtype(dtype);
+        let case = random(Recurrence::Kda, model, 2 * len);
+        let mut config = with_ring(&case, len, len).dtype(dtype);
         config.stochastic_rounding = is_random.then_some(7);
         let mut rig = Rig::new(&config);
-        let out = [0..4, 4..8].map(|tokens| rig.replay(&case.with_tokens(tokens), 4));
-        let first = rig.before.slot(SLOT).values();
-        let flushed = case.reference(0..4, &first).1;
-        assert_near(&HostTensor::stack(&out), &case.reference(0..8, &first).0);
-        rig.pool().slot(SLOT).verify(&flushed, &config).unwrap();
-        assert_eq!(
-            is_random,
-            dtype == DType::I8
-                && rig.pool().slot(SLOT).states != Stored::round(&flushed, dtype).states
-        );
+        let out =
+            [0..len, len..2 * len].map(|tokens| rig.replay(SLOT, &case.with_tokens(tokens), len));
+        let (first, stored) = (rig.before.slot(SLOT).values(), rig.pool().slot(SLOT));
+        let flushed = case.reference(0..len, &first).1;
+        assert_near(&HostTensor::stack(&out), &case.reference(0..2 * len, &first).0);
+        stored.verify(&flushed, &config).unwrap();
+        if dtype == DType::I8 {
+            let nearest = Stored::round(&flushed, dtype).states;
+            let others =
+                stored.states.bytes.iter().zip(&nearest.bytes).filter(|(a, b)| a != b).count();
+            assert_eq!(is_random, others > nearest.len() / 10);
+        }
+        rig.materialize(SLOT)
+            .verify(&case.reference(len..2 * len, &stored.values()).1, &config)
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_large_batch_has_a_block_for_each_head() {
+    const ROWS: usize = 140;
+    let case = random(Recurrence::Gdn, TUNED, 2 * ROWS);
+    let config = case
+        .cache_config(ROWS)
+        .dtype(DType::I8)
+        .replay(ReplayConfig::new(1).window(4).max_tokens(2));
+    let (mut rig, mut done) = (Rig::new(&config), Vec::new());
+    let (stream, slots) =
+        (rig.stream.clone(), vector(&rig.stream, &Vec::from_iter(0..ROWS as i32)));
+    for _ in 0..3 {
+        let mut operands = case.upload(&stream).unwrap();
+        let op = operands.replay(slots.view(), rig.cache.layer_mut(0).unwrap()).unwrap();
+        op.tokens(2).accept_all(true).plan(&stream).unwrap().launch().unwrap();
+        done.push(operands.out(&stream).unwrap());
+    }
+    for row in [0, ROWS - 1] {
+        let (tokens, mut state) = (2 * row..2 * row + 2, rig.before.slot(row).values());
+        for (step, out) in done.iter().enumerate() {
+            if step == 2 {
+                rig.pool().slot(row).verify(&state, &config).unwrap();
+            }
+            let expected;
+            (expected, state) = case.reference(tokens.clone(), &state);
+            assert_near(&out.rows(tokens.clone()), &expected);
+        }
     }
 }
 
 #[test]
 fn a_prefill_continues_from_a_ring_that_another_cache_exported() {
-    for case in gates(MODEL, 12) {
+    for case in cases(12) {
         let ((expected, state), mut rig) =
             (prefilled(&case, 12), Rig::new(&with_ring(&case, 4, 3)));
         for start in [0, 3, 6] {
-            rig.replay(&case.with_tokens(start..start + 3), 3);
+            rig.replay(SLOT, &case.with_tokens(start..start + 3), 3);
         }
         let file = rig.cache.export(&rig.stream, &[SLOT]).unwrap();
         let mut other = Rig::new(&with_ring(&case, 7, 1));
         other.cache.import(&other.stream, &[1usize], &file).unwrap();
-        assert_eq!(other.prefill(&case.with_tokens(9..12), &[(1, 3)]), expected.rows(9..12));
-        assert_eq!(other.pool().slot(1), state);
+        assert_agrees(
+            &case,
+            &other.prefill(&case.with_tokens(9..12), &[(1, 3)]),
+            &expected.rows(9..12),
+        );
+        assert_agrees(&case, &other.pool().slot(1).states, &state);
 
         let mut mamba2 = Rig::new(&with_ring(&case, 4, 3).recurrence(Recurrence::Mamba2));
         let refusal = mamba2.cache.import(&mamba2.stream, &[1usize], &file).unwrap_err();
@@ -184,27 +187,30 @@ fn a_prefill_continues_from_a_ring_that_another_cache_exported() {
 
 #[test]
 fn a_step_that_was_not_accepted_stops_the_next() {
-    let case = Case::random(Recurrence::Gdn, MODEL, 2, 0);
-    let mut rig = Rig::new(&with_ring(&case, 4, 2));
-    rig.launch_replay(&case);
-    let (slot, mut operands) = (rig.slot(), case.upload(&rig.stream).unwrap());
-    let op = operands.replay(slot.view(), rig.cache.layer_mut(0).unwrap()).unwrap();
-    op.tokens(2).plan(&rig.stream).unwrap().launch().unwrap();
-    assert_eq!(faults(&rig.stream), [(0, Fault::NotAccepted)]);
-    assert!(is_zero(&operands.out(&rig.stream).unwrap()));
+    for model in [MODEL, TUNED] {
+        let case = random(Recurrence::Gdn, model, 2);
+        let mut rig = Rig::new(&with_ring(&case, 4, 2));
+        rig.launch_replay(SLOT, &case);
+        let (slot, mut operands) =
+            (vector(&rig.stream, &[SLOT as i32]), case.upload(&rig.stream).unwrap());
+        let op = operands.replay(slot.view(), rig.cache.layer_mut(0).unwrap()).unwrap();
+        op.tokens(2).plan(&rig.stream).unwrap().launch().unwrap();
+        assert_eq!(faults(&rig.stream), [(0, Fault::NotAccepted)]);
+        assert!(is_zero(&operands.out(&rig.stream).unwrap()));
+    }
 }
 
 #[test]
 fn rings_in_the_callers_memory_follow_its_cursors() {
     const WINDOW: usize = 3;
     for (case, cursors) in
-        gates(MODEL, 8).iter().flat_map(|case| [(case, Cursors::Shared), (case, Cursors::Linear)])
+        cases(8).iter().flat_map(|case| [(case, Cursors::Shared), (case, Cursors::Linear)])
     {
         let ((expected, _), rig) = (prefilled(case, 8), Rig::new(&case.cache_config(SLOTS)));
-        let (stream, slot) = (&rig.stream, rig.slot());
+        let (stream, slot) = (&rig.stream, vector(&rig.stream, &[SLOT as i32]));
         let config = case
             .cache_config(SLOTS)
-            .replay(ReplayConfig::new(MODEL.groups).window(WINDOW).cursors(cursors));
+            .replay(ReplayConfig::new(case.model().groups).window(WINDOW).cursors(cursors));
         let allocate = |(part, dtype, shape): (_, _, Vec<_>)| {
             let contents = if part == Part::State {
                 rig.before.states.clone()
@@ -246,48 +252,50 @@ fn rings_in_the_callers_memory_follow_its_cursors() {
                     .positions(position.view(), asked.view())
             };
             op.plan(stream).unwrap().launch().unwrap();
-            assert_eq!(operands.out(stream).unwrap(), expected.rows(token..token + 1));
+            assert_agrees(case, &operands.out(stream).unwrap(), &expected.rows(token..token + 1));
         }
         let states = parts.iter().find(|(part, _)| *part == Part::State).unwrap();
         let flushed = if cursors == Cursors::Shared { 6 } else { 8 };
-        assert_eq!(
-            download(stream, &states.1).rows(SLOT..SLOT + 1),
-            prefilled(case, flushed).1.states
+        assert_agrees(
+            case,
+            &download(stream, &states.1).rows(SLOT..SLOT + 1),
+            &prefilled(case, flushed).1,
         );
     }
 }
 
 #[test]
-fn a_commit_has_prefills_bits_in_every_layer_and_serves_once() {
-    for (case, kept) in gates(MODEL, 16).iter().zip([16, 5, 1]) {
+fn a_commit_agrees_with_prefill_in_every_layer_and_serves_once() {
+    for (case, kept) in cases(16).iter().zip([16, 5, 1].repeat(2)) {
         let ((expected, state), rig) = (prefilled(case, kept), Rig::new(&case.cache_config(SLOTS)));
-        let (stream, slot, step) = (&rig.stream, rig.slot(), drafted(case, 0, [kept, 16]));
+        let (stream, slot, step) =
+            (&rig.stream, vector(&rig.stream, &[SLOT as i32]), drafted(case, 0, [kept, 16]));
         let mut config = case.cache_config(SLOTS);
         config.layers = 2;
         let mut cache = StateCache::new(stream, &config).unwrap();
-        let mut records = Records::new(stream, &config, 1, 16, MODEL.groups, DType::BF16).unwrap();
+        let mut records =
+            Records::new(stream, &config, 1, 16, case.model().groups, DType::BF16).unwrap();
         for layer in 0..2 {
             rig.before.write_to(stream, cache.layer_mut(layer).unwrap()).unwrap();
             let mut operands = step.upload(stream).unwrap();
             let op =
                 operands.verify(slot.view(), cache.layer(layer).unwrap(), &mut records).unwrap();
             op.tokens(16).plan(stream).unwrap().launch().unwrap();
-            assert_eq!(operands.out(stream).unwrap().rows(0..kept), expected);
+            assert_agrees(case, &operands.out(stream).unwrap().rows(0..kept), &expected);
             assert_eq!(Stored::download(stream, cache.layer(layer).unwrap()).unwrap(), rig.before);
         }
         let count = vector(stream, &[kept as i32]);
         for is_second in [false, true] {
             Commit::delta(&mut cache, &records, VerifiedRows::new(slot.view()), count.view())
+                .tier(case.tier.unwrap())
                 .plan(stream)
                 .unwrap()
                 .launch()
                 .unwrap();
             assert_eq!(matches!(stream.synchronize(), Err(Error::SkippedRow { .. })), is_second);
             for layer in 0..2 {
-                assert_eq!(
-                    Stored::download(stream, cache.layer(layer).unwrap()).unwrap().slot(SLOT),
-                    state
-                );
+                let stored = Stored::download(stream, cache.layer(layer).unwrap()).unwrap();
+                assert_agrees(case, &stored.slot(SLOT).states, &state);
             }
         }
     }

@@ -60,6 +60,7 @@ impl<'a> Opened<'a> {
             lower_bound: params.lower_bound,
             beta_scale: params.beta_scale.unwrap_or(1.0),
             scale: None,
+            tier: None,
         };
         ensure!(
             case.q.dtype == v.dtype && k.dtype == v.dtype,

@@ -14,6 +14,7 @@ pub use on_device::Operands;
 use super::ssd::Model;
 use super::{HostTensor, Random};
 use crate::DType::{BF16, F32};
+use crate::Tier;
 use crate::cache::{CacheConfig, Recurrence};
 
 /// Some tokens and the rule that they go through. The names are those of [`crate::delta::Prefill`].
@@ -30,6 +31,7 @@ pub struct Case {
     pub lower_bound: Option<f32>,
     pub beta_scale: f32,
     pub scale: Option<f32>,
+    pub tier: Option<Tier>,
 }
 
 impl Case {
@@ -49,6 +51,7 @@ impl Case {
             lower_bound: None,
             beta_scale: 1.0,
             scale: None,
+            tier: None,
         }
     }
 

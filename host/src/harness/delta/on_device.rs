@@ -34,8 +34,9 @@ impl Case {
 macro_rules! call {
     ($operands:ident, |$inputs:ident, $out:ident| $new:expr) => {{
         let ($inputs, $out) = ($operands.inputs()?, ViewMut::new($operands.out.view()));
-        let Case { lower_bound, beta_scale, scale, .. } = *$operands.case;
+        let Case { lower_bound, beta_scale, scale, tier, .. } = *$operands.case;
         let op = $new.lower_bound(lower_bound).beta_scale(beta_scale);
+        let op = tier.into_iter().fold(op, |op, tier| op.tier(tier));
         Ok(scale.into_iter().fold(op, |op, scale| op.scale(scale)))
     }};
 }

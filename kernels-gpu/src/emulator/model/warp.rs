@@ -81,7 +81,27 @@ pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
     shared::store(row_address, row);
 }
 
-pub fn mma_m16n8k16(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
+pub fn transpose(pair: u32) -> u32 {
+    exchange("movmatrix", [pair, 0, 0, 0], |all, lane| {
+        let at = |row: usize| half_of(all[4 * row + lane / 8][0], lane / 4);
+        at(2 * (lane % 4)) | at(2 * (lane % 4) + 1) << 16
+    })
+}
+
+pub fn bf16_terms(word: u32) -> [f32; 2] {
+    [word << 16, word & 0xffff_0000].map(f32::from_bits)
+}
+
+pub fn f16_terms(word: u32) -> [f32; 2] {
+    bytemuck::cast::<u32, [half::f16; 2]>(word).map(f32::from)
+}
+
+pub fn tf32_terms(word: u32) -> [f32; 2] {
+    [f32::from_bits(word & !0x1fff), 0.0]
+}
+
+/// `terms` gives the values in one register.
+pub fn mma(sums: [f32; 4], a: [u32; 4], b: [u32; 2], terms: impl Fn(u32) -> [f32; 2]) -> [f32; 4] {
     let quad = |all: &[[u32; 4]; 32], index: usize| -> [[u32; 4]; 4] {
         array::from_fn(|i| all[4 * index + i])
     };
@@ -89,7 +109,7 @@ pub fn mma_m16n8k16(sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
     let columns = exchange("mma", [b[0], b[1], 0, 0], |all, lane| {
         [0, 1].map(|i| quad(all, 2 * (lane % 4) + i))
     });
-    let widen = |word: u32, half: usize| f32::from_bits(half_of(word, half) << 16);
+    let widen = |word: u32, half: usize| terms(word)[half % 2];
     array::from_fn(|i| {
         let term = |k: usize| {
             let (owner, register) = (k % 8 / 2, k / 8);

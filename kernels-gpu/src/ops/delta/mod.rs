@@ -13,14 +13,23 @@
 //! only its own element of v, so the rows can be shared out freely.
 
 pub mod general;
+pub mod history;
+pub(crate) mod plain;
+pub mod prefill;
+pub mod replay;
+mod tokens;
 
 use crate::abi::{Array, Pool, Recurrence};
-use crate::isa::math;
+use crate::isa::{math, thread};
 use crate::recurrence::Sizes;
 use crate::recurrence::schedule::Packing;
 use crate::recurrence::step::{self, OverSlots};
 use crate::tile::scalar;
 
+/// The headdim and the dstate of the tuned kernels.
+pub const DIM: u32 = 128;
+/// Runs of eight that a lane has in a row of their states.
+pub(crate) const RUNS: usize = DIM as usize / 32;
 /// The ε of the two lengths.
 const EPSILON: f32 = 1e-6;
 
@@ -75,6 +84,11 @@ impl OverSlots for Problem {
     }
 
     #[inline(always)]
+    fn sizes(&self) -> &Sizes {
+        &self.sizes
+    }
+
+    #[inline(always)]
     fn out(&self) -> &Array<3> {
         &self.out
     }
@@ -87,6 +101,42 @@ impl Problem {
         match self.lower_bound < 0.0 {
             true => self.lower_bound * scalar::sigmoid(alpha * biased),
             false => -alpha * scalar::softplus(biased),
+        }
+    }
+
+    /// Asks L2 for the lines that have one column of a head's share of a token.
+    ///
+    /// # Safety
+    /// The token, the head and the column must be in range.
+    #[inline(always)]
+    unsafe fn prefetch_token(&self, token: u32, head: u32, column: u32) {
+        let group = head / self.sizes.heads_per_group;
+        // SAFETY: the token, the head, its group and the column are in range.
+        unsafe {
+            self.q.prefetch([token, group, column]);
+            self.k.prefetch([token, group, column]);
+            self.v.prefetch([token, head, column]);
+            self.gate.prefetch([token, head, column]);
+            self.beta.prefetch([token, head]);
+        }
+    }
+}
+
+impl Step {
+    /// Asks L2 for what a head reads of a row's tokens, if the rows are equally long. A whole warp calls this.
+    ///
+    /// # Safety
+    /// The row and the head must be in range.
+    #[inline(always)]
+    unsafe fn prefetch_inputs(&self, row: u32, head: u32) {
+        let (problem @ Problem { packing, .. }, lane) = (&self.problem, thread::lane());
+        // SAFETY: the head and the column are in range, and equally long rows have this token.
+        unsafe {
+            problem.a_log.prefetch([head]);
+            problem.dt_bias.prefetch([head, 4 * lane]);
+            if lane / 2 < packing.max_tokens && !packing.cu_seqlens.is_present() {
+                problem.prefetch_token(row * packing.max_tokens + lane / 2, head, lane % 2 * 64);
+            }
         }
     }
 }

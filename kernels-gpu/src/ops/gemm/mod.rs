@@ -240,14 +240,14 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
             {
                 // SAFETY: the block is in range, and the token was clamped.
                 unsafe {
-                    memory::copy_word_async(to.tokens().at(token).address(), self.tokens[turn])
+                    memory::copy_async::<1>(to.tokens().at(token).address(), self.tokens[turn])
                 };
             }
             self.tokens[turn] += problem.activation_scales.stride_bytes[1];
         }
         if lane < 2 && problem.block_scales.is_present() {
             // SAFETY: the block is in range, and the row was clamped.
-            unsafe { memory::copy_word_async(to.weights().at(lane).address(), self.weights) };
+            unsafe { memory::copy_async::<1>(to.weights().at(lane).address(), self.weights) };
         }
         self.weights += problem.block_scales.stride_bytes[1];
         full.arrive_after_copies();

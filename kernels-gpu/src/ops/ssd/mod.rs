@@ -14,10 +14,8 @@ pub mod decode;
 pub mod general;
 pub mod hopper;
 
-use core::ops::Range;
-
 use crate::abi::{Array, Pool};
-use crate::isa::{math, memory};
+use crate::isa::math;
 use crate::recurrence::Sizes;
 use crate::recurrence::schedule::Packing;
 use crate::recurrence::step::OverSlots;
@@ -69,6 +67,11 @@ impl OverSlots for Problem {
     }
 
     #[inline(always)]
+    fn sizes(&self) -> &Sizes {
+        &self.sizes
+    }
+
+    #[inline(always)]
     fn out(&self) -> &Array<3> {
         &self.out
     }
@@ -95,18 +98,4 @@ impl Problem {
             self.d.prefetch([head, 0]);
         }
     }
-}
-
-/// Asks L2 for some rows of one head's state. A whole warp calls this.
-///
-/// # Safety
-/// The slot and the rows must exist, aligned to 16 bytes.
-#[inline(always)]
-unsafe fn prefetch_rows(pool: &Pool, sizes: &Sizes, slot: u32, head: u32, rows: Range<u32>) {
-    let range = || {
-        let first = pool.states.at([slot, (head * sizes.headdim + rows.start) * sizes.dstate]);
-        (first, (rows.end - rows.start) * sizes.dstate * pool.states.stride_bytes[1] as u32)
-    };
-    // SAFETY: the rows are consecutive in a slot that exists, and aligned.
-    unsafe { memory::prefetch_range(range) };
 }

@@ -32,7 +32,7 @@ use crate::tile::reduce::amax_of_eight;
 use crate::tile::{scalar, unrolled};
 
 /// A lane's two rows of a slab.
-type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
+pub type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
 
 /// Stores some slabs of a strip of `source`, with a history of at least one bf16 entry folded in, in
 /// `destination`. It shows each slab to `inspect` first, with its index.
@@ -78,33 +78,46 @@ pub unsafe fn fold<const RUNS: usize>(
             unsafe { add_entries(&mut slab, dtype, history, warp::opaque(first_entry), own_row) };
             first_entry += 16;
         }
-        let to = lane_rows(destination);
-        let factors = match codes::is_scaled(dtype) {
-            // SAFETY: the destination has a scale for each row.
-            true => unsafe { store_scales(&slab, dtype, to.scales + u64::from(4 * first_row)) },
-            false => [1.0; 2],
-        };
-        // Read late, or the generator's twenty round keys would hold registers throughout.
-        let dither = Dither::new(key, pool.layer, destination);
+        let dither = || Dither::new(key, pool.layer, destination);
         // SAFETY: the destination has the same rows.
-        unrolled::<2>(|row| unsafe {
-            store_row(
-                to,
-                dtype,
-                first_row + row as u32,
-                (slab[row], factors[row]),
-                dither,
-                &mut peak,
-            )
-        });
+        unsafe { store_slab(lane_rows(destination), first_row, &slab, dither, &mut peak) };
         index += 1;
     }
     peak
 }
 
+/// Rounds a slab, and stores it from the lane's `first_row`.
+///
+/// # Safety
+/// As for [`LaneRows::store`].
+#[inline(always)]
+pub unsafe fn store_slab<const RUNS: usize, const AS_BF16: bool>(
+    to: LaneRows<RUNS, AS_BF16>,
+    first_row: u32,
+    slab: &Slab<RUNS>,
+    dither: impl FnOnce() -> Dither,
+    peak: &mut Peak,
+) {
+    let factors = match codes::is_scaled(to.dtype) {
+        // SAFETY: the slot has a scale for each row.
+        true => unsafe { store_scales(slab, to.dtype, to.scales + u64::from(4 * first_row)) },
+        false => [1.0; 2],
+    };
+    // Read late, or the generator's twenty round keys would hold registers throughout.
+    let dither = dither();
+    // SAFETY: both rows are the lane's.
+    unrolled::<2>(|row| unsafe {
+        store_row(to, first_row + row as u32, (slab[row], factors[row]), dither, peak)
+    });
+}
+
 /// A slab's values, times `decay`.
 #[inline(always)]
-fn decayed<const RUNS: usize>(dtype: DType, stored: &StoredSlab<RUNS>, decay: f32) -> Slab<RUNS> {
+pub fn decayed<const RUNS: usize>(
+    dtype: DType,
+    stored: &StoredSlab<RUNS>,
+    decay: f32,
+) -> Slab<RUNS> {
     let factor =
         |row| if stored.has_nan(dtype, row) { f32::NAN } else { decay * stored.scales[row] };
     let (mut slab, factors) = ([[[0.0; 8]; RUNS]; 2], [factor(0), factor(1)]);
@@ -198,9 +211,8 @@ unsafe fn store_scales<const RUNS: usize>(
 /// # Safety
 /// As for [`LaneRows::store`].
 #[inline(always)]
-unsafe fn store_row<const RUNS: usize>(
-    to: LaneRows<RUNS>,
-    dtype: DType,
+unsafe fn store_row<const RUNS: usize, const AS_BF16: bool>(
+    to @ LaneRows { dtype, .. }: LaneRows<RUNS, AS_BF16>,
     row: u32,
     (mut values, factor): ([[f32; 8]; RUNS], f32),
     dither: Dither,

@@ -11,12 +11,13 @@ mod page;
 
 use core::ops::Range;
 
+use super::Sizes;
 use super::dither::{Dither, Key};
 use super::moves::NO_TOKENS;
 use super::schedule::{Packing, first_unused_token, range_within};
 use crate::abi::{Array, Fault, Lookup, Mark, Marked, Pages, Pool};
 use crate::isa::thread::{self, WARP};
-use crate::isa::warp;
+use crate::isa::{memory, warp};
 
 /// What a step needs of a recurrence's arguments.
 pub trait OverSlots {
@@ -24,6 +25,8 @@ pub trait OverSlots {
     fn packing(&self) -> &Packing;
     /// The states.
     fn pool(&self) -> &Pool;
+    /// Their extents.
+    fn sizes(&self) -> &Sizes;
     /// `[tokens, heads, headdim]`, written.
     fn out(&self) -> &Array<3>;
 }
@@ -60,7 +63,7 @@ pub struct Step<P> {
     /// Rows of one head's state that a warp takes, in a kernel where that varies. In the tuned plain
     /// one they are whole parts, which divide the headdim.
     pub warp_rows: u32,
-    /// In the other tuned kernels, a strip has a warp for each of its slabs instead of one.
+    /// In the other tuned kernels, each slab of a strip has a warp to itself.
     pub splits_strips: bool,
     /// Tokens of each row that an earlier pass has run.
     pub first_token: u32,
@@ -79,6 +82,19 @@ pub(crate) struct Work {
 }
 
 impl<P: OverSlots> Step<P> {
+    /// The slot that a row will likely start from, if the block is one of the early ones.
+    #[inline(always)]
+    pub(crate) fn likely_source(&self, row: u32) -> Option<u32> {
+        let packing = self.problem.packing();
+        if thread::block() >= self.early_blocks || row >= packing.batch {
+            return None;
+        }
+        memory::prefetch_parameter(self);
+        // SAFETY: the row is in the batch. An i64's first word is its low one.
+        let slot = warp::uniform(unsafe { memory::peek(packing.sources.at([row])) });
+        (slot < self.problem.pool().slots).then_some(slot)
+    }
+
     /// Reads and checks one row. If it has nothing to run, this zeroes its outputs in `columns` of
     /// `head`, and leaves it no records. A whole warp calls this. Only if the form may be `PLAIN` does
     /// it look for other slots than the source.

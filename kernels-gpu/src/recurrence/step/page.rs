@@ -79,8 +79,9 @@ impl<P: OverSlots> Step<P> {
         Page { cursor, is_conv_pending }
     }
 
+    /// Whether it appends to a linear ring.
     #[inline(always)]
-    pub(crate) fn is_linear(&self) -> bool {
+    pub fn is_linear(&self) -> bool {
         self.appended.cursors == Cursors::Linear
     }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use ferromamba::cache::{CacheConfig, Recurrence, ReplayConfig, StateCache};
+use ferromamba::delta::Prefill;
 use ferromamba::harness::accuracy::{Bound, Comparison};
 use ferromamba::harness::delta::{Case, Operands};
 use ferromamba::harness::ssd::{Model, running_totals};
@@ -146,10 +147,15 @@ impl Layer {
             HostTensor::vector(&running_totals(lengths.iter().copied())).upload(stream)?;
         let slots = HostTensor::vector(&Vec::from_iter(0..rows as i32)).upload(stream)?;
         let flags = HostTensor::vector(&vec![1u8; rows]).upload(stream)?;
-        let launch = |sets: &mut Sets<'_>, set: usize| {
+        let mut workspace =
+            Tensor::zeros(stream, DType::U8, &[Prefill::workspace_bytes(stream.device())])?;
+        let mut launch = |sets: &mut Sets<'_>, set: usize| {
             let batch = Batch { cu_seqlens: cu_seqlens.view(), state_indices: slots.view() };
             let op = sets.operands[set].prefill(batch, sets.cache.layer_mut(set)?)?;
-            op.has_initial_states(flags.view()).plan(stream)?.launch()
+            op.has_initial_states(flags.view())
+                .workspace(workspace.view_mut())
+                .plan(stream)?
+                .launch()
         };
         launch(&mut sets, 0)?;
         sets.verify_last_row(stream, lengths[rows - 1])?;

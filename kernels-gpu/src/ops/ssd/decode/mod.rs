@@ -1,16 +1,16 @@
 //! The recurrence in each form of a [`step`].
 //!
-//! Warps work alone, with no barrier. [`plain`] and [`replay`] are tuned, and [`general`] takes any
+//! Warps work alone, with no barrier. `plain` and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
 mod base;
 pub mod general;
 mod outputs;
-pub mod plain;
+pub(crate) mod plain;
 pub mod replay;
 
 use super::Problem;
-use crate::isa::{memory, thread, warp};
+use crate::isa::thread;
 use crate::recurrence::MAX_TOKENS;
 use crate::recurrence::ring::finite_rate;
 use crate::recurrence::step::{self, Form, Work};
@@ -25,19 +25,6 @@ const _: () = assert!(MAX_TOKENS <= 2 * PASS_TOKENS);
 pub type Step = step::Step<Problem>;
 
 impl Step {
-    /// The slot that a row will likely start from, if the block is one of the early ones.
-    #[inline(always)]
-    fn likely_source(&self, row: u32) -> Option<u32> {
-        let Problem { packing, pool, .. } = &self.problem;
-        if thread::block() >= self.early_blocks || row >= packing.batch {
-            return None;
-        }
-        memory::prefetch_parameter(self);
-        // SAFETY: the row is in the batch. An i64's first word is its low one.
-        let slot = warp::uniform(unsafe { memory::peek(packing.sources.at([row])) });
-        (slot < pool.slots).then_some(slot)
-    }
-
     /// Asks L2 for what a head reads of a row's tokens, from `column`, if the rows are equally long.
     /// A whole warp calls this.
     ///
@@ -83,7 +70,7 @@ impl Step {
 
 /// A head's A and a row's `dt`, on their way from memory.
 #[derive(Clone, Copy)]
-struct Rates {
+pub(crate) struct Rates {
     dt: Fetched,
     bias: Fetched,
     a: Fetched,

@@ -19,12 +19,13 @@ use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
 use super::{Form, PASS_TOKENS, Step, Work};
 use crate::abi::{Array, Cursor, Cursors, DType, Recurrence};
 use crate::isa::{math, memory, sync, thread, warp};
-use crate::ops::ssd::{Problem, prefetch_rows};
+use crate::ops::ssd::Problem;
 use crate::recurrence::codes;
 use crate::recurrence::fold::tuned::fold;
 use crate::recurrence::lanes::{
     LaneRows, SLABS, Strip, half_start, quad, run_start, seat, transpose_halves,
 };
+use crate::recurrence::prefetch_rows;
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::warp_index;
 use crate::tile::{scalar, unrolled};

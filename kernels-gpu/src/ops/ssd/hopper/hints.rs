@@ -5,7 +5,8 @@ use core::ops::Range;
 use super::items::{Item, Items};
 use super::{CHUNK, Params, STRIP};
 use crate::isa::{memory, thread, tma, warp};
-use crate::ops::ssd::{Problem, prefetch_rows};
+use crate::ops::ssd::Problem;
+use crate::recurrence::prefetch_rows;
 use crate::tile::ragged;
 
 /// # Safety

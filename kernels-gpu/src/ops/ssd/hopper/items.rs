@@ -16,16 +16,14 @@
 use core::ops::Range;
 
 use super::CHUNK;
-use crate::isa::thread::{self, WARP};
-use crate::isa::warp;
+use crate::isa::thread;
+use crate::recurrence::ranking::Ranking;
 use crate::recurrence::schedule::Packing;
 
 /// The most blocks that split an item.
 pub const MAX_PARTS: usize = 8;
 /// A sequence is relayed only if it has this many chunks for each part, so that no part is empty.
 pub const RELAYED_CHUNKS: u32 = 4;
-/// The most rows that can be sorted.
-pub const MAX_SORTED_ROWS: u32 = WARP;
 
 /// How the grid shares the work.
 #[repr(C)]
@@ -43,7 +41,7 @@ pub struct Partition {
     pub starts: [u32; MAX_PARTS],
     /// Whether long sequences are relayed. No part may then be under half of the mean.
     pub relays: bool,
-    /// Whether to sort the rows, of which there must then be at most [`MAX_SORTED_ROWS`].
+    /// Whether to sort the rows, which must then be [few enough](crate::recurrence::ranking::MAX_SORTED_ROWS).
     pub sorts: bool,
 }
 
@@ -60,8 +58,7 @@ pub(super) struct Items {
     /// The first item of the round.
     first: u32,
     is_reversed: bool,
-    /// Where this lane's row comes in the order.
-    own_place: u32,
+    ranking: Ranking,
 }
 
 impl Items {
@@ -73,33 +70,20 @@ impl Items {
         Self {
             first: round * (thread::blocks() / partition.team()),
             is_reversed: round % 2 == 1,
-            own_place: 0,
+            ranking: Ranking::UNSORTED,
         }
     }
 
     #[inline(always)]
     pub fn new(partition: &Partition, packing: &Packing) -> Self {
-        let (lane, mut own_place) = (thread::lane(), 0);
-        if partition.sorts {
-            // SAFETY: the row is clamped to the batch.
-            let [start, end] = unsafe { packing.bounds(lane.min(packing.batch - 1)) };
-            // Lanes past the batch come last.
-            let len = if lane < packing.batch { end.wrapping_sub(start) as u32 } else { 0 };
-            for other in 0..packing.batch {
-                let theirs = warp::shuffle(len, other);
-                own_place += u32::from(theirs > len || theirs == len && other < lane);
-            }
-        }
-        Self { own_place, ..Self::unsorted(partition) }
+        let ranking = if partition.sorts { Ranking::sorted(packing) } else { Ranking::UNSORTED };
+        Self { ranking, ..Self::unsorted(partition) }
     }
 
     #[inline(always)]
     pub fn next(&mut self, partition: &Partition, packing: &Packing, heads: u32) -> Option<Item> {
-        let mut item = self.next_place(partition, packing, heads)?;
-        if partition.sorts && item.row < packing.batch {
-            item.row = warp::max(if self.own_place == item.row { thread::lane() } else { 0 });
-        }
-        Some(item)
+        let item = self.next_place(partition, packing, heads)?;
+        Some(Item { row: self.ranking.row(packing, item.row), ..item })
     }
 
     /// The next item, with its row's place in the order instead of its row.

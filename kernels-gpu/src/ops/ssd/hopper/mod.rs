@@ -49,7 +49,7 @@ mod relay;
 mod state;
 mod writer;
 
-pub use items::{MAX_PARTS, MAX_SORTED_ROWS, Partition, RELAYED_CHUNKS};
+pub use items::{MAX_PARTS, Partition, RELAYED_CHUNKS};
 use notes::Notes;
 pub use relay::fits as can_relay;
 pub use state::map_spec as states_map_spec;
