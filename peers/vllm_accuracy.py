@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_engine import Engine, Setup, kernel_counts, leave
-from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_8B, Json
+from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_8B, QWEN3_5_QUARTER, TRITON_GDN, Json
 
 MOST_RATIO = 1.5
 REQUESTS, NEW_TOKENS, CACHE_GIB = 12, 80, 0.75
@@ -31,9 +31,14 @@ MODELS = {
     | SMALL
     | {"num_hidden_layers": 5, "hybrid_override_pattern": "M-M*M", "intermediate_size": 2048}
     | {"mamba_num_heads": 32, "n_groups": 2, "num_attention_heads": 8},
+    "qwen3.5": QWEN3_5_QUARTER
+    | SMALL
+    | {"num_hidden_layers": 4, "layer_types": QWEN3_5_QUARTER["layer_types"][:4]}
+    | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "intermediate_size": 2048}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2},
 }
 # Prompts are longer than a step, so they come in chunks and share steps with decodes.
-USUAL = {
+USUAL = TRITON_GDN | {
     "max_model_len": 2048,
     "max_num_batched_tokens": 512,
     "max_num_seqs": 8,
@@ -87,6 +92,8 @@ MODES = {
     "stock-pages": Mode("mamba2", "decode_", arguments=state("stock")),
     "int8": Mode("nemotron_h", "replay_128_i8", arguments=state("int8"), is_exact=False),
     "fp8": Mode("nemotron_h", "gemm_narrow", config=BLOCK_FP8),
+    "qwen3.5": Mode("qwen3.5", "delta_replay"),
+    "qwen3.5-speculation": Mode("qwen3.5", "gdn_decode", ACCEPTED, DRAFTS),
 }
 
 # A prompt, the tokens that were sampled after it, and their log-probabilities.
@@ -136,7 +143,9 @@ def faults(mode: Mode, stock: Json, ours: Json) -> list[str]:
     checks = {
         "ours is too far from f32": not mode.is_exact
         or ours["rms_error"] <= MOST_RATIO * stock["rms_error"],
-        "our prefill did not run": "ssd_hopper_128" in kernels,
+        "our prefill did not run": any(
+            name.startswith(("ssd_hopper", "gdn_prefill")) for name in kernels
+        ),
         f"our {mode.kernel} did not run": any(name.startswith(mode.kernel) for name in kernels),
         "a general kernel ran": not any("general" in name for name in kernels),
         "stock ran our kernels": not stock["kernels"],

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -97,6 +98,9 @@ def _start(name: str, setup: Setup, has_plug_in: bool, work: Path) -> float:
     adapt_autotuner(work)
     from vllm import LLM
 
+    if setup.arguments.get("dtype") == "float32" and "linear_key_head_dim" in setup.model:
+        adapt_delta_rule()
+
     usual = {
         "load_format": "dummy",
         "dtype": "bfloat16",
@@ -136,6 +140,27 @@ def adapt_older_torch() -> None:
         return whole
 
     module.split_module = split_into_tuples
+
+
+def adapt_delta_rule() -> None:
+    """vLLM's prefill takes no f32, so an f32 engine gets the rule's definition."""
+    import torch
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import ChunkGatedDeltaRule
+
+    def run(_: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, **rows: Any) -> tuple[Any, Any]:
+        # The layer has normalised q and k, and activated g and beta.
+        q, k = (x[0].repeat_interleave(v.shape[2] // x.shape[2], 1)[:, :, None] for x in (q, k))
+        states, out = rows["initial_state"].clone(), torch.empty_like(v)
+        for state, bounds in zip(states, pairwise(rows["cu_seqlens"].tolist()), strict=True):
+            for t in range(*bounds):
+                state *= g[0, t, :, None, None].exp()
+                state += (beta[0, t, :, None] * (v[0, t] - (state * k[t]).sum(-1)))[..., None] * k[
+                    t
+                ]
+                out[0, t] = (state * q[t]).sum(-1)
+        return out / q.shape[-1] ** 0.5, states
+
+    ChunkGatedDeltaRule.forward_native = run
 
 
 def adapt_autotuner(work: Path) -> None:

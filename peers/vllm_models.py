@@ -42,6 +42,26 @@ NEMOTRON_H_QUARTER: Json = NEMOTRON_H_8B | {
     "hybrid_override_pattern": "M-M-M-M*-M-M-",
     "vocab_size": 32768,
 }
+# A quarter of Qwen3.5-9B's layers and vocabulary.
+QWEN3_5_QUARTER: Json = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 8,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "mamba_ssm_dtype": "float32",
+    "vocab_size": 62080,
+}
+# Stock's default prefill is FlashInfer's, whose compiler is too large to stage.
+TRITON_GDN: Json = {"gdn_prefill_backend": "triton"}
 BLOCK_FP8: Json = {
     "quantization_config": {
         "quant_method": "fp8",
@@ -64,7 +84,7 @@ def draw_weights(model: Any) -> None:
         weight, own = parameter.data, name.removesuffix("_scale_inv")
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         values = torch.randn(weight.shape, generator=generator, device=weight.device)
-        if own.endswith(("proj.weight", "lm_head.weight")):
+        if own.endswith(("proj.weight", "proj_qkvz.weight", "proj_ba.weight", "lm_head.weight")):
             scale = 2.0 ** round(-0.5 * math.log2(model.get_parameter(own).shape[1]))
             codes = values.to(torch.float8_e4m3fn).float()
             if own != name:

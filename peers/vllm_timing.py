@@ -19,7 +19,14 @@ from pathlib import Path
 from typing import Any
 
 from vllm_engine import Engine, Setup, kernel_counts, leave
-from vllm_models import BLOCK_FP8, MAMBA2_2_7B, NEMOTRON_H_QUARTER, Json
+from vllm_models import (
+    BLOCK_FP8,
+    MAMBA2_2_7B,
+    NEMOTRON_H_QUARTER,
+    QWEN3_5_QUARTER,
+    TRITON_GDN,
+    Json,
+)
 
 PROMPT_TOKENS, STEP_TOKENS, TIMED_STEPS = 2048, 8192, 64
 # Without attention, a decode step takes the same time after any prompt.
@@ -67,6 +74,7 @@ CASES = {
     "nemotron-h": Case("nemotron-h", NEMOTRON_H_QUARTER, USUAL, (24, 26)),
     "uncached": Case("nemotron-h", NEMOTRON_H_QUARTER, UNCACHED, (14, 15), "/uncached"),
     "fp8": Case("nemotron-h", NEMOTRON_H_QUARTER | BLOCK_FP8, USUAL, (24, 26), "/fp8"),
+    "qwen3.5": Case("qwen3.5", QWEN3_5_QUARTER, USUAL | TRITON_GDN, (14, 16)),
 }
 
 

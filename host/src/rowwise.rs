@@ -2,10 +2,10 @@
 
 use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{
-    GATED_NORM, GATED_NORM_SHARD, MAXIMA, MAXIMA_GENERAL, QUANTIZE, RMS_NORM, ROWWISE_GENERAL,
-    SILU_MUL,
+    GATED_NORM, GATED_NORM_SHARD, MAXIMA, MAXIMA_GENERAL, NORM_THEN_GATE, QUANTIZE, RMS_NORM,
+    ROWWISE_GENERAL, SILU_MUL,
 };
-use ferromamba_kernels::ops::rowwise::tuned::{self, MAX_THREADS, MAX_UNITS, UNIT};
+use ferromamba_kernels::ops::rowwise::tuned::{self, HEAD_COLUMNS, MAX_THREADS, MAX_UNITS, UNIT};
 use ferromamba_kernels::ops::rowwise::{MAX_PARTIAL_MAXIMA, Mode, Problem, Producer};
 
 use crate::runtime::driver::Launch;
@@ -63,22 +63,20 @@ pub fn launches(
 
     let mut launches = Vec::new();
     let kernel = match problem.producer {
-        Producer::Plain => Ok(&QUANTIZE),
-        Producer::RmsNorm => Ok(&RMS_NORM),
-        Producer::SiluMul => Ok(&SILU_MUL),
+        Producer::Plain => &QUANTIZE,
+        Producer::RmsNorm => &RMS_NORM,
+        Producer::SiluMul => &SILU_MUL,
         Producer::GatedNorm
             if problem.squares.is_present() || !has_aligned_rows(&problem.second, 16) =>
         {
-            Ok(&GATED_NORM_SHARD)
+            &GATED_NORM_SHARD
         }
-        Producer::GatedNorm => Ok(&GATED_NORM),
-        Producer::NormThenSilu | Producer::NormThenSigmoid => {
-            Err("it applies no gate after a norm")
-        }
+        Producer::GatedNorm => &GATED_NORM,
+        Producer::NormThenSilu | Producer::NormThenSigmoid => &NORM_THEN_GATE,
     };
     let device = planner.stream().device();
     let Some(kernel) =
-        planner.choose(tier, || tuned_accepts(&problem).and(first_on(device, [kernel?])))?
+        planner.choose(tier, || tuned_accepts(&problem).and(first_on(device, [kernel])))?
     else {
         if is_two_pass {
             problem.given_len = problem.rows.min(most_partials);
@@ -126,7 +124,7 @@ pub fn launches(
 
 /// The columns that a sum or a maximum is over, if there is one. One block must have them all.
 fn fixed_segment(problem: &Problem) -> Option<u32> {
-    match (problem.producer.is_norm(), problem.mode) {
+    match (problem.producer.is_norm() && !problem.producer.gates_last(), problem.mode) {
         (true, _) => Some(problem.norm_group),
         (false, Mode::Token) => Some(problem.columns),
         _ => None,
@@ -147,6 +145,11 @@ fn tuned_accepts(problem: &Problem) -> Verdict {
         segment <= longest,
         "it keeps rows of at most {longest} in registers, not {segment}"
     );
+    decline_unless!(
+        !problem.producer.gates_last() || problem.norm_group == HEAD_COLUMNS,
+        "it takes heads of {HEAD_COLUMNS} before a gate, not {}",
+        problem.norm_group
+    );
     let groups = UNIT * MAX_UNITS..=UNIT * WARP;
     decline_unless!(
         mode != Mode::Group || group.is_power_of_two() && groups.contains(&group),
@@ -158,7 +161,10 @@ fn tuned_accepts(problem: &Problem) -> Verdict {
         _ => UNIT,
     };
     decline_unless!(
-        !problem.producer.is_norm() || segment == columns || segment.is_multiple_of(scale_columns),
+        !problem.producer.is_norm()
+            || problem.producer.gates_last()
+            || segment == columns
+            || segment.is_multiple_of(scale_columns),
         "it takes a norm's groups in multiples of {scale_columns} here, not {segment}"
     );
     decline_unless!(

@@ -1,4 +1,4 @@
-"""GPU kernels for serving Mamba2 and FP8 models, as PyTorch ops.
+"""GPU kernels for serving Mamba2, delta-rule and FP8 models, as PyTorch ops.
 
 Where vLLM has a function for an op, the one here has its name, arguments and defaults.
 """
@@ -12,6 +12,14 @@ from .decode import (
     selective_state_update,
     selective_state_update_replayssm_output_only,
     selective_state_update_replayssm_spec,
+)
+from .delta import (
+    delta_prefill,
+    delta_replay,
+    fused_recurrent_gated_delta_rule_packed_decode,
+    fused_recurrent_kda,
+    fused_recurrent_kda_packed_decode,
+    fused_sigmoid_gating_delta_rule_update,
 )
 from .matmul import cutlass_scaled_mm, fp8_linear, linear, w8a8_triton_block_scaled_mm
 from .norm import fused_add_rms_norm, rms_norm, rms_norm_gated
@@ -33,10 +41,16 @@ __all__ = [
     "causal_conv1d_update",
     "cutlass_scaled_mm",
     "declined",
+    "delta_prefill",
+    "delta_replay",
     "dequantize_ssm_state",
     "emulate",
     "fp8_linear",
     "fused_add_rms_norm",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_recurrent_kda",
+    "fused_recurrent_kda_packed_decode",
+    "fused_sigmoid_gating_delta_rule_update",
     "kernel_counts",
     "linear",
     "mamba_chunk_scan_combined_varlen",

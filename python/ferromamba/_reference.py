@@ -28,6 +28,21 @@ def recurrence(
     return (torch.stack(states) * C).sum(-1), torch.stack(states)
 
 
+def delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `recurrence`. `g` is the decay's logarithm, and `beta` goes through the sigmoid."""
+    q, k = (x.double().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    q, k = ((x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt())[:, :, None] for x in (q, k))
+    decays, rates = g.double().exp().view(*v.shape[:2], 1, -1), beta.double().sigmoid()
+    state, states = state.double(), []
+    for decay, key, value, rate in zip(decays, k, v, rates, strict=True):
+        state = state * decay
+        state = state + (rate[:, None] * (value - (state * key).sum(-1)))[..., None] * key
+        states.append(state)
+    return (torch.stack(states) * q).sum(-1) * q.shape[-1] ** -0.5, torch.stack(states)
+
+
 def dequantize(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
     scales = scales.double().repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
     return codes.double() * scales[: codes.shape[0], : codes.shape[1]]

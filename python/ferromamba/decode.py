@@ -11,7 +11,7 @@ from torch import Tensor
 from ._runtime import NULL_BLOCK_ID, PAD_SLOT_ID, dense_like, ops, require, rows
 
 
-def _check_heads(dt: Tensor | None, A: Tensor, dt_bias: Tensor | None) -> None:
+def _check_heads(dt: Tensor | None, A: Tensor | None, dt_bias: Tensor | None) -> None:
     for argument, values, rank in (("dt", dt, 2), ("A", A, 1), ("dt_bias", dt_bias, 1)):
         if (
             values is not None
@@ -148,7 +148,7 @@ def materialize_ssm_state(
     dt_cache: Tensor,
     ring_start: Tensor,
     num_live: Tensor,
-    A: Tensor,
+    A: Tensor | None,
     max_seqlen: int,
     state_indices: Tensor,
     *,
@@ -158,7 +158,7 @@ def materialize_ssm_state(
 ) -> None:
     """Folds circular rings' live entries into their states, or into copies in other slots.
 
-    The caller then zeroes the cursors of the slots that were written.
+    The delta rule's have no `A`. The caller then zeroes the cursors of the slots that were written.
     """
     _check_heads(None, A, None)
     ops.materialize_ssm_state(

@@ -32,13 +32,16 @@ def rms_norm_gated(
     group_size: int | None = None,
     norm_before_gate: bool = True,
 ) -> Tensor:
-    """Mamba2's norm of `x * silu(z)`, which needs `norm_before_gate=False`."""
+    """The delta rule's `norm(x) * silu(z)`, or with `norm_before_gate=False` Mamba2's norm."""
     require(bias is None, "bias", "be None", "a tensor")
-    out = dense_like(x)
+    out, is_grouped = dense_like(x), group_size not in (None, x.shape[-1])
     if z is None:
-        require(group_size in (None, x.shape[-1]), "group_size", "come with `z`", group_size)
+        require(not is_grouped, "group_size", "come with `z`", group_size)
         rms_norm(out, x, weight, eps)
+    elif norm_before_gate:
+        require(not is_grouped, "group_size", "come with `norm_before_gate=False`", group_size)
+        require(weight.shape == x.shape[-1:], "weight", "be as long as a row", weight.shape)
+        ops.rms_norm_gated(x, weight, z, eps, None, True, out)
     else:
-        require(not norm_before_gate, "norm_before_gate", "be False with `z`", norm_before_gate)
-        ops.rms_norm_gated(x, weight, z, eps, group_size, out)
+        ops.rms_norm_gated(x, weight, z, eps, group_size, False, out)
     return out

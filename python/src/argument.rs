@@ -213,3 +213,32 @@ scalars! {
     i64: "SymInt", "be an integer";
     usize: "SymInt", "be an integer that is not negative";
 }
+
+/// Defines arguments that are tuples of others. A tuple's fields come in the order of the struct's.
+macro_rules! groups {
+    ($($visibility:vis struct $group:ident<$life:lifetime> { $($field:ident: $type:ty),+ $(,)? })+) => {$(
+        $visibility struct $group<$life> {
+            $($field: $type),+
+        }
+
+        impl<$life> $crate::argument::Argument<$life> for $group<$life> {
+            fn spelling(_: &str) -> String {
+                "Any".into()
+            }
+
+            fn take(
+                call: &mut $crate::call::Call<$life>,
+                _: &'static str,
+                value: &pyo3::Bound<$life, pyo3::PyAny>,
+            ) -> $crate::error::Result<Self> {
+                use pyo3::types::{PyTuple, PyTupleMethods};
+
+                let (tuple, mut indices) = (value.cast::<PyTuple>().map_err(pyo3::PyErr::from)?, 0..);
+                let mut next = || tuple.get_item(indices.next().unwrap_or_default());
+                Ok(Self { $($field: $crate::argument::Argument::take(call, stringify!($field), &next()?)?),+ })
+            }
+        }
+    )+};
+}
+
+pub(crate) use groups;

@@ -3,8 +3,10 @@
 //! Nothing here links to PyTorch. Tensors and the current stream come through DLPack's C exchange table.
 
 mod argument;
+mod batch;
 mod call;
 mod conv;
+mod delta;
 mod error;
 mod linear;
 mod mixer;
@@ -18,10 +20,10 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let families = [conv::add, linear::add, rowwise::add, slots::add, ssd::add];
+    let families = [conv::add, delta::add, linear::add, rowwise::add, slots::add, ssd::add];
     let schemas = families.into_iter().map(|add| add(module)).collect::<PyResult<Vec<_>>>()?;
     module.add("SCHEMAS", schemas.concat())?;
-    // The plug-in calls it from inside an op of vLLM's, so it needs no schema.
+    // The plug-in calls these from inside ops of vLLM's, so they need no schema.
     mixer::add(module)?;
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("SkippedRowError", module.py().get_type::<error::SkippedRowError>())?;

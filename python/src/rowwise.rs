@@ -1,7 +1,7 @@
 //! Norms and quantisers.
 
 use ferromamba::fp8::{QuantFp8, Quantize, QuantizedMut, Scaling};
-use ferromamba::norm::{GatedNorm, RmsNorm};
+use ferromamba::norm::{Gate, GatedNorm, RmsNorm};
 use ferromamba::{View, ViewMut};
 
 use crate::argument::in_place;
@@ -41,10 +41,11 @@ ops! {
         z: View<'_>,
         eps as "epsilon": f32,
         group_size: Option<usize>,
+        norm_before_gate: bool,
         out: ViewMut<'_>,
     ) {
         let op = GatedNorm::new(x, z, weight, eps).with(group_size, GatedNorm::group_size);
-        launch(op.plan(out, call.stream()))
+        launch(op.with(norm_before_gate.then_some(Gate::Silu), GatedNorm::gate_last).plan(out, call.stream()))
     }
 
     fn scaled_fp8_quant(

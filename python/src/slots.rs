@@ -1,7 +1,7 @@
 //! A layer's slots out of tensors, and the ops that convert their states.
 
 use ferromamba::cache::{
-    CacheConfig, ConvConfig, Cursors, DequantizeStates, LayerMut, Part, QuantizeStates,
+    CacheConfig, ConvConfig, Cursors, DequantizeStates, LayerMut, Part, QuantizeStates, Recurrence,
     ReplayConfig,
 };
 use ferromamba::{View, ViewMut};
@@ -29,6 +29,13 @@ impl<'a> Slots<'a> {
         let config = CacheConfig::new(1, slots, [heads, headdim, dstate]).dtype(view.dtype());
         let config = config.with(null_slot, CacheConfig::null_slot);
         Ok(Self { config, parts: vec![(Part::State, state)] }.part(Part::Scales, scales))
+    }
+
+    /// Makes them a delta rule's: GDN's if `gates` has this rank, and otherwise KDA's.
+    pub fn delta(mut self, gates: &View<'_>, gdn_rank: usize) -> Self {
+        let is_gdn = gates.shape().len() == gdn_rank;
+        self.config.recurrence = if is_gdn { Recurrence::Gdn } else { Recurrence::Kda };
+        self
     }
 
     pub fn part(mut self, part: Part, view: Option<ViewMut<'a>>) -> Self {

@@ -8,10 +8,7 @@ use crate::argument::extents;
 use crate::call::{Optionally, launch, ops};
 use crate::error::{Result, invalid};
 use crate::slots::Slots;
-use crate::tables::{count_rows, first_rows, first_slots, snapshots};
-
-/// The most tokens in a row of decode.
-const MAX_TOKENS: usize = 16;
+use crate::tables::{MAX_TOKENS, count_rows, first_rows, first_slots, snapshots, token_slots};
 
 /// A decode's arguments as vLLM gives them, with each head's values repeated.
 struct Expanded<'a> {
@@ -113,13 +110,8 @@ ops! {
             (None, None) => op,
             (None, Some(destinations)) => op.destination_indices(first_slots(destinations, rows)?),
             (Some(accepted), None) => {
-                let [_, columns] = extents("state_batch_indices", &table, ["batch", "tokens"])?;
-                // With no bounds a row has one token, but may start from any column.
-                if cu_seqlens.is_none() && columns > 1 {
-                    let rule = "be given with several columns of slots";
-                    return Err(invalid("cu_seqlens", rule, format_args!("None")).into());
-                }
-                op.tokens(columns).token_slots(first_rows(table, rows)?, accepted)
+                let table = token_slots("state_batch_indices", table, rows, cu_seqlens)?;
+                op.tokens(table.shape()[1]).token_slots(table, accepted)
             }
             (Some(_), Some(_)) => {
                 let rule = "be `state_batch_indices` when speculating";
@@ -200,7 +192,7 @@ ops! {
         dt_cache as "RingSteps": ViewMut<'_>,
         ring_start as "starts": View<'_>,
         num_live as "lives": View<'_>,
-        A as "a": View<'_>,
+        A as "a": Option<View<'_>>,
         max_seqlen as "max_tokens": usize,
         state_indices: View<'_>,
         dst_state_indices as "destination_indices": Option<View<'_>>,
@@ -208,11 +200,16 @@ ops! {
         state_scale as "Scales": Option<ViewMut<'_>>,
     ) {
         let slots = Slots::new(state, state_scale, null_block_id)?;
+        let slots = if A.is_some() { slots } else { slots.delta(&dt_cache.view(), 3) };
         let mut slots = slots.ring([x_cache, B_cache, dt_cache], Cursors::Shared, max_seqlen)?;
         let mut cache = StateCache::over_layers(vec![slots.layer()?.cursors(ring_start, num_live)?])?;
-        let a = for_each_head(A, 1)?;
-        let a = a.unflatten(0, &[1, extents("A", &a, ["heads"])?[0]])?;
-        let op = Materialize::new(&mut cache, a, state_indices);
+        let op = match A.map(|a| for_each_head(a, 1)).transpose()? {
+            Some(a) => {
+                let a = a.unflatten(0, &[1, extents("A", &a, ["heads"])?[0]])?;
+                Materialize::new(&mut cache, a, state_indices)
+            }
+            None => Materialize::delta(&mut cache, state_indices),
+        };
         launch(op.with(dst_state_indices, Materialize::destination_indices).plan(call.stream()))
     }
 }

@@ -4,7 +4,10 @@ use ferromamba::View;
 use ferromamba::ssd::Snapshots;
 
 use crate::argument::extents;
-use crate::error::Result;
+use crate::error::{Result, invalid};
+
+/// The most tokens in a row of decode.
+pub const MAX_TOKENS: usize = 16;
 
 /// How many rows a call has: those of its bounds, or else `dense`.
 pub fn count_rows(dense: usize, bounds: Option<View<'_>>) -> Result<usize> {
@@ -23,6 +26,22 @@ pub fn first_rows(table: View<'_>, rows: usize) -> Result<View<'_>> {
 pub fn first_slots(table: View<'_>, rows: usize) -> Result<View<'_>> {
     let table = first_rows(table, rows)?;
     Ok(if table.shape().len() == 2 { table.select(1, 0)? } else { table })
+}
+
+/// The rows of a table with a slot for each token.
+pub fn token_slots<'a>(
+    name: &str,
+    table: View<'a>,
+    rows: usize,
+    bounds: Option<View<'_>>,
+) -> Result<View<'a>> {
+    let [_, columns] = extents(name, &table, ["batch", "tokens"])?;
+    // With no bounds a row has one token, but may start from any column.
+    if bounds.is_none() && columns > 1 {
+        let rule = "be given with several columns of slots";
+        return Err(invalid("cu_seqlens", rule, format_args!("None")).into());
+    }
+    first_rows(table, rows)
 }
 
 /// The package gives all three or none.

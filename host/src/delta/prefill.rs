@@ -51,7 +51,6 @@ impl<'a> Prefill<'a> {
     call_options!();
 
     /// Makes a snapshot whose slot is padding round the outputs as any other does.
-    #[cfg(feature = "checkpoint")]
     pub(crate) fn cuts_at_padding(mut self, cuts: bool) -> Self {
         self.call.target.rows.cuts_at_padding = cuts;
         self

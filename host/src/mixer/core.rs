@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::launch::{decode_of, prefill_of, set};
+use super::launch::{decode_of, prefill_of, set, tokens_of};
 use super::{DecodeRows, MixerConfig, PrefillRows};
 use crate::cache::{Layer, LayerMut};
 use crate::conv::Filter;
@@ -142,7 +142,7 @@ impl<'a> Core<'a> {
     /// leave out z, and then nothing is gated.
     pub fn plan_scan(self, out: ViewMut<'a>, stream: &'a Stream) -> Result<Plan<'a>> {
         let ([convolved, _], out) = (self.matrices(stream)?, out.into_view());
-        let (tokens, decoded) = (convolved.shape()[0], self.decode.map_or(0, |(tokens, _)| tokens));
+        let (tokens, decoded) = (convolved.shape()[0], tokens_of(self.decode));
         let shape = [tokens, self.config.inner()];
         require!(out.shape() == shape, "out", out.shape(), "have the shape {shape:?}");
         // SAFETY: there is nothing to launch.
@@ -199,10 +199,7 @@ impl<'a> Core<'a> {
     fn matrices(&self, stream: &'a Stream) -> Result<[View<'a>; 2]> {
         let (config, dtype) = (self.config, self.projected.dtype());
         config.check()?;
-        let tokens = self
-            .decode
-            .map_or(0, |rows| rows.0)
-            .saturating_add(self.prefill.map_or(0, |rows| rows.0));
+        let tokens = tokens_of(self.decode).saturating_add(tokens_of(self.prefill));
         let (shape, found) = ([tokens, config.projected()], (dtype, self.projected.shape()));
         require!(
             (found.1 == shape || found.1 == [tokens, shape[1] - config.inner()])

@@ -11,14 +11,13 @@
 
 use std::ops::Range;
 
-use super::launch::{decode_of, prefill_of, set};
+use super::launch::set;
 use super::projection::Projector;
 use super::stack::{Outline, Stackable};
-use super::step::{Activations, Views};
-use super::{Batcher, Mixer, MixerConfig, Projection};
-use crate::cache::{CacheConfig, Layer, Recurrence};
-use crate::conv::Filter;
-use crate::delta::{Decode, Inputs, Prefill};
+use super::step::Activations;
+use super::{Batcher, DeltaCore, DeltaInputs, Mixer, MixerConfig, Projection};
+use crate::cache::{CacheConfig, LayerMut, Recurrence};
+use crate::delta::Prefill;
 use crate::norm::{Gate, GatedNorm};
 use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
 
@@ -98,8 +97,6 @@ pub struct DeltaMixer {
     weights: DeltaWeights,
     projectors: Vec<Projector>,
     out_proj: Projector,
-    /// What its prefill can use.
-    segments_bytes: usize,
 }
 
 impl DeltaMixer {
@@ -116,15 +113,12 @@ impl DeltaMixer {
                     [to.len(), from.as_ref().map_or(common.hidden, Range::len)],
                 )
             });
+        let outline = Outline::new(common.clone(), config.recurrence, columns.beta.end);
+        let spare_bytes = if common.batch_invariant { 0 } else { Prefill::workspace_bytes(device) };
         Ok(Self {
-            outline: Outline::new(common.clone(), config.recurrence, columns.beta.end),
+            outline: Outline { spare_bytes, ..outline },
             projectors: projectors.collect::<Result<_>>()?,
             out_proj: projector("out_proj", &weights.out_proj, [common.hidden, common.inner()])?,
-            segments_bytes: if common.batch_invariant {
-                0
-            } else {
-                Prefill::workspace_bytes(device)
-            },
             config,
             columns,
             weights,
@@ -168,14 +162,30 @@ impl DeltaMixer {
                 stream,
             )?);
         }
-        let [convolved, scanned] = common.matrices(core, DType::BF16, tokens, stream)?;
-        plan = self.plan_rule(
-            plan,
-            &step,
-            ([projected, convolved, scanned], workspace),
-            batcher.cache().layer(layer)?,
-            stream,
-        )?;
+        let [heads, _, key_dim] = common.state_shape;
+        let gates =
+            &[heads, key_dim][..if self.config.recurrence == Recurrence::Kda { 2 } else { 1 }];
+        let inputs = DeltaInputs {
+            qkv: part(&self.columns.qkv)?,
+            conv_weight: weights.conv_weight.view(),
+            gate: part(&self.columns.gate)?.unflatten(1, gates)?,
+            beta: part(&self.columns.beta)?,
+            a_log: weights.a_log.view(),
+            dt_bias: weights.dt_bias.view().unflatten(0, gates)?,
+        };
+        // With no norm of its own, the core leaves this part of its workspace alone.
+        let [_, scanned] = common.matrices(core, DType::BF16, tokens, stream)?;
+        let core = DeltaCore::new(
+            common,
+            inputs,
+            LayerMut(batcher.cache().layer(layer)?),
+            ViewMut::new(core),
+        )
+        .lower_bound(self.config.lower_bound)
+        .beta_scale(self.config.beta_scale);
+        let core = set(core, step.decode(), |core, (tokens, rows)| core.decode(tokens, rows));
+        let core = set(core, step.prefill(), |core, (tokens, rows)| core.prefill(tokens, rows));
+        plan = plan.then(core.plan(ViewMut::new(scanned), stream)?);
         let norm = GatedNorm::new(
             scanned,
             part(&self.columns.z)?,
@@ -191,75 +201,6 @@ impl DeltaMixer {
             stream,
         )?))
     }
-
-    /// Adds the conv and the rule, for each kind of row that the step has.
-    fn plan_rule<'a>(
-        &'a self,
-        mut plan: Plan<'a>,
-        step: &Views<'a>,
-        (matrices, workspace): ([View<'a>; 3], View<'a>),
-        layer: Layer<'a>,
-        stream: &'a Stream,
-    ) -> Result<Plan<'a>> {
-        let DeltaConfig { lower_bound, beta_scale, .. } = self.config;
-        let filter = Filter { weight: self.weights.conv_weight.view(), bias: None, silu: true };
-        let decoded = step.decode().map_or(0, |(tokens, _)| tokens);
-        if let Some((_, rows)) = step.decode() {
-            let ([qkv, convolved, scanned], inputs) = self.region(matrices, 0..decoded)?;
-            let op = decode_of!(Decode, rows, inputs, layer, scanned)
-                .lower_bound(lower_bound)
-                .beta_scale(beta_scale);
-            plan = plan
-                .then(rows.plan_conv(qkv, filter, layer, convolved, stream)?)
-                .then(op.plan(stream)?);
-        }
-        if let Some((tokens, rows)) = step.prefill() {
-            let ([qkv, convolved, scanned], inputs) =
-                self.region(matrices, decoded..decoded + tokens)?;
-            let op = prefill_of!(Prefill, rows, inputs, layer, scanned)
-                .lower_bound(lower_bound)
-                .beta_scale(beta_scale);
-            let workspace = (self.segments_bytes > 0).then(|| ViewMut::new(workspace));
-            let op = set(op, workspace, Prefill::workspace)
-                .cuts_at_padding(self.config.common.batch_invariant);
-            plan = plan
-                .then(rows.plan_conv(qkv, filter, layer, convolved, stream)?)
-                .then(op.plan(stream)?);
-        }
-        Ok(plan)
-    }
-
-    /// For some tokens: the conv's input and output and the rule's output, and then the rule's inputs.
-    fn region<'a>(
-        &'a self,
-        matrices: [View<'a>; 3],
-        tokens: Range<usize>,
-    ) -> Result<([View<'a>; 3], Inputs<'a>)> {
-        let (Columns { qkv, gate, beta, .. }, common) = (&self.columns, &self.config.common);
-        let [projected, convolved, scanned] = matrices.map(|all| all.narrow(0, tokens.clone()));
-        let (projected, convolved, [heads, value_dim, key_dim]) =
-            (projected?, convolved?, common.state_shape);
-        let (keys, by_key_head) = (common.groups * key_dim, [common.groups, key_dim]);
-        let gates =
-            &[heads, key_dim][..if self.config.recurrence == Recurrence::Kda { 2 } else { 1 }];
-        let inputs = Inputs {
-            q: convolved.narrow(1, 0..keys)?.unflatten(1, &by_key_head)?,
-            k: convolved.narrow(1, keys..2 * keys)?.unflatten(1, &by_key_head)?,
-            v: convolved.narrow(1, 2 * keys..qkv.len())?.unflatten(1, &[heads, value_dim])?,
-            gate: projected.narrow(1, gate.clone())?.unflatten(1, gates)?,
-            beta: projected.narrow(1, beta.clone())?,
-            a_log: self.weights.a_log.view(),
-            dt_bias: self.weights.dt_bias.view().unflatten(0, gates)?,
-        };
-        Ok((
-            [
-                projected.narrow(1, qkv.clone())?,
-                convolved,
-                scanned?.unflatten(1, &[heads, value_dim])?,
-            ],
-            inputs,
-        ))
-    }
 }
 
 impl Mixer for DeltaMixer {}
@@ -274,7 +215,7 @@ impl Stackable for DeltaMixer {
     }
 
     fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
-        let first = self.out_proj.workspace_bytes(tokens)?.max(self.segments_bytes);
+        let first = self.out_proj.workspace_bytes(tokens)?;
         self.projectors
             .iter()
             .try_fold(first, |most, own| Ok(own.workspace_bytes(tokens)?.max(most)))

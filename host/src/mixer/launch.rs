@@ -15,6 +15,11 @@ pub fn set<Op, T>(op: Op, value: Option<T>, apply: impl FnOnce(Op, T) -> Op) -> 
     }
 }
 
+/// How many tokens a core has of one kind of row.
+pub fn tokens_of<Rows>(rows: Option<(usize, Rows)>) -> usize {
+    rows.map_or(0, |(tokens, _)| tokens)
+}
+
 /// A recurrence's `$Decode` over some rows, in the form that the layer has.
 macro_rules! decode_of {
     ($Decode:ident, $rows:expr, $inputs:expr, $layer:expr, $out:expr) => {{

@@ -8,13 +8,15 @@
 //!
 //! A [`Batcher`] turns plain requests into steps. For each: [`Batcher::begin`], every layer's
 //! [`Mamba2Mixer::plan`] or [`DeltaMixer::plan`], sampling, and [`Batcher::finish`], or else
-//! [`Batcher::abort`]. An engine with its own tables runs a [`Core`] between its own projections instead.
+//! [`Batcher::abort`]. An engine with its own tables runs a [`Core`] or a [`DeltaCore`] between its own
+//! projections instead.
 
 mod batcher;
 mod config;
 mod core;
 #[cfg(feature = "checkpoint")]
 pub(crate) mod delta;
+mod delta_core;
 #[cfg(feature = "checkpoint")]
 mod fingerprint;
 mod launch;
@@ -31,6 +33,7 @@ pub use batcher::Batcher;
 pub use config::{BatcherConfig, MixerConfig};
 #[cfg(feature = "checkpoint")]
 pub use delta::DeltaMixer;
+pub use delta_core::{DeltaCore, DeltaInputs};
 pub use mamba2::{Mamba2Mixer, MixerWeights};
 pub use projection::Projection;
 pub use request::{Request, Row};

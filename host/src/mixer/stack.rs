@@ -35,6 +35,8 @@ pub struct Outline {
     pub recurrence: Recurrence,
     /// Columns that the projections before the conv write.
     pub projected: usize,
+    /// What its core can use beyond [`MixerConfig::workspace_bytes`].
+    pub spare_bytes: usize,
     #[cfg(feature = "checkpoint")]
     pub fingerprint: std::sync::OnceLock<blake3::Hash>,
 }
@@ -47,6 +49,7 @@ impl Outline {
             config,
             recurrence,
             projected,
+            spare_bytes: 0,
             #[cfg(feature = "checkpoint")]
             fingerprint: Default::default(),
         }

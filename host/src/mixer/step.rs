@@ -185,13 +185,14 @@ impl Buffers {
             .iter()
             .fold(0, |most, mixer| mixer.outline().projected.max(most))
             .next_multiple_of(64);
+        let spare = mixers.iter().fold(0, |most, mixer| mixer.outline().spare_bytes.max(most));
         let bytes = mixers.iter().try_fold(0, |most, mixer| {
             mixer.workspace_bytes(tokens).map(|bytes| bytes.max(most))
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
             projected: Tensor::zeros(stream, DType::BF16, &[tokens, width])?,
-            core: Tensor::zeros(stream, DType::U8, &[config.workspace_bytes(tokens)])?,
+            core: Tensor::zeros(stream, DType::U8, &[config.workspace_bytes(tokens) + spare])?,
             workspace: Tensor::zeros(stream, DType::U8, &[bytes])?,
         })
     }

@@ -115,6 +115,10 @@ table! {
             body: tuned::gated_norm_shard, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
             shared: rowwise::Shared,
         }
+        NORM_THEN_GATE = norm_then_gate(tuned::Params) {
+            body: tuned::norm_then_gate, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
+            shared: rowwise::Shared,
+        }
         MAXIMA = maxima(tuned::Params) {
             body: tuned::maxima, targets: TUNED, threads: tuned::MAX_THREADS, resident_blocks: 1,
             shared: rowwise::Shared,

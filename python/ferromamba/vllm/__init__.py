@@ -32,7 +32,8 @@ def register() -> None:
         level = logging.INFO if _is_switched_off() else logging.WARNING
         logger.log(level, "ferromamba replaces nothing, since %s.", why)
     else:
-        from . import linear, mixer
+        from . import delta, linear, mamba2
 
-        mixer.register()
+        mamba2.register()
+        delta.register()
         linear.register()

@@ -5,7 +5,7 @@ vLLM copies only a page's conv state and its state, so all the rest passes as pa
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,10 +19,12 @@ WINDOW = 16
 _ALIGN_BYTES = 128
 
 Shape = tuple[int, ...]
+Recurrence = Literal["Mamba2", "GDN", "KDA"]
 
 
 @dataclass(frozen=True)
 class RingPage:
+    recurrence: Recurrence
     state_shape: Shape
     groups: int
     conv_shape: Shape
@@ -32,11 +34,13 @@ class RingPage:
     def _parts(self) -> dict[str, tuple[Shape, torch.dtype]]:
         (heads, headdim, dstate), rows = self.state_shape, WINDOW + 1
         scales = {"scales": ((heads, headdim), torch.float32)}
+        x_dtype = self.dtype if self.recurrence == "Mamba2" else torch.float32
+        steps = (heads, rows, dstate) if self.recurrence == "KDA" else (heads, rows)
         return {
             "state": (self.state_shape, self.state_dtype),
-            "ring_x": ((heads, rows, headdim), self.dtype),
+            "ring_x": ((heads, rows, headdim), x_dtype),
             "ring_b": ((self.groups, rows, dstate), self.dtype),
-            "ring_steps": ((heads, rows), torch.float32),
+            "ring_steps": (steps, torch.float32),
             "header": ((4,), torch.int64),
             **(scales if self.state_dtype == torch.int8 else {}),
         }
@@ -69,7 +73,14 @@ def why_no_ring(config: VllmConfig) -> str | None:
         return "a KV connector's peer expects vLLM's pages"
     if config.model_config.is_hybrid and config.parallel_config.pipeline_parallel_size > 1:
         return "a pipeline stage with no such layer would size its pages differently"
+    if hasattr(_model_class(config)[0], "get_mamba_specs_from_config"):
+        return "the model sizes its pages by itself"
     return None
+
+
+def _model_class(config: VllmConfig) -> Any:
+    model = config.model_config
+    return ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
 
 
 def _ring_page(config: VllmConfig) -> RingPage | None:
@@ -79,9 +90,8 @@ def _ring_page(config: VllmConfig) -> RingPage | None:
 
 def size_hybrid_pages(config: VllmConfig) -> None:
     """Has the model's class answer for our pages: vLLM asks it, once the layers are built."""
-    model = config.model_config
-    stock, name = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
-    if not model.is_hybrid or hasattr(stock, "has_ring_pages"):
+    stock, name = _model_class(config)
+    if not config.model_config.is_hybrid or hasattr(stock, "has_ring_pages"):
         return
 
     class Model(stock):  # type: ignore[misc, valid-type]

@@ -8,13 +8,26 @@ from torch import Tensor
 from .. import _native
 
 
-class Weights(NamedTuple):
+class Mamba2Weights(NamedTuple):
     conv_weight: Tensor
     conv_bias: Tensor | None
     a: Tensor
     d: Tensor
     dt_bias: Tensor
     norm_weight: Tensor | None
+    epsilon: float
+    groups: int
+    batch_invariant: bool
+
+
+class DeltaWeights(NamedTuple):
+    conv_weight: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    lower_bound: float | None
+    beta_scale: float
+    norm_weight: Tensor
+    has_sigmoid: bool
     epsilon: float
     groups: int
     batch_invariant: bool

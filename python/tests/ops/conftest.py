@@ -1,5 +1,6 @@
 """The tests use the GPU if there is one, and the emulator if not."""
 
+import delta_calls  # noqa: F401
 import pytest
 import torch
 

@@ -56,7 +56,7 @@ def test_any_wrong_tensor_is_named(name, change, device):
         ("replay_on_a_linear_ring", "max_cache_len", lambda _: 8),
         ("conv_of_prompts", "activation", lambda _: "gelu"),
         ("conv_of_prompts", "pad_slot_id", lambda _: 2),
-        ("gated_norm", "norm_before_gate", lambda _: True),
+        ("norm_then_gate", "group_size", lambda _: 64),
         ("quantize_groups", "eps", lambda _: 1e-3),
         ("quantize_groups", "group_size", lambda _: 0),
         ("quantize_groups", "dtype", lambda _: torch.int8),

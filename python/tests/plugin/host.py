@@ -15,6 +15,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 import ferromamba
 
+ALIASED = {"exp": tl.exp, "log": tl.log}
+
 
 class Host(Platform):
     _enum = PlatformEnum.OOT
@@ -60,6 +62,10 @@ class Launch(interpreter.GridExecutor):
     def __call__(self, *args, **kwargs):
         if callable(grid := self.grid):
             self.grid = lambda arguments: grid(dict(arguments))
+        # The interpreter swaps `tl`'s functions, and misses a module's own names for them.
+        for name, function in ALIASED.items():
+            if self.fn.__globals__.get(name) is function:
+                self.fn.__globals__[name] = lambda x, name=name: getattr(tl, name)(x)
         return super().__call__(*args, **kwargs)
 
 

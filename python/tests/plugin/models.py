@@ -76,6 +76,25 @@ MODELS = {
         "mamba_d_state": DSTATE,
     },
 }
+_QWEN = _ATTENTION | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_KDA = {"num_heads": 2, "head_dim": 128, "short_conv_kernel_size": WIDTH}
+_KDA |= {"kda_layers": [1], "full_attn_layers": [2]}
+_KIMI = _ATTENTION | {"model_type": "kimi_linear", "architectures": ["KimiLinearForCausalLM"]}
+DELTA_MODELS = {
+    "Qwen3_5ForCausalLM": _QWEN | {"model_type": "qwen3_5_text"},
+    "Qwen3NextForCausalLM": _QWEN
+    | {"model_type": "qwen3_next", "linear_allow_neg_eigval": True, "output_gate_type": "sigmoid"},
+    "KimiLinear": _KIMI | {"linear_attn_config": _KDA},
+    "KimiK3": _KIMI
+    | {"linear_attn_config": _KDA | {"gate_lower_bound": -5.0, "use_full_rank_gate": True}},
+}
 
 _folders = tempfile.TemporaryDirectory()
 
@@ -92,7 +111,7 @@ def make_config(
     folder = Path(_folders.name, architecture)
     folder.mkdir(exist_ok=True)
     sizes = {"hidden_size": HIDDEN, "num_hidden_layers": 2, "vocab_size": 64}
-    fields = sizes | MODELS[architecture] | {"architectures": [architecture]}
+    fields = sizes | {"architectures": [architecture]} | (MODELS | DELTA_MODELS)[architecture]
     (folder / "config.json").write_text(json.dumps(fields))
     model = ModelConfig(
         str(folder), dtype=dtype, max_model_len=256, enforce_eager=True, skip_tokenizer_init=True

@@ -1,6 +1,7 @@
 """What vLLM's runner does around one mixer: pages, tables, acceptance and the rings' cursors."""
 
 import functools
+import inspect
 from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
@@ -10,6 +11,7 @@ from models import HIDDEN, StockMixer, make_config, make_mixer
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
+from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 import ferromamba
@@ -36,6 +38,8 @@ class Row:
     # Drafts after those tokens, which are wrong.
     rejected: int = 0
     is_prompt: bool = False
+    # Whether the engine leaves it out of speculation.
+    is_plain: bool = False
     # An offset into the row, and a slot.
     checkpoint: tuple[int, int] = (0, 0)
 
@@ -45,6 +49,8 @@ class Runner:
         self.config, self.layer = config, layer
         self.drafts = config.num_speculative_tokens
         self.outputs = []
+        self.is_delta = isinstance(layer, GatedDeltaNetAttention)
+        self.extra = [None] * ("positions" in inspect.signature(layer.forward).parameters)
         with set_current_vllm_config(config):
             spec = layer.get_kv_cache_config(config).spec
             builder = layer.get_attn_backend().get_builder_cls()
@@ -80,7 +86,7 @@ class Runner:
         lengths = [len(tokens) for tokens in inputs]
         hidden = torch.cat([*inputs, torch.randn(padding, HIDDEN)])
         with set_forward_context({self.layer.prefix: self._describe(rows, lengths)}, self.config):
-            out = self.layer(hidden.to(self.config.model_config.dtype))
+            out = self.layer(hidden.to(self.config.model_config.dtype), *self.extra)
         for row, found in zip(rows, out[: sum(lengths)].split(lengths), strict=True):
             self.outputs.append((row.request.text, row.request.seen, found[: row.tokens]))
             self._accept(row)
@@ -101,7 +107,12 @@ class Runner:
             block_table_tensor=torch.tensor([row.request.slots for row in rows]).int(),
             slot_mapping=torch.empty(0, dtype=torch.int64),
         )
-        accepted = torch.tensor([row.request.accepted for row in rows]).int()
+        drafts = {}
+        if self.drafts:
+            drafts["num_accepted_tokens"] = torch.tensor([r.request.accepted for r in rows]).int()
+        if self.drafts and self.is_delta:
+            is_plain = torch.tensor([row.is_prompt or row.is_plain for row in rows])
+            drafts["num_decode_draft_tokens_cpu"] = torch.where(is_plain, -1, bounds.diff() - 1)
 
         def checkpoints(_, prefills):
             offsets, slots = torch.tensor([rows[i].checkpoint for i in prefills]).int().T
@@ -109,15 +120,13 @@ class Runner:
             return MambaPrefillCheckpointMetadata(*found) if offsets.any() else None
 
         with mock.patch.object(self.builder.checkpoint_builder, "build", checkpoints):
-            return self.builder.build(
-                0, common, num_accepted_tokens=accepted if self.drafts else None
-            )
+            return self.builder.build(0, common, **drafts)
 
     def _accept(self, row):
         request, layer = row.request, self.layer
         request.seen += row.tokens
         request.accepted = 1 if row.is_prompt else row.tokens
-        if not layer.use_replayssm_trackers:
+        if not getattr(layer, "use_replayssm_trackers", False):
             return
         starts, lives = layer._replayssm_ring_start, layer._replayssm_prev_num_accepted
         slot, window = request.slots[0], layer.replayssm_buffer_len

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 import transformers
-from models import HIDDEN, MODELS
+from models import DELTA_MODELS, HIDDEN, MODELS
 from vllm import LLM, SamplingParams
 
 import ferromamba as fm
@@ -41,7 +41,7 @@ class Mode:
     arguments: dict = field(default_factory=dict)
 
 
-MAMBA2, HYBRID = "Mamba2ForCausalLM", "NemotronHForCausalLM"
+MAMBA2, HYBRID, QWEN = "Mamba2ForCausalLM", "NemotronHForCausalLM", "Qwen3_5ForCausalLM"
 MODES = {
     "default": Mode(MAMBA2, "replay_128_bf16"),
     "preemption": Mode(
@@ -58,6 +58,8 @@ MODES = {
     "granite": Mode("GraniteMoeHybridForCausalLM", "replay_128_bf16", ()),
     "falcon-h1": Mode("FalconH1ForCausalLM", "replay_128_bf16", ()),
     "zamba2": Mode("Zamba2ForCausalLM", "replay_128_bf16", ()),
+    "qwen3.5": Mode(QWEN, "delta_replay_bf16"),
+    "qwen3.5 speculation": Mode(QWEN, "gdn_decode", (HITS, ACCEPTED), DRAFTS),
 }
 
 
@@ -73,7 +75,8 @@ def save_model(architecture, folder):
     # Wide heads of attention make its blocks short.
     attention = {"head_dim": 256} if architecture == HYBRID else {}
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**MODELS[architecture] | sizes | others | attention)
+    fields = (MODELS | DELTA_MODELS)[architecture] | sizes | others | attention
+    config = transformers.AutoConfig.for_model(**fields)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         for ending, mean in (("A_log", -3), ("dt_bias", -1), (".D", 0), ("conv1d.weight", 0)):
@@ -127,5 +130,6 @@ def test_each_mode_gives_the_models_log_probabilities(name, tmp_path, request):
     counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     assert all(counts[f"vllm:{count}"] for count in mode.counts)
     kernels = set(Counter(fm.kernel_counts()) - before)
-    assert {"ssd_hopper_128", mode.kernel} <= kernels
+    assert mode.kernel in kernels
+    assert any(kernel.startswith(("ssd_hopper", "gdn_prefill")) for kernel in kernels)
     assert not any("general" in kernel for kernel in kernels)

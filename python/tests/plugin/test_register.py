@@ -15,10 +15,11 @@ def registers():
     """Calls the entry point as if for the first time, and gives whether it offered the layers."""
     (entry,) = entry_points(group="vllm.general_plugins", name="ferromamba")
     with (
-        mock.patch("ferromamba.vllm.mixer.register") as mixer,
+        mock.patch("ferromamba.vllm.mamba2.register") as mamba2,
+        mock.patch("ferromamba.vllm.delta.register") as delta,
         mock.patch("ferromamba.vllm.linear.register") as linear,
     ):
-        yield lambda: entry.load().__wrapped__() or mixer.called or linear.called
+        yield lambda: entry.load().__wrapped__() or mamba2.called or delta.called or linear.called
 
 
 def test_by_default_it_offers_the_layers(registers, log):
@@ -46,4 +47,4 @@ def test_it_can_be_called_twice():
 
     plug_in.register()
     plug_in.register()
-    assert op_registry_oot["MambaMixer2"].__module__ == "ferromamba.vllm.mixer"
+    assert op_registry_oot["MambaMixer2"].__module__ == "ferromamba.vllm.mamba2"

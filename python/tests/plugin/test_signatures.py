@@ -17,6 +17,13 @@ HOMES = {
     "model_executor.layers.quantization.utils.fp8_utils": [
         *("per_token_group_quant_fp8", "w8a8_triton_block_scaled_mm"),
     ],
+    "third_party.flash_linear_attention.ops": [
+        "fused_recurrent_gated_delta_rule_packed_decode",
+        "fused_sigmoid_gating_delta_rule_update",
+    ],
+    "models.kimi_k3.nvidia.ops.third_party.kda": [
+        *("fused_recurrent_kda", "fused_recurrent_kda_packed_decode"),
+    ],
     _MAMBA + "causal_conv1d": ["causal_conv1d_fn", "causal_conv1d_update"],
     _MAMBA + "layernorm_gated": ["rms_norm_gated"],
     _MAMBA + "mamba_ssm": ["selective_state_update"],

@@ -44,17 +44,18 @@ fn assert_right_and_fusable(case: &NormCase, tier: Tier, scalings: &[Scaling]) {
 
 #[test]
 fn a_gate_after_the_norm_is_right_with_one_weight_for_all_heads() {
-    for (gate, headdim) in [(Gate::Silu, 128), (Gate::Sigmoid, 37)] {
-        let case = NormCase::random(DType::BF16, [3, 3 * headdim], headdim, 0);
+    for (tier, dtype, gate, heads, headdim) in [
+        (Tier::Tuned, DType::BF16, Gate::Silu, 3, 128),
+        (Tier::Tuned, DType::F16, Gate::Sigmoid, 97, 128),
+        (Tier::General, DType::BF16, Gate::Silu, 3, 128),
+        (Tier::General, DType::BF16, Gate::Sigmoid, 3, 37),
+    ] {
+        let case = NormCase::random(dtype, [3, heads * headdim], headdim, 0);
         // Values so small that epsilon matters, as the delta rule's outputs are.
-        let x = HostTensor::from_fn(DType::BF16, &case.x.shape, |i| case.x.get(i) / 256.0);
+        let x = HostTensor::from_fn(dtype, &case.x.shape, |i| case.x.get(i) / 256.0);
         let case =
             NormCase { x, weight: case.weight.rows(0..headdim), gate_last: Some(gate), ..case };
-        assert_right_and_fusable(
-            &case,
-            Tier::General,
-            &[Scaling::PerGroup(128), Scaling::PerToken],
-        );
+        assert_right_and_fusable(&case, tier, &[Scaling::PerGroup(128), Scaling::PerToken]);
 
         let stream = stream();
         let plan = |case: NormCase| case.upload(&stream).unwrap().plan(&stream).map(drop);

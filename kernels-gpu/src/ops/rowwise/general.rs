@@ -9,7 +9,7 @@ use crate::isa::e4m3;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync};
 use crate::ops::fp8::scale::Scale;
-use crate::tile::{Smem, reduce, scalar};
+use crate::tile::{Smem, reduce};
 
 /// Threads in a block.
 pub const THREADS: u32 = 256;
@@ -112,8 +112,7 @@ impl Row<'_> {
         let weight = unsafe {
             if producer.gates_last() {
                 let gate = problem.second.float([self.index, column]);
-                let factor = if producer == Producer::NormThenSilu { gate } else { 1.0 };
-                problem.weight.float([column % problem.norm_group]) * factor * scalar::sigmoid(gate)
+                problem.gated(problem.weight.float([column % problem.norm_group]), gate)
             } else {
                 problem.weight.float([column])
             }

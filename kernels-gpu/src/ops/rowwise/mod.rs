@@ -213,6 +213,13 @@ impl Problem {
         if is_given { unsafe { memory::load(self.squares.at([row])) } } else { own }
     }
 
+    /// A weight with the gate that comes last.
+    #[inline(always)]
+    fn gated(&self, weight: f32, gate: f32) -> f32 {
+        let factor = if self.producer == Producer::NormThenSilu { gate } else { 1.0 };
+        weight * factor * scalar::sigmoid(gate)
+    }
+
     /// `1 / sqrt(mean(h²) + ε)`, given the sum of the squares.
     #[inline(always)]
     fn inverse_rms(&self, squares: f32) -> f32 {

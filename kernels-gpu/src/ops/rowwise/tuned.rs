@@ -11,7 +11,7 @@ use crate::abi::{Array, DType};
 use crate::isa::target::{self, Target};
 use crate::isa::{math, memory, sync, thread};
 use crate::ops::fp8::scale::encode_eight;
-use crate::tile::global::{load_eight, pack_eight, unpack_eight};
+use crate::tile::global::{load_eight, pack, pack_eight, unpack, unpack_eight};
 use crate::tile::reduce::amax_of_eight;
 use crate::tile::{fragment, reduce, unrolled};
 
@@ -22,10 +22,14 @@ pub const UNIT: u32 = 8;
 /// The most units that a thread takes.
 pub const MAX_UNITS: u32 = 4;
 
+/// The one size of a norm's groups, if the gate comes last.
+pub const HEAD_COLUMNS: u32 = 128;
+
 const UNITS: usize = MAX_UNITS as usize;
 
 /// The kernels' parameter. Rows are dense and aligned, whole units long, and groups are a power of
 /// two of 4 to 32 units. Only [`gated_norm_shard`] takes `squares`, and a gate aligned to just 4 bytes.
+/// [`norm_then_gate`] takes either gate.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
@@ -64,6 +68,7 @@ kernels! {
     silu_mul { producer: SiluMul, is_shard: false }
     gated_norm { producer: GatedNorm, is_shard: false }
     gated_norm_shard { producer: GatedNorm, is_shard: true }
+    norm_then_gate { producer: NormThenSilu, is_shard: false }
 }
 
 /// One thread's units of one row. Only [`run`] makes one, so the row is in range.
@@ -178,7 +183,7 @@ fn run<const IS_SHARD: bool, const ONE_UNIT: bool>(
     };
     sync::prepare(own.row + own.first_column + own.end_column);
     memory::prefetch_parameter(params);
-    if ONE_UNIT && producer.is_norm() && own.row == 0 && own.has(0) {
+    if ONE_UNIT && producer.is_norm() && !producer.gates_last() && own.row == 0 && own.has(0) {
         // SAFETY: the unit is inside the row.
         unsafe { problem.weight.prefetch([own.first_column]) };
     }
@@ -244,6 +249,9 @@ fn produce<const IS_SHARD: bool, const ONE_UNIT: bool>(
     if !recipe.producer.is_norm() {
         return combine::<IS_SHARD>(problem, own, recipe);
     }
+    if recipe.producer.gates_last() {
+        return norm_each_head(problem, own, recipe);
+    }
     let load_weights = || {
         own.load(
             &Array { address: problem.weight.address, stride_bytes: [0, 2], dtype: recipe.dtype },
@@ -274,6 +282,33 @@ fn produce<const IS_SHARD: bool, const ONE_UNIT: bool>(
         });
     });
     values
+}
+
+/// A head is half a warp's units, so a thread has the same columns of each of its heads.
+#[inline(always)]
+fn norm_each_head(problem: &Problem, own: Units, recipe: Recipe) -> [[f32; 8]; UNITS] {
+    let (mut x, gates) = (own.load(&problem.x, 16), own.load(&problem.second, 16));
+    // SAFETY: the weight has a head's columns, and is aligned.
+    let weights: [u32; 4] =
+        unsafe { memory::load(problem.weight.at([own.first_column % HEAD_COLUMNS])) };
+    let mut inverse_rms = [0.0; UNITS];
+    own.each_unit(|unit| {
+        let (x, mut squares) = (unpack_eight(recipe.dtype, x[unit]), 0.0);
+        unrolled::<8>(|i| squares = math::fma(x[i], x[i], squares));
+        inverse_rms[unit] = problem.inverse_rms(reduce::group_sum(squares, HEAD_COLUMNS / UNIT));
+    });
+    // A pair at a time, since registers are short.
+    own.each_unit(|unit| {
+        unrolled::<4>(|pair| {
+            let [h, gates, weights] = [x[unit][pair], gates[unit][pair], weights[pair]]
+                .map(|bits| unpack(recipe.dtype, bits));
+            x[unit][pair] = pack(
+                recipe.dtype,
+                [0, 1].map(|i| h[i] * inverse_rms[unit] * problem.gated(weights[i], gates[i])),
+            );
+        });
+    });
+    x.map(|pairs| unpack_eight(recipe.dtype, pairs))
 }
 
 /// As [`store_groups`], for a thread with one unit.
