@@ -3,24 +3,28 @@
 use std::ops::Range;
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{DELTA_JOIN, DELTA_PREFILL, Kernel};
+use ferromamba_kernels::entry::{DELTA_JOIN, DELTA_PREFILL};
+use ferromamba_kernels::isa::target::Target;
+use ferromamba_kernels::isa::tensor_map::TensorMap;
 use ferromamba_kernels::ops::delta::prefill::segments::{
     JOIN_ROWS, JoinParams, MAX_SEGMENTS, Segments,
 };
-use ferromamba_kernels::ops::delta::prefill::{CHUNK, Params, item_rows};
+use ferromamba_kernels::ops::delta::prefill::{CHUNK, Params};
 use ferromamba_kernels::ops::delta::{DIM, Problem};
 use ferromamba_kernels::recurrence::ranking::MAX_SORTED_ROWS;
+use ferromamba_kernels::tile::ragged;
 
+use crate::cache::Recurrence;
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{Verdict, first_on, grid};
-use crate::{DType, Device};
+use crate::{DType, Device, Result};
 
 // Costs are in units of one chunk of a whole head.
-const STRIP_COST: f32 = 0.6;
+const STRIP_COST: f32 = 0.7;
 /// The two further launches that segments take.
-const LAUNCHES_COST: f32 = 12.0;
+const LAUNCHES_COST: f32 = 30.0;
 /// Each segment's turn in the join.
-const JOIN_COST: f32 = 2.0;
+const JOIN_COST: f32 = 4.0;
 
 const MATRIX_BYTES: usize = (DIM * DIM) as usize * size_of::<f32>();
 
@@ -33,46 +37,64 @@ pub fn workspace_bytes(multiprocessors: usize) -> usize {
 pub fn launches(device: &Device, problem: Problem, workspace: Range<u64>) -> Verdict<Vec<Launch>> {
     let (Problem { packing, sizes, .. }, sms) = (&problem, device.info().multiprocessors as u32);
     grid("state_indices", &[packing.rows(), sizes.heads, 2]).map_err(|error| error.to_string())?;
-    let with_strips = |strips: u32| {
-        let rows = DELTA_PREFILL.iter().filter(|(row, _)| {
-            row.rule == problem.recurrence && DIM / item_rows(row.slabs) == strips
-        });
-        first_on(device, rows.map(|&(_, kernel)| kernel))
+    let rows = || DELTA_PREFILL.iter().filter(|(row, _)| row.rule == problem.recurrence);
+    let kernel = first_on(device, rows().map(|&(_, kernel)| kernel))?;
+    let maps = match kernel.entry.targets {
+        [Target::Sm90a] => maps(device, &problem).map_err(|error| error.to_string())?,
+        _ => [TensorMap::ABSENT; 4],
     };
-    let launch = |(kernel, strips): (&'static Kernel<Params>, u32), segments: Segments| {
-        let items = packing.rows() * sizes.heads * segments.items(strips);
+    let launch = |segments: Segments| {
+        let (strips, _) = strips(packing.batch * sizes.heads * segments.items(), sms);
+        let items = packing.rows() * sizes.heads * strips * segments.items();
         let sorts = items > sms && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
-        Launch::new(kernel, items.min(sms), Params { problem, segments, sorts }).early()
+        Launch::new(kernel, items.min(sms), Params { maps, problem, segments, strips, sorts })
+            .early()
     };
-    let by_head = (with_strips(1)?, 1);
-    let Ok(by_strip) = with_strips(2).map(|kernel| (kernel, 2)) else {
-        return Ok(vec![launch(by_head, Segments::NONE)]);
+    let Some(segments) = segments(&problem, workspace, sms) else {
+        return Ok(vec![launch(Segments::NONE)]);
     };
+    let (params, heads) =
+        (JoinParams { segments, heads: sizes.heads }, packing.batch * sizes.heads);
+    let join = Launch::new(&DELTA_JOIN, heads * DIM / JOIN_ROWS, params).early();
+    Ok(vec![launch(segments), join, launch(Segments { are_joined: true, ..segments })])
+}
 
-    let heads = packing.batch * sizes.heads;
-    let chunks = (packing.tokens.checked_div(packing.batch).unwrap_or(0) / CHUNK) as f32;
-    let rounds = |items: u32| (heads * items).div_ceil(sms) as f32;
-    let (whole, cost) = match STRIP_COST * rounds(2) {
-        cost if cost < rounds(1) => (by_strip, cost),
-        _ => (by_head, rounds(1)),
+fn maps(device: &Device, problem: &Problem) -> Result<[TensorMap; 4]> {
+    let Problem { q, k, v, gate, packing, sizes, recurrence, .. } = problem;
+    let map = |array: &Array<3>, heads: u32| {
+        device.driver().encode(&ragged::spec(array, [packing.tokens, heads, DIM], CHUNK))
     };
+    let (heads, groups) = (sizes.heads, sizes.heads / sizes.heads_per_group);
+    let gate = if *recurrence == Recurrence::Kda { map(gate, heads)? } else { TensorMap::ABSENT };
+    Ok([map(k, groups)?, map(q, groups)?, map(v, heads)?, gate])
+}
+
+/// What to cut each of so many heads into, and the cost of a chunk of them all.
+fn strips(heads: u32, sms: u32) -> (u32, f32) {
+    let [whole, cut] = [(1, 1.0), (2, STRIP_COST)]
+        .map(|(strips, cost)| (strips, cost * (heads * strips).div_ceil(sms) as f32));
+    if cut.1 < whole.1 { cut } else { whole }
+}
+
+/// The best cut, if any is better than none.
+fn segments(
+    Problem { packing, sizes, .. }: &Problem,
+    workspace: Range<u64>,
+    sms: u32,
+) -> Option<Segments> {
+    let chunks = (packing.tokens.checked_div(packing.batch)? / CHUNK) as f32;
     let stride_bytes = [u64::from(sizes.heads) * MATRIX_BYTES as u64, size_of::<f32>() as u64];
     let slots = Array { address: workspace.start, stride_bytes, dtype: DType::F32 };
     let room = ((workspace.end - workspace.start) / MATRIX_BYTES as u64).min(sms.into());
-    let cost_of = |Segments { count, .. }: &Segments| {
-        let strips = STRIP_COST * rounds(2 * (count - 1));
-        chunks * (1.0 + strips) / *count as f32 + JOIN_COST * (count - 2) as f32 + LAUNCHES_COST
+    let heads = packing.batch * sizes.heads;
+    let cost = |segments @ &Segments { count, .. }: &Segments| {
+        let [first, last] =
+            [segments.matrices(), count - 1].map(|items| strips(heads * items, sms).1);
+        chunks * (first + last) / count as f32 + JOIN_COST * (count - 2) as f32 + LAUNCHES_COST
     };
-    let best = (3..=MAX_SEGMENTS)
-        .map(|count| Segments { count, workspace: slots })
+    (3..=MAX_SEGMENTS)
+        .map(|count| Segments { count, workspace: slots, are_joined: false })
         .filter(|segments| u64::from(heads) * u64::from(segments.matrices()) <= room)
-        .min_by(|a, b| cost_of(a).total_cmp(&cost_of(b)));
-    Ok(match best.filter(|segments| cost_of(segments) < chunks * cost) {
-        Some(segments) => {
-            let params = JoinParams { segments, heads: sizes.heads };
-            let join = Launch::new(&DELTA_JOIN, heads * DIM / JOIN_ROWS, params).early();
-            vec![launch(by_head, segments), join, launch(by_strip, segments)]
-        }
-        None => vec![launch(whole, Segments::NONE)],
-    })
+        .min_by(|a, b| cost(a).total_cmp(&cost(b)))
+        .filter(|segments| cost(segments) < chunks * strips(heads, sms).1)
 }

@@ -1,6 +1,7 @@
 //! What sets the kernels of a family apart.
 
 use crate::abi::{DType, Recurrence};
+use crate::isa::target::Target;
 use crate::isa::wgmma::{Bf16, E4m3};
 use crate::ops::gemm::narrow::Fusion;
 
@@ -59,10 +60,12 @@ pub struct Prefill {
 pub struct DeltaPrefill {
     /// Which.
     pub rule: Recurrence,
-    /// Slabs that a warp carries: 2 if a block has a head, and 1 if it has a strip.
-    pub slabs: usize,
+    /// Chunks in its ring.
+    pub stages: usize,
     /// Warps that make chunks.
-    pub makers: usize,
+    pub makers: u32,
+    /// What it is built for.
+    pub targets: &'static [Target],
 }
 
 /// A product for few tokens.

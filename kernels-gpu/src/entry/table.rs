@@ -226,14 +226,14 @@ table! {
 
     /// The delta rule's prefill.
     family DELTA_PREFILL: DeltaPrefill(delta::prefill::Params) {
-        body: delta::prefill::run::<{ matches!(ROW.rule, Kda) }, { ROW.slabs }, { ROW.makers }>,
-        targets: if ROW.slabs == 1 { &[Target::Sm90] } else { TUNED }, threads: delta::prefill::threads(ROW.makers), resident_blocks: 1,
-        shared: delta::prefill::Shared<{ ROW.slabs }, { ROW.makers }>,
+        body: delta::prefill::run::<{ matches!(ROW.rule, Kda) }, { ROW.stages }, { ROW.makers }>,
+        targets: ROW.targets, threads: delta::prefill::threads(ROW.makers), resident_blocks: 1,
+        shared: delta::prefill::Shared<{ ROW.stages }>,
     } = [
-        gdn_prefill_head { rule: Gdn, slabs: 2, makers: 4 },
-        gdn_prefill_strip { rule: Gdn, slabs: 1, makers: 8 },
-        kda_prefill_head { rule: Kda, slabs: 2, makers: 4 },
-        kda_prefill_strip { rule: Kda, slabs: 1, makers: 8 },
+        gdn_prefill_hopper { rule: Gdn, stages: 12, makers: 7, targets: HOPPER },
+        kda_prefill_hopper { rule: Kda, stages: 12, makers: 7, targets: HOPPER },
+        gdn_prefill { rule: Gdn, stages: 5, makers: 3, targets: GENERAL },
+        kda_prefill { rule: Kda, stages: 5, makers: 3, targets: GENERAL },
     ]
 
     /// Its plain step.

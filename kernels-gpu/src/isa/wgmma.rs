@@ -206,4 +206,4 @@ macro_rules! register_accumulators {
     )+};
 }
 
-register_accumulators!(32 => 64, 64 => 128, 128 => 256);
+register_accumulators!(16 => 32, 32 => 64, 64 => 128, 128 => 256);

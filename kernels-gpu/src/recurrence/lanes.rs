@@ -126,9 +126,9 @@ impl Strip {
     }
 }
 
-/// The lane's part of one strip of one slot. With `AS_BF16` it has the columns that it would of a bf16 state.
+/// The lane's part of one strip of one slot.
 #[derive(Clone, Copy)]
-pub struct LaneRows<const RUNS: usize, const AS_BF16: bool = false> {
+pub struct LaneRows<const RUNS: usize> {
     origin: u64,
     /// The address of the scale of the lane's first row.
     pub scales: u64,
@@ -137,20 +137,15 @@ pub struct LaneRows<const RUNS: usize, const AS_BF16: bool = false> {
     pub dtype: DType,
 }
 
-impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
+impl<const RUNS: usize> LaneRows<RUNS> {
     const DSTATE: u32 = 32 * RUNS as u32;
     /// From the first half of a run of f32 to its second.
-    const F32_HALF_BYTES: u64 = if AS_BF16 { 16 } else { 64 };
+    const F32_HALF_BYTES: u64 = 64;
 
     #[inline(always)]
     pub fn new(pool: &Pool, sizes: &Sizes, slot: u32, strip: Strip, dtype: DType) -> Self {
-        Self::from_row(pool, slot, strip.head * sizes.headdim + strip.own_row(sizes), dtype)
-    }
-
-    /// The lane's rows are from the slot's `first_row`.
-    #[inline(always)]
-    pub fn from_row(pool: &Pool, slot: u32, first_row: u32, dtype: DType) -> Self {
-        let first_element = first_row * Self::DSTATE + Self::run_start(dtype, 0, seat());
+        let first_row = strip.head * sizes.headdim + strip.own_row(sizes);
+        let first_element = first_row * Self::DSTATE + run_start(dtype, 0, seat());
         Self {
             origin: pool.states.at([slot, first_element]),
             scales: pool.pages.scale(slot, first_row),
@@ -159,15 +154,10 @@ impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
         }
     }
 
-    #[inline(always)]
-    fn run_start(dtype: DType, run: usize, seat: u32) -> u32 {
-        run_start(if AS_BF16 { DType::BF16 } else { dtype }, run, seat)
-    }
-
     /// The index in the slot of a run's first element.
     #[inline(always)]
     pub fn element(self, row: u32, run: usize) -> u32 {
-        self.first_element + row * Self::DSTATE + Self::run_start(self.dtype, run, 0)
+        self.first_element + row * Self::DSTATE + run_start(self.dtype, run, 0)
     }
 
     #[inline(always)]
@@ -175,7 +165,7 @@ impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
         let size = self.dtype.size_bytes() as u64;
         self.origin
             + u64::from(row * Self::DSTATE) * size
-            + u64::from(Self::run_start(self.dtype, run, 0)) * size
+            + u64::from(run_start(self.dtype, run, 0)) * size
     }
 
     /// Loads an even run and the next.
@@ -188,14 +178,7 @@ impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
         let piece =
             |run, offset| unsafe { memory::load::<[u32; 4]>(self.address(row, run) + offset) };
         if codes::is_scaled(self.dtype) {
-            let [a, b, c, d] = if !AS_BF16 {
-                piece(run, 0)
-            } else {
-                // SAFETY: the same runs, which lie apart.
-                let [[a, b], [c, d]] =
-                    [run, run + 1].map(|run| unsafe { memory::load(self.address(row, run)) });
-                [a, b, c, d]
-            };
+            let [a, b, c, d] = piece(run, 0);
             return [[a, b, 0, 0, 0, 0, 0, 0], [c, d, 0, 0, 0, 0, 0, 0]];
         }
         [run, run + 1].map(|run| {
@@ -261,10 +244,6 @@ impl<const RUNS: usize, const AS_BF16: bool> LaneRows<RUNS, AS_BF16> {
         let codes = |run, first| codes::encode_four_times(self.dtype, four(run, first), factor);
         let address = self.address(row, run);
         match self.dtype.size_bytes() {
-            // SAFETY: the run is inside one of the lane's rows, and aligned.
-            1 if AS_BF16 => unsafe {
-                memory::store_streaming(address, [codes(run, 0), codes(run, 4)])
-            },
             1 if run.is_multiple_of(2) => {}
             // SAFETY: the runs are inside one of the lane's rows, and aligned.
             1 => unsafe {

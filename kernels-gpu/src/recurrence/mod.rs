@@ -1,6 +1,7 @@
 //! What every recurrence shares: how rows are scheduled, how states are stored, and the ring of recent
 //! tokens with its cursor and its fold.
 
+pub(crate) mod accumulator;
 pub mod codes;
 pub mod dither;
 pub mod fold;

@@ -221,17 +221,23 @@ impl Sequence {
     #[inline(always)]
     pub fn skip_to<const SIZE: u32>(&mut self, packing: &Packing, pool: &Pool, token: u32) {
         while self.start + self.done < token {
-            // Whole chunks up to the next snapshot go at once.
-            let next = if self.snapshots.is_empty() {
-                i64::MAX
-            } else {
-                // SAFETY: `Row::read` checked the range.
-                unsafe { packing.snapshot_offsets.integer([self.snapshots.start]) }
-            };
-            let limit = next.min((token - self.start).into()).max(i64::from(self.done) + 1) as u32;
-            self.done += (limit - self.done - 1) / SIZE * SIZE;
+            self.skip_plain::<SIZE>(packing, pool, token);
             self.next_chunk::<SIZE>(packing, pool);
         }
+    }
+
+    /// Passes over the whole chunks that end before both the next snapshot and `token`, which must not be beyond its end.
+    #[inline(always)]
+    pub fn skip_plain<const SIZE: u32>(&mut self, packing: &Packing, pool: &Pool, token: u32) {
+        let next = if self.snapshots.is_empty() {
+            i64::MAX
+        } else {
+            // Padding's offset says nothing of the entries after it.
+            // SAFETY: `Row::read` checked the range.
+            unsafe { snapshot(packing, pool, self.snapshots.start) }.map_or(0, |(offset, _)| offset)
+        };
+        let limit = next.min((token - self.start).into()).max(i64::from(self.done) + 1) as u32;
+        self.done += (limit - self.done - 1) / SIZE * SIZE;
     }
 
     /// The next chunk. It ends at a snapshot or after `SIZE` tokens, so a sequence that continues from

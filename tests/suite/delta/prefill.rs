@@ -114,9 +114,9 @@ fn a_value_that_is_not_finite_spoils_only_its_own_row_of_the_state() {
 }
 
 #[test]
-fn each_tuned_variant_gives_a_row_the_same_bits() {
-    // With many rows, blocks take whole heads in several rounds, and up to 128 they sort them.
-    let batches = [(90, 1), (90, 128), (90, 129), (86, 2), (80, 2)];
+fn a_rows_bits_do_not_depend_on_how_the_batch_is_shared_out() {
+    // One row goes in strips. With many, blocks take whole heads in several rounds, and up to 128 they sort them.
+    let batches = [(90, 1), (90, 128), (90, 129), (86, 1), (80, 128)];
     for case in &gates(TUNED, 400)[..2] {
         let (mut kernels, mut results) = (Vec::new(), Vec::new());
         for (sm, rows) in batches {
@@ -135,11 +135,13 @@ fn each_tuned_variant_gives_a_row_the_same_bits() {
             results.push((out.rows(0..150), rig.pool().slot(0)));
             kernels.push(rig.kernel);
         }
-        assert!(results.iter().all(|result| *result == results[0]));
-        assert!(
-            ["head", "strip"].iter().all(|name| kernels.iter().any(|own| own.ends_with(name))),
-            "{kernels:?}"
+        assert_eq!(
+            Vec::from_iter(kernels.iter().map(|own| own.ends_with("hopper"))),
+            [true, true, true, false, false]
         );
+        for family in [&results[..3], &results[3..]] {
+            assert!(family.iter().all(|result| *result == family[0]));
+        }
     }
 }
 

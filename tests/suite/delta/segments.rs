@@ -51,13 +51,13 @@ fn run(rig: &mut Rig, case: &Case, tables: [&[i32]; 5], matrices: usize) -> (Hos
 
 #[test]
 fn a_long_prompt_and_its_snapshots_match_the_reference() {
-    let cases = gates(Model::new(1, 128, 128, 1), 1203);
+    let cases = gates(Model::new(1, 128, 128, 1), 2403);
     for (case, dtype) in cases.iter().map(with_long_memory).zip([DType::F32, DType::I8]) {
         let mut rig = rig(&case, 4, dtype);
-        let tables = [&[0, 1203][..], &[0], &[0, 3], &[21, 640, 1203], &[1, 2, 3]];
+        let tables = [&[0, 2403][..], &[0], &[0, 4], &[900, 21, 640, 2403], &[-1, 1, 2, 3]];
         let (out, kernels) = run(&mut rig, &case, tables, usize::from(u8::MAX));
         assert_eq!(kernels, 3);
-        for (tokens, slot) in [(1203, 0), (21, 1), (640, 2), (1203, 3)] {
+        for (tokens, slot) in [(2403, 0), (21, 1), (640, 2), (2403, 3)] {
             rig.assert_right(&case, &out, 0..tokens, [0, slot]);
         }
     }
@@ -65,7 +65,7 @@ fn a_long_prompt_and_its_snapshots_match_the_reference() {
 
 #[test]
 fn short_empty_and_bad_rows_may_be_beside_a_long_one() {
-    let case = with_long_memory(&gates(Model::new(1, 128, 128, 1), 6400)[0]);
+    let case = with_long_memory(&gates(Model::new(1, 128, 128, 1), 12800)[0]);
     let mut rig = rig(&case, 4, DType::F32);
     let tables = [&[0, 20, 20, 30, 1030][..], &[0, 1, 9, 2], &[0, 1, 1, 1, 1], &[10], &[3]];
     let (out, kernels) = run(&mut rig, &case, tables, 20);
@@ -74,7 +74,7 @@ fn short_empty_and_bad_rows_may_be_beside_a_long_one() {
         rig.assert_right(&case, &out, tokens, slots);
     }
     assert_eq!(rig.pool().slot(1), rig.before.slot(1));
-    assert!(is_zero(&out.rows(20..30)) && is_zero(&out.rows(1030..6400)));
+    assert!(is_zero(&out.rows(20..30)) && is_zero(&out.rows(1030..12800)));
 }
 
 #[test]

@@ -53,6 +53,15 @@ fn snapshots_may_fall_anywhere_and_short_rows_are_not_relayed() {
 }
 
 #[test]
+fn a_snapshot_of_padding_may_have_a_later_offset_than_the_next() {
+    let case = Case {
+        snapshots: Some(vec![vec![(1000, -1), (21, 1)]]),
+        ..lasting(Model::new(1, 16, 64, 1), &[1100], 1)
+    };
+    case.verify(&relayed(&case, 4, 0)).unwrap();
+}
+
+#[test]
 fn a_nan_reaches_every_later_part_and_no_earlier_token() {
     let mut case = lasting(Model::new(1, 16, 64, 1), &[1100], 0);
     let clean = relayed(&case, 4, 0);

@@ -91,8 +91,8 @@ pub unsafe fn fold<const RUNS: usize>(
 /// # Safety
 /// As for [`LaneRows::store`].
 #[inline(always)]
-pub unsafe fn store_slab<const RUNS: usize, const AS_BF16: bool>(
-    to: LaneRows<RUNS, AS_BF16>,
+pub unsafe fn store_slab<const RUNS: usize>(
+    to: LaneRows<RUNS>,
     first_row: u32,
     slab: &Slab<RUNS>,
     dither: impl FnOnce() -> Dither,
@@ -211,8 +211,8 @@ unsafe fn store_scales<const RUNS: usize>(
 /// # Safety
 /// As for [`LaneRows::store`].
 #[inline(always)]
-unsafe fn store_row<const RUNS: usize, const AS_BF16: bool>(
-    to @ LaneRows { dtype, .. }: LaneRows<RUNS, AS_BF16>,
+unsafe fn store_row<const RUNS: usize>(
+    to @ LaneRows { dtype, .. }: LaneRows<RUNS>,
     row: u32,
     (mut values, factor): ([[f32; 8]; RUNS], f32),
     dither: Dither,

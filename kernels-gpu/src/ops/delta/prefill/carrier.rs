@@ -1,276 +1,243 @@
-//! Carries some rows of S from chunk to chunk, in registers, and stores their outputs.
+//! Carries 16 rows of S from chunk to chunk, in a warp's registers, and stores their outputs.
 //!
-//! A quad has `2 * SLABS` consecutive rows, each in a *tile* of its own. A tile is the right operand of the products
-//! with the keys and the queries. So a lane's sums are two tokens' `4 * SLABS` consecutive rows, which is one
-//! access to v or to the outputs.
+//! S is on the left of its products, so their results are transposed: a column for each token. A lane's two rows
+//! are neighbours in the head, so that they share an access to v and to the outputs.
 
-use super::square::{self, column, from_fn, row};
+use super::square::{self, Square, column, from_fn, row};
 use super::{Layout, Order, Params, Place, STEPS, Stage};
-use crate::abi::{DType, Pool};
+use crate::abi::Pool;
+use crate::isa::target::{self, Target};
+use crate::isa::wgmma::{self, RegisterAccumulator};
 use crate::isa::{math, memory, thread, warp};
-use crate::ops::delta::{DIM, Problem, RUNS};
-use crate::recurrence::dither::Dither;
-use crate::recurrence::fold::tuned::{Slab, decayed, store_slab};
-use crate::recurrence::lanes::{LaneRows, quad, seat};
-use crate::recurrence::overflow::Peak;
-use crate::tile::fragment::Fragment;
+use crate::ops::delta::{DIM, Problem};
+use crate::recurrence::accumulator::{Rows, each_pair};
+use crate::recurrence::lanes::{quad, seat};
+use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::Turn;
-use crate::tile::{Smem, scalar, unrolled};
+use crate::tile::{Smem, product, scalar, unrolled};
 
-/// For each slab, its two tiles' sums: 16 tokens by 16 rows.
-type Sums<const SLABS: usize> = [square::Square; SLABS];
+const STATE: usize = 8 * STEPS;
+type State = [f32; STATE];
 
-/// Calls `body` with a state's type as a constant.
+/// The elements of a [`Square`] that are in the lane's first row: one for each of its four tokens.
+const BY_TOKEN: [usize; 4] = [0, 1, 4, 5];
+
+/// Which of those tokens an element is for.
 #[inline(always)]
-fn with_constant(dtype: DType, mut body: impl FnMut(DType)) {
-    match dtype {
-        DType::F32 => body(DType::F32),
-        DType::BF16 => body(DType::BF16),
-        DType::F16 => body(DType::F16),
-        DType::I8 => body(DType::I8),
-        _ => body(DType::F8E4M3),
-    }
+fn token_of(element: usize) -> usize {
+    element / 4 * 2 + element % 2
 }
 
-/// A factor that moves S between the registers of a wide access and those of a product. Without it `ptxas` keeps
-/// both sets for the whole loop.
-#[inline(always)]
-fn opaque_one() -> f32 {
-    f32::from_bits(warp::opaque(1f32.to_bits()))
-}
-
-impl<const SLABS: usize, const MAKERS: usize> Smem<Layout<SLABS, MAKERS>> {
+impl<const STAGES: usize> Smem<Layout<STAGES>> {
     #[inline(always)]
     pub(super) fn carry<const IS_KDA: bool>(self, params: &Params, warp: u32) {
         let Params { problem, segments, .. } = params;
-        let (mut turn, mut state) = (Turn::FIRST, [[[[0.0; 8]; RUNS]; 2]; SLABS]);
-        let (pool, warp_row) = (&problem.pool, 16 * SLABS as u32 * warp);
+        let (mut count, mut state, seat) = (0, [0.0; STATE], Seat::in_warp(warp));
+        let pool_of = |slot: u32| Pool {
+            states: if slot < Order::IN_WORKSPACE {
+                problem.pool.states
+            } else {
+                segments.workspace
+            },
+            ..problem.pool
+        };
         loop {
-            self.full().wait(turn);
-            let stage = self.stages().at(turn.stage());
-            let (place, order) = (stage.place().load(), stage.order().load());
-            let first_row =
-                place.head * DIM + place.first_row + warp_row + 2 * SLABS as u32 * quad();
-            let states_of =
-                |slot| if slot < Order::IN_WORKSPACE { pool.states } else { segments.workspace };
-            let lane_rows = |slot: u32, dtype| {
-                let pool = Pool { states: states_of(slot), ..*pool };
-                LaneRows::<RUNS, true>::from_row(
-                    &pool,
-                    slot & !Order::IN_WORKSPACE,
-                    first_row,
-                    dtype,
-                )
-            };
+            count = warp::uniform(count);
+            let (place, mut order) = self.orders(Turn::after(count));
+            let row = place.first_row + 16 * warp + 2 * quad();
+            let (rows, own_row) = (|pool| Rows::<1> { pool, row, seat, exist: true }, row % DIM);
             match warp::uniform(order.source) {
                 Order::NONE => {}
                 Order::STOP => return,
-                Order::ZERO => state = [[[[0.0; 8]; RUNS]; 2]; SLABS],
-                Order::IDENTITY if SLABS == 2 => unrolled::<SLABS>(|slab| {
-                    state[slab] = identity(first_row % DIM + 2 * slab as u32)
-                }),
-                slot => with_constant(states_of(slot).dtype, |dtype| {
-                    unrolled::<SLABS>(|slab| {
-                        // SAFETY: the makers' orders come from the schedule, which checked them.
-                        let stored = unsafe { lane_rows(slot, dtype).load_slab(slab as u32) };
-                        state[slab] = decayed(dtype, &stored, opaque_one());
+                source @ (Order::ZERO | Order::IDENTITY) => {
+                    let one = if source == Order::IDENTITY { 1.0 } else { 0.0 };
+                    each_pair::<STATE>(|pair| {
+                        let distance = (own_row + pair as u32 % 2).wrapping_sub(seat.column(pair));
+                        fragment::set_pair(
+                            &mut state,
+                            pair,
+                            [0, 1].map(|i| if distance == i { one } else { 0.0 }),
+                        );
                     });
-                }),
+                }
+                // SAFETY: the loader's orders come from the schedule, which checked them.
+                slot => unsafe {
+                    rows(&pool_of(slot)).load(&mut state, slot & !Order::IN_WORKSPACE)
+                },
             }
             // With no tokens, the products would turn a stored -0 into +0.
-            if warp::uniform(place.len) > 0 {
-                let out = stage.advance::<IS_KDA>(&mut state, warp_row);
-                let place = Place { len: place.len * order.has_outputs, ..place };
-                // SAFETY: as for the load.
-                unsafe { store_outputs(problem, place, warp_row, out) };
+            if warp::uniform(place.len) == 0 {
+                self.empty().of(Turn::after(count)).arrive_as_warp();
+                count += 1;
+            } else {
+                order = self.stretch::<IS_KDA>(
+                    problem,
+                    (&mut state, own_row),
+                    &mut count,
+                    (place, order),
+                );
             }
-            self.empty().of(turn).arrive_as_warp();
             let slot = warp::uniform(order.destination);
             if slot != Order::NONE {
-                let mut peak = Peak::NONE;
-                with_constant(states_of(slot).dtype, |dtype| {
-                    // SAFETY: as for the load.
-                    unrolled::<SLABS>(|slab| unsafe {
-                        store_slab(
-                            lane_rows(slot, dtype),
-                            2 * slab as u32,
-                            &state[slab],
-                            || Dither::NONE,
-                            &mut peak,
-                        )
-                    });
-                });
-                peak.report(problem.packing.status, order.batch_row);
-                if first_row == 0 && seat() == 0 && slot < Order::IN_WORKSPACE {
-                    // SAFETY: the same slot.
-                    unsafe { pool.pages.note_replaced(slot) };
+                let pool = pool_of(slot);
+                let rows = Rows::<1> { pool: &pool, row, seat, exist: true };
+                // SAFETY: as for the load.
+                unsafe {
+                    rows.store(&state, slot & !Order::IN_WORKSPACE)
+                        .report(problem.packing.status, order.batch_row);
+                    if slot < Order::IN_WORKSPACE {
+                        rows.note_replaced(slot);
+                    }
                 }
             }
-            turn.advance();
+            warp::sync();
+        }
+    }
+
+    #[inline(always)]
+    fn orders(self, turn: Turn<STAGES>) -> (Place, Order) {
+        self.full().wait(turn);
+        let notes = self.notes().at(turn.stage());
+        (notes.place().load(), notes.order().load())
+    }
+
+    /// Runs a *stretch*: chunks with tokens, between which S neither comes from a slot nor goes to one. Every chunk
+    /// waits for this loop, so it is short and straight. It gives the last order.
+    #[inline(always)]
+    fn stretch<const IS_KDA: bool>(
+        self,
+        problem: &Problem,
+        (state, own_row): (&mut State, u32),
+        count: &mut u32,
+        (mut place, mut order): (Place, Order),
+    ) -> Order {
+        loop {
+            // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
+            let turn = Turn::after(warp::uniform(*count));
+            let stage = self.stage(turn);
+            let (residuals, by_query) = stage.read::<IS_KDA>(state, own_row, order.value_mask);
+            let (next_place, next) = stage.update(state, residuals, || {
+                let out =
+                    add_mixed(by_query, residuals, stage.notes.mix().at(thread::lane()).load());
+                // SAFETY: the loader's places come from the schedule, which checked them.
+                unsafe { store_outputs(problem, place, own_row, out) };
+                self.orders(turn.next())
+            });
+            self.empty().of(turn).arrive_as_warp();
+            *count += 1;
+            if warp::any(order.destination & next.source != Order::NONE || next_place.len == 0) {
+                return order;
+            }
+            (place, order) = (next_place, next);
         }
     }
 }
 
-/// The slab of the identity in which the lane has `first_row` and the next.
-#[inline(always)]
-fn identity(first_row: u32) -> Slab<RUNS> {
-    let (mut slab, own) = ([[[0.0; 8]; RUNS]; 2], first_row.wrapping_sub(8 * seat()));
-    unrolled::<RUNS>(|run| {
-        unrolled::<2>(|row| {
-            let column = |i: usize| (32 * run + i).wrapping_sub(row) as u32;
-            slab[row][run] = from_fn(|i| f32::from(own == column(i)));
-        });
-    });
-    slab
-}
-
-/// Which of a lane's consecutive rows an element of a slab's sums is for.
-#[inline(always)]
-fn row_of<const SLABS: usize>(slab: usize, element: usize) -> usize {
-    2 * SLABS * (element % 2) + 2 * slab + element / 4
-}
-
-/// A step's 16 columns of a slab.
-#[inline(always)]
-fn columns(slab: &Slab<RUNS>, step: usize) -> square::Square {
-    from_fn(|i| slab[i / 2 % 2][step / 2][step % 2 * 4 + i / 4 * 2 + i % 2])
-}
-
-#[inline(always)]
-fn set_columns(slab: &mut Slab<RUNS>, step: usize, values: square::Square) {
-    unrolled::<8>(|i| slab[i / 2 % 2][step / 2][step % 2 * 4 + i / 4 * 2 + i % 2] = values[i]);
-}
-
-impl<const SLABS: usize> Smem<Stage<SLABS>> {
-    /// Runs the stage's tokens, and gives their outputs.
+impl Stage {
+    /// Gives Rᵀ and the outputs' first term, and decays S.
     #[inline(always)]
-    fn advance<const IS_KDA: bool>(
+    fn read<const IS_KDA: bool>(
         self,
-        state: &mut [Slab<RUNS>; SLABS],
-        warp_row: u32,
-    ) -> Sums<SLABS> {
-        let (lane, mut by_key, mut by_query) =
-            (thread::lane(), [[0.0; 8]; SLABS], [[0.0; 8]; SLABS]);
-        let scales = [0, 2].map(|i| self.scales().at(row(i)).load());
-        unrolled::<STEPS>(|step| {
-            let [keys, queries] =
-                [self.keys(), self.queries()].map(|all| all.at(step as u32).at(lane).load());
-            let decays = if IS_KDA {
-                self.decays().at(step as u32).at(seat()).load()
+        state: &mut State,
+        own_row: u32,
+        value_mask: u32,
+    ) -> (Fragment, Square) {
+        let Self { tiles, notes } = self;
+        let rounded: [Fragment; STEPS] =
+            core::array::from_fn(|step| fragment::to_bf16(state, step));
+        let mut meanwhile = || {
+            let of_gdn = [notes.decays().offset(0).load(); 4];
+            unrolled::<STEPS>(|step| {
+                let decays =
+                    if IS_KDA { notes.decays().at(step as u32).at(seat()).load() } else { of_gdn };
+                unrolled::<8>(|i| state[8 * step + i] *= decays[token_of(i)]);
+            });
+            (
+                [0, 1, 2].map(|kind| notes.scales().at(kind).at(seat()).load()),
+                BY_TOKEN.map(|i| tiles.values().at::<u32>(column(i), own_row).load() & value_mask),
+            )
+        };
+        let ([by_key, by_query], ([of_key, of_query, betas], values)) =
+            if target::has(Target::Sm90a) {
+                let mut sums = wgmma::unset::<16>();
+                let product =
+                    product::start_from_registers(&mut sums, rounded, |sums, left, step| {
+                        sums.registers_by_shared::<0>(
+                            left,
+                            tiles.readers().k_major(step),
+                            step > 0,
+                        );
+                    });
+                let (loaded, sums) = (meanwhile(), product.wait::<0>());
+                ([0, 8].map(|first| from_fn(|i| sums[first + i])), loaded)
             } else {
-                [scales[0].decay; 4]
+                let mut sums = [[0.0; 8]; 2];
+                unrolled::<STEPS>(|step| {
+                    let right = [tiles.keys(), tiles.queries()].map(|all| all.right(step as u32));
+                    sums = [0, 1].map(|i| square::add_bf16(sums[i], rounded[step], right[i]));
+                });
+                (sums, meanwhile())
             };
-            unrolled::<SLABS>(|slab| {
-                let values = columns(&state[slab], step);
-                let rounded = square::to_bf16(values);
-                by_key[slab] = square::add_bf16(by_key[slab], keys, rounded);
-                by_query[slab] = square::add_bf16(by_query[slab], queries, rounded);
-                set_columns(
-                    &mut state[slab],
-                    step,
-                    from_fn(|i| values[i] * decays[i / 4 * 2 + i % 2]),
-                );
-            });
+        let residuals = from_fn(|i| {
+            let (token, row) = (token_of(i), i / 2 % 2);
+            betas[token]
+                * math::fma(by_key[i], of_key[token], math::unpack_bf16(values[token])[row])
         });
-        let (values, mut residuals) = (self.own_values(warp_row), [[0; 4]; SLABS]);
-        unrolled::<SLABS>(|slab| {
-            let own = from_fn(|i| {
-                let (scales, index) = (scales[i / 2 % 2], row_of::<SLABS>(slab, i));
-                let v = math::unpack_bf16(values[i / 2 % 2][index / 2])[index % 2];
-                scales.beta * math::fma(by_key[slab][i], scales.of_key, v)
-            });
-            residuals[slab] = square::transposed(square::to_bf16(own));
-            by_query[slab] = from_fn(|i| by_query[slab][i] * scales[i / 2 % 2].of_query);
-        });
-        unrolled::<STEPS>(|step| {
-            let [a, c, b, d] = self.updates().at(step as u32).at(lane).load();
-            unrolled::<SLABS>(|slab| {
-                let sums =
-                    square::add_bf16(columns(&state[slab], step), residuals[slab], [a, b, c, d]);
-                set_columns(&mut state[slab], step, sums);
-            });
-        });
-        add_mixed(by_query, self.mix().at(lane).load(), residuals)
+        (square::to_bf16(residuals), from_fn(|i| by_query[i] * of_query[token_of(i)]))
     }
 
-    /// The lane's v, for each of its tokens.
+    /// Adds `Rᵀ W` to S.
     #[inline(always)]
-    fn own_values(self, warp_row: u32) -> [[u32; 4]; 2] {
-        let first = warp_row + 4 * SLABS as u32 * seat();
-        [0, 1].map(|half| {
-            let piece = self
-                .values()
-                .at(first / 64)
-                .at(first / 32 % 2)
-                .at(half)
-                .at(4 * quad() + first / 8 % 4);
-            if SLABS == 2 {
-                return piece.load();
-            }
-            let [low, high] = piece.offset(first % 8 * 2).load();
-            [low, high, 0, 0]
-        })
+    fn update<T>(self, state: &mut State, residuals: Fragment, meanwhile: impl FnOnce() -> T) -> T {
+        if target::has(Target::Sm90a) {
+            let product = product::start_from_registers(state, [residuals], |state, left, _| {
+                state.registers_by_shared::<1>(left, self.tiles.w().n_major(0), true);
+            });
+            let result = meanwhile();
+            product.wait::<0>();
+            return result;
+        }
+        unrolled::<STEPS>(|step| {
+            let right = self.tiles.updates().transposed(step as u32);
+            let sums = square::add_bf16(from_fn(|i| state[8 * step + i]), residuals, right);
+            unrolled::<8>(|i| state[8 * step + i] = sums[i]);
+        });
+        meanwhile()
     }
 }
 
-/// Adds `M R`, given Rᵀ, such that no token's outputs depend on a later token.
+/// Adds `Rᵀ Mᵀ`, such that no token's outputs depend on a later token.
 #[inline(always)]
-fn add_mixed<const SLABS: usize>(
-    mut sums: Sums<SLABS>,
-    mix: Fragment,
-    mut residuals: [Fragment; SLABS],
-) -> Sums<SLABS> {
-    let mut probe = 0;
-    unrolled::<SLABS>(|slab| {
-        unrolled::<2>(|i| {
-            probe = math::fma_bf16x2(residuals[slab][2 * i], residuals[slab][2 * i + 1], probe)
-        })
-    });
-    // M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out, and counted.
-    if warp::any(scalar::not_finite_bf16(probe) != 0) {
-        const ONES: u32 = 0x3f80_3f80;
-        let summing = square::to_bf16(from_fn(|i| if column(i) <= row(i) { 1.0 } else { 0.0 }));
-        unrolled::<SLABS>(|slab| {
-            let bad = residuals[slab].map(scalar::not_finite_bf16);
-            let counts = square::add_bf16([0.0; 8], summing, bad.map(|bad| bad & ONES));
-            sums[slab] = from_fn(|i| if counts[i] > 0.0 { f32::NAN } else { sums[slab][i] });
-            residuals[slab] = [0, 1, 2, 3].map(|i| residuals[slab][i] & !bad[i]);
-        });
+fn add_mixed(sums: Square, residuals: Fragment, [a, c, b, d]: Fragment) -> Square {
+    let probe = math::fma_bf16x2(
+        residuals[0],
+        residuals[1],
+        math::fma_bf16x2(residuals[2], residuals[3], 0),
+    );
+    if !warp::any(scalar::not_finite_bf16(probe) != 0) {
+        return square::add_bf16(sums, residuals, [a, b, c, d]);
     }
-    unrolled::<SLABS>(|slab| sums[slab] = square::add_bf16(sums[slab], mix, residuals[slab]));
-    sums
+    // M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out, and counted.
+    const ONES: u32 = 0x3f80_3f80;
+    let summing = square::to_bf16(from_fn(|i| if column(i) <= row(i) { 1.0 } else { 0.0 }));
+    let bad = residuals.map(scalar::not_finite_bf16);
+    let counts = square::add_bf16([0.0; 8], bad.map(|bad| bad & ONES), summing);
+    let sums = from_fn(|i| if counts[i] > 0.0 { f32::NAN } else { sums[i] });
+    square::add_bf16(sums, [0, 1, 2, 3].map(|i| residuals[i] & !bad[i]), [a, b, c, d])
 }
 
 /// # Safety
 /// As for [`super::run`], with the place in range.
 #[inline(always)]
-unsafe fn store_outputs<const SLABS: usize>(
-    problem: &Problem,
-    place: Place,
-    warp_row: u32,
-    sums: Sums<SLABS>,
-) {
-    let first = place.first_row + warp_row + 4 * SLABS as u32 * seat();
-    unrolled::<2>(|half| {
-        let mut values = [0.0; 8];
-        unrolled::<SLABS>(|slab| {
-            unrolled::<4>(|own| {
-                let i = own / 2 * 4 + 2 * half + own % 2;
-                values[row_of::<SLABS>(slab, i)] = sums[slab][i];
-            });
-        });
-        let packed @ [low, high, ..] = square::to_bf16(values);
-        let address =
-            problem.out.at([place.start + row(2 * half), place.head, 0]) + u64::from(2 * first);
-        if row(2 * half) < place.len {
+unsafe fn store_outputs(problem: &Problem, place: Place, own_row: u32, sums: Square) {
+    let first = problem.out.at([place.start + column(0), place.first_row / DIM, 0])
+        + u64::from(2 * own_row);
+    unrolled::<4>(|token| {
+        let i = BY_TOKEN[token];
+        let address = first + u64::from(column(i) - column(0)) * problem.out.stride_bytes[0];
+        if column(i) < place.outputs {
             // SAFETY: the token is the place's, and the lane's rows are aligned.
-            unsafe {
-                if SLABS == 2 {
-                    memory::store(address, packed)
-                } else {
-                    memory::store(address, [low, high])
-                }
-            };
+            unsafe { memory::store(address, math::pack_bf16([sums[i], sums[i + 2]])) };
         }
     });
 }

@@ -1,266 +1,275 @@
-//! Fills the stages. Each warp walks the block's whole schedule, and makes every so many of its chunks.
+//! What a chunk's keys, queries and gates make of its stage: all that needs no state.
+//!
+//! GDN's decays and lengths are scales on the results of products, so its keys and queries are used as they came.
+//! KDA's decays are inside the sums, as `exp(G[t])` on one side and `exp(-G[s])` on the other.
 
-use core::mem::replace;
-use core::ops::Range;
+use core::f32::consts::LOG2_E;
 
-use bytemuck::Zeroable;
-
-use super::factors::{Inputs, Rows};
-use super::segments::Task;
-use super::square::row;
-use super::{CHUNK, Layout, Order, Params, Place, STEPS, item_rows};
-use crate::abi::Array;
+use super::square::{self, Square, by_column, column, diagonal, from_fn, row};
+use super::tiles::Matrix;
+use super::{Layout, Order, Place, STEPS, Stage};
+use crate::isa::target::{self, Target};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{memory, warp};
-use crate::ops::delta::{DIM, Problem, RUNS};
-use crate::recurrence::lanes::seat;
-use crate::recurrence::prefetch_rows;
-use crate::recurrence::ranking::Ranking;
-use crate::recurrence::schedule::{Chunk, Row, Sequence};
+use crate::isa::{math, sync, warp};
+use crate::ops::delta::{DIM, Problem, inverse_length};
+use crate::recurrence::lanes::{quad, seat};
+use crate::tile::fragment::Fragment;
+use crate::tile::global::Fetched;
 use crate::tile::pipeline::Turn;
-use crate::tile::{Smem, scalar, unrolled};
+use crate::tile::{Smem, reduce, scalar, unrolled};
 
-/// Where a warp's walk has got to.
-struct Walk {
-    maker: u32,
-    /// Chunks that the block has had.
-    count: u32,
-}
+/// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there keeps the
+/// running sum small enough for f32 to tell its neighbours apart.
+const GDN_FLOOR: f32 = -64.0;
+/// KDA's stops sooner, so that with [`SHIFT`] a whole chunk's decay and its reciprocal are in bf16's range. What that
+/// lets through is a fortieth of one rounding to bf16.
+const KDA_FLOOR: f32 = -14.5;
+const SHIFT: u32 = 116;
+/// KDA's gates are summed in f16, as multiples of this so that the small ones are not subnormal.
+const GATE_UNIT: f32 = 1.0 / 1024.0;
 
-impl<const SLABS: usize, const MAKERS: usize> Smem<Layout<SLABS, MAKERS>> {
-    const ROWS: u32 = item_rows(SLABS);
-
+impl<const STAGES: usize> Smem<Layout<STAGES>> {
     #[inline(always)]
     pub(super) fn make_chunks<const IS_KDA: bool>(
         self,
-        Params { problem, segments, sorts }: &Params,
-        maker: u32,
+        problem: &Problem,
+        mut count: u32,
+        makers: u32,
     ) {
-        let (packing, strips) = (&problem.packing, DIM / Self::ROWS);
-        let ranking = if *sorts { Ranking::sorted(packing) } else { Ranking::UNSORTED };
-        let (mut walk, mut round) = (Walk { maker, count: 0 }, 0);
-        let (in_head, in_row) =
-            (segments.items(strips), problem.sizes.heads * segments.items(strips));
         loop {
-            let own = if round % 2 == 0 {
-                thread::block()
-            } else {
-                thread::blocks() - 1 - thread::block()
-            };
-            let item = round * thread::blocks() + own;
-            if item >= packing.rows() * in_row {
-                break;
-            }
-            let (head, index) = (item % in_row / in_head, item % in_row % in_head);
-            let place =
-                Place { head, first_row: index % strips * Self::ROWS, ..Zeroable::zeroed() };
-            // SAFETY: the row is one of the packing's.
-            match unsafe { Row::read(packing, &problem.pool, ranking.row(packing, item / in_row)) }
-            {
-                Row::Scan(sequence) => {
-                    let task = segments.task(strips, index, &sequence);
-                    self.make_task::<IS_KDA>(problem, place, (sequence, task), &mut walk)
-                }
-                // SAFETY: the schedule checked the tokens.
-                Row::Zero(tokens) if index < strips => unsafe {
-                    Self::zero_outputs(problem, place, tokens, maker)
-                },
-                Row::Zero(_) => {}
-            }
-            round += 1;
-        }
-        if let Some(turn) = Self::step(&mut walk) {
+            let turn = Turn::after(warp::uniform(count));
+            // Loads end in any order, so without this the last lap's could pass for this one's.
             self.empty().wait_previous_lap(turn);
-            self.give_orders(
-                turn,
-                Zeroable::zeroed(),
-                Order { source: Order::STOP, ..Zeroable::zeroed() },
-            );
-        }
-    }
-
-    /// Moves on a chunk, and gives the turn that it leaves if that is the warp's own.
-    #[inline(always)]
-    fn step(walk: &mut Walk) -> Option<Turn<MAKERS>> {
-        let count = walk.count;
-        walk.count = count.wrapping_add(1);
-        (count % MAKERS as u32 == walk.maker).then(|| Turn::after(count))
-    }
-
-    #[inline(always)]
-    fn make_task<const IS_KDA: bool>(
-        self,
-        problem: &Problem,
-        place: Place,
-        (mut sequence, mut task): (Sequence, Task),
-        walk: &mut Walk,
-    ) {
-        let (Problem { packing, pool, sizes, .. }, Place { head, first_row, .. }) =
-            (problem, place);
-        let (lane, biases) = (thread::lane(), self.biases().at(walk.maker));
-        // SAFETY: the head and the columns are in range.
-        let (a_log, own_biases) = unsafe {
-            (
-                problem.a_log.fetch_if(true, [head]),
-                [0, 1, 2, 3].map(|i| problem.dt_bias.fetch_if(true, [head, 4 * lane + i])),
-            )
-        };
-        let (alpha, own_biases) = (scalar::exp(a_log.get()), own_biases.map(|bias| bias.get()));
-        if IS_KDA {
-            biases.at(lane).store(own_biases);
-            warp::sync();
-        }
-        // Only a kernel that takes whole heads leaves results. After a first segment's, they are all that it does.
-        let has_result = SLABS == 2 && task.result != Order::NONE;
-        let is_silent = has_result && !task.is_first;
-        let has_values = !has_result || task.source != Order::IDENTITY;
-        sequence.skip_to::<CHUNK>(packing, pool, task.start);
-        loop {
-            let own = (sequence.next_token() < task.end)
-                .then(|| sequence.next_chunk::<CHUNK>(packing, pool));
-            let (start, len, destination) = match own.flatten() {
-                Some(Chunk { start, len, store, .. }) => {
-                    (start, len, store.filter(|_| !is_silent).unwrap_or(Order::NONE))
-                }
-                None if has_result && task.result != Order::NONE => {
-                    (task.start, 0, replace(&mut task.result, Order::NONE))
-                }
-                None => return,
-            };
-            let source = replace(&mut task.source, Order::NONE);
-            let Some(turn) = Self::step(walk) else { continue };
-            // This warp's next chunk is likely a round on.
-            let token = start + MAKERS as u32 * CHUNK + lane / 2;
-            // SAFETY: the schedule checked the slot and the sequence's tokens.
-            unsafe {
-                if source < Order::IN_WORKSPACE {
-                    prefetch_rows(pool, sizes, source, head, first_row..first_row + Self::ROWS);
-                }
-                if token < sequence.tokens().end {
-                    problem.prefetch_token(token, head, lane % 2 * 64);
-                }
-            }
-            let place = Place { start, len, ..place };
-            if len == 0 {
-                self.empty().wait_previous_lap(turn);
-            } else {
-                let rates = [alpha, own_biases[0]];
-                // SAFETY: the schedule checked the tokens.
-                unsafe { self.make_chunk::<IS_KDA>(problem, turn, place, rates, has_values) };
-            }
-            self.give_orders(
-                turn,
-                place,
-                Order {
-                    source,
-                    destination,
-                    batch_row: sequence.row,
-                    has_outputs: u32::from(!is_silent),
-                },
-            );
-            let has_room = sequence.next_token() + (MAKERS as u32 - 1) * CHUNK <= task.end;
-            if has_room && sequence.skip_chunks::<CHUNK>(MAKERS as u32 - 1) {
-                walk.count = walk.count.wrapping_add(MAKERS as u32 - 1);
-            }
-        }
-    }
-
-    /// `bias` is GDN's.
-    ///
-    /// # Safety
-    /// As for [`super::run`], with the place in range and not empty.
-    #[inline(always)]
-    unsafe fn make_chunk<const IS_KDA: bool>(
-        self,
-        problem: &Problem,
-        turn: Turn<MAKERS>,
-        Place { start, len, head, first_row }: Place,
-        [alpha, bias]: [f32; 2],
-        has_values: bool,
-    ) {
-        // The last token stands in for any that the chunk lacks, with a β of 0.
-        let tokens = [row(0), row(2)].map(|t| start + t.min(len - 1));
-        let starts = |array: &Array<3>, head: u32| {
-            tokens.map(|token| array.at([token, head, 0]) + u64::from(16 * seat()))
-        };
-        let load_run = |starts: [u64; 2], run: u32| {
-            // SAFETY: the tokens are the chunk's, and each has this run.
-            let [upper, lower]: [[u32; 4]; 2] =
-                starts.map(|start| unsafe { memory::load(start + u64::from(64 * run)) });
-            [0, 2].map(|i| [upper[i], lower[i], upper[i + 1], lower[i + 1]])
-        };
-        let rows = |array: &Array<3>| {
-            let starts = starts(array, head / problem.sizes.heads_per_group);
-            let mut rows: Rows = [[0; 4]; STEPS];
-            unrolled::<RUNS>(|run| {
-                [rows[2 * run], rows[2 * run + 1]] = load_run(starts, run as u32)
-            });
-            rows
-        };
-        // SAFETY: the tokens are the chunk's.
-        let (betas, gates) = unsafe {
-            (
-                tokens.map(|token| problem.beta.fetch_if(true, [token, head])),
-                tokens.map(|token| problem.gate.fetch_if(!IS_KDA, [token, head, 0])),
-            )
-        };
-        let (keys, queries) = (rows(&problem.k), rows(&problem.q));
-
-        self.empty().wait_previous_lap(turn);
-        let stage = self.stages().at(turn.stage());
-        let values = starts(&problem.v, head).map(|start| start + u64::from(2 * first_row));
-        unrolled::<SLABS>(|slab| {
-            unrolled::<4>(|i| {
-                let (run, half) = (i as u32 / 2, i % 2);
-                let to = stage.values().at(slab as u32).at(run).at(half as u32).at(thread::lane());
-                let from = values[half] + 64 * (2 * slab as u64 + u64::from(run));
-                if has_values {
-                    // SAFETY: the token is the chunk's, and the run is in the item's rows.
-                    unsafe { memory::copy_async::<4>(to.address(), from) };
+            self.loaded().wait(turn);
+            let stage = self.stage(turn);
+            let (Place { start, len, first_row, .. }, order) =
+                (stage.notes.place().load(), stage.notes.order().load());
+            if warp::uniform(len) > 0 {
+                let head = first_row / DIM;
+                // SAFETY: only the place's tokens are read, which the schedule checked.
+                let (betas, gates) = unsafe {
+                    (
+                        [0, 2].map(|i| problem.beta.fetch_if(row(i) < len, [start + row(i), head])),
+                        [0, 2].map(|i| {
+                            problem
+                                .gate
+                                .fetch_if(!IS_KDA && row(i) < len, [start + row(i), head, 0])
+                        }),
+                    )
+                };
+                if IS_KDA {
+                    stage.make_for_kda(problem, len, betas)
                 } else {
-                    to.store([0; 4]);
+                    stage.make_for_gdn(problem, len, betas, gates)
                 }
-            });
-        });
-        let betas = [0, 1].map(|i| {
-            if row(2 * i) < len {
-                problem.beta_scale * scalar::sigmoid(betas[i].get())
-            } else {
-                0.0
+                if target::has(Target::Sm90a) {
+                    sync::fence_async_proxy();
+                }
             }
+            self.full().of(turn).arrive_as_warp();
+            if warp::uniform(order.source) == Order::STOP {
+                return;
+            }
+            count += makers;
+        }
+    }
+}
+
+/// β for the lane's two tokens. One that the chunk lacks has a key and a value of zero, so any will do.
+#[inline(always)]
+fn activate(problem: &Problem, betas: [Fetched; 2]) -> [f32; 2] {
+    betas.map(|beta| problem.beta_scale * scalar::sigmoid(beta.get()))
+}
+
+/// Each token's sum with those before it.
+#[inline(always)]
+fn running_sums(mut values: [f32; 2]) -> [f32; 2] {
+    unrolled::<3>(|level| {
+        let earlier =
+            values.map(|value| warp::shuffle_f32(value, thread::lane().wrapping_sub(4 << level)));
+        values =
+            [0, 1].map(|i| if quad() >= 1 << level { values[i] + earlier[i] } else { values[i] });
+    });
+    [values[0], values[1] + warp::shuffle_f32(values[0], WARP - 1)]
+}
+
+impl Stage {
+    /// `K Kᵀ` and `Q Kᵀ` as they came, and the inverse lengths of the keys and of the queries.
+    #[inline(always)]
+    fn raw_scores(self) -> ([Square; 2], [[f32; 2]; 2]) {
+        let (mut sums, keys, queries) = ([[0.0; 8]; 3], self.tiles.keys(), self.tiles.queries());
+        unrolled::<STEPS>(|step| {
+            let [[k, q], [right_k, right_q]] = [
+                [keys, queries].map(|all| all.left(step as u32)),
+                [keys, queries].map(|all| all.right(step as u32)),
+            ];
+            sums = [
+                square::add_bf16(sums[0], k, right_k),
+                square::add_bf16(sums[1], q, right_k),
+                square::add_bf16(sums[2], q, right_q),
+            ];
         });
-        let inputs = Inputs { keys, queries, betas, alpha, len };
-        if IS_KDA {
-            let starts = starts(&problem.gate, head);
-            let load_gates = |run| load_run(starts, run);
-            stage.fill_for_kda(problem, inputs, load_gates, self.biases().at(turn.stage()));
-        } else {
-            stage.fill_for_gdn(problem, inputs, gates.map(|gate| gate.get() + bias));
+        ([sums[0], sums[1]], [0, 2].map(|i| diagonal(sums[i]).map(inverse_length)))
+    }
+
+    #[inline(always)]
+    fn make_for_gdn(self, problem: &Problem, len: u32, betas: [Fetched; 2], gates: [Fetched; 2]) {
+        let (alpha, bias) =
+            (self.notes.alpha().load(), self.notes.biases().offset::<f32>(0).load());
+        let ([of_keys, of_queries], [of_key, of_query]) = self.raw_scores();
+        let betas = activate(problem, betas);
+        let sums = running_sums([0, 1].map(|i| {
+            let g =
+                math::max_nan(LOG2_E * problem.log_decay(alpha, gates[i].get() + bias), GDN_FLOOR);
+            if row(2 * i) < len { g } else { 0.0 }
+        }));
+        let total = warp::shuffle_f32(sums[1], WARP - 1);
+        self.store_scales([0, 1].map(|i| {
+            let decay = math::exp2(sums[i]);
+            [-of_key[i] * decay, of_query[i] * problem.scale * decay, betas[i]]
+        }));
+        self.notes.decays().offset(0).store(math::exp2(total));
+
+        let (earlier_sums, of_earlier) = (by_column(sums), by_column(of_key));
+        let factors = from_fn(|i| math::exp2(sums[i / 2 % 2] - earlier_sums[i]) * of_earlier[i]);
+        let inverse = self.invert_and_mix(
+            from_fn(|i| of_keys[i] * factors[i] * (betas[i / 2 % 2] * of_key[i / 2 % 2])),
+            from_fn(|i| of_queries[i] * factors[i] * of_query[i / 2 % 2]),
+            problem.scale,
+        );
+        let to_end = by_column([0, 1].map(|i| of_key[i] * math::exp2(total - sums[i])));
+        let weights = [0, 2, 4, 6]
+            .map(|i| scalar::bf16_with_residue([i, i + 1].map(|i| inverse[i] * to_end[i])));
+        let [rounded, residue] = [0, 1].map(|part| weights.map(|pair| pair[part]));
+        self.store_updates(self.tiles.keys(), |keys| {
+            square::add_bf16(square::add_bf16([0.0; 8], residue, keys), rounded, keys)
+        });
+    }
+
+    #[inline(always)]
+    fn make_for_kda(self, problem: &Problem, len: u32, betas: [Fetched; 2]) {
+        let alpha = self.notes.alpha().load();
+        let ([_, of_queries], lengths @ [of_key, of_query]) = self.raw_scores();
+        // Under a steep decay an output is little but this term, so it takes no rounded factor.
+        let own_scores = diagonal(of_queries);
+        let own_scores = [0, 1].map(|t| own_scores[t] * of_key[t] * of_query[t]);
+
+        let summing = square::to_f16(from_fn(|i| {
+            if column(i) <= row(i) && column(i) < len { GATE_UNIT } else { 0.0 }
+        }));
+        let (mut all_scores, mut probes, mut step) = ([[0.0; 8]; 2], [0.0; 2], 0);
+        let steps = warp::opaque(STEPS as u32);
+        while step < steps {
+            let (gates, biases) =
+                (self.tiles.updates().left(step), self.notes.biases().at(step).at(seat()).load());
+            let g = log_decays(
+                problem,
+                alpha,
+                from_fn(|i| square::from_bf16(gates)[i] + biases[i / 4 * 2 + i % 2]),
+            );
+            // The floor hides a NaN, which would spoil earlier tokens' sums.
+            unrolled::<8>(|i| probes[i / 2 % 2] += g[i]);
+            let g = square::to_f16(from_fn(|i| g[i].max(KDA_FLOOR / GATE_UNIT)));
+            let sums = square::add_f16([SHIFT as f32; 8], summing, square::transposed(g));
+            self.decay_step(step, sums, lengths, &mut all_scores);
+            step += 1;
+        }
+        let betas = activate(problem, betas);
+        self.store_scales([0, 1].map(|i| {
+            let beta = if reduce::group_sum(probes[i], 4).is_nan() { f32::NAN } else { betas[i] };
+            [-1.0, problem.scale, beta]
+        }));
+
+        let [of_keys, of_queries] = all_scores;
+        let inverse = square::to_f16(self.invert_and_mix(
+            from_fn(|i| of_keys[i] * betas[i / 2 % 2]),
+            from_fn(|i| if column(i) == row(i) { own_scores[i / 2 % 2] } else { of_queries[i] }),
+            problem.scale,
+        ));
+        warp::sync();
+        self.store_updates(self.tiles.updates(), |to_end| {
+            square::add_f16([0.0; 8], inverse, to_end)
+        });
+    }
+
+    /// Normalises and decays a step's keys and queries in place, given `SHIFT + G` and their inverse lengths. It adds
+    /// to their scores, and leaves `K̂ ⊙ exp(Λ - G)` in f16 where W will be.
+    #[inline(always)]
+    fn decay_step(self, step: u32, sums: Square, lengths: [[f32; 2]; 2], scores: &mut [Square; 2]) {
+        const UNSHIFT: u32 = ((127 - SHIFT) << 7) * 0x1_0001;
+        const NEGATIVE_ZEROS: u32 = 0x8000_8000;
+        let readers = [self.tiles.keys(), self.tiles.queries()];
+        let unit = [0, 1].map(|which| {
+            let raw = square::from_bf16(readers[which].left(step));
+            from_fn(|i| raw[i] * lengths[which][i / 2 % 2])
+        });
+        let decays = from_fn(|i| math::exp2(sums[i]));
+        let earlier = from_fn(|i| unit[0][i] * math::exp2(-sums[i]));
+        let later = unit.map(|unit| square::to_bf16(from_fn(|i| unit[i] * decays[i])));
+        *scores = [0, 1].map(|i| square::add_bf16(scores[i], later[i], square::to_bf16(earlier)));
+        unrolled::<2>(|which| {
+            readers[which].store(
+                step,
+                later[which].map(|pair| math::fma_bf16x2(pair, UNSHIFT, NEGATIVE_ZEROS)),
+            );
+        });
+
+        let totals = [2, 3, 6, 7].map(|i| warp::shuffle_f32(decays[i], WARP - 4 + seat()));
+        let to_end = from_fn(|i| earlier[i] * totals[i / 4 * 2 + i % 2]);
+        self.tiles.updates().store(step, square::to_f16(to_end));
+        if quad() == 0 {
+            let totals = totals.map(|total| total * math::unpack_bf16(UNSHIFT)[0]);
+            self.notes.decays().at(step).at(seat()).store(totals);
         }
     }
 
-    /// Completes a stage.
+    /// Stores M and gives Nᵀ, from `diag(β) ⟨k̂, k̂⟩` and `⟨q̂, k̂⟩ / scale`. Those may hold anything above the diagonal.
     #[inline(always)]
-    fn give_orders(self, turn: Turn<MAKERS>, place: Place, order: Order) {
-        if thread::lane() == 0 {
-            self.stages().at(turn.stage()).place().store(place);
-            self.stages().at(turn.stage()).order().store(order);
-        }
-        self.full().of(turn).arrive_after_copies();
-        self.full().of(turn).arrive_as_warp();
+    fn invert_and_mix(self, of_keys: Square, of_queries: Square, scale: f32) -> Square {
+        let inverse = square::transposed_inverse(of_keys);
+        let causal =
+            square::to_f16(from_fn(|i| if column(i) <= row(i) { of_queries[i] } else { 0.0 }));
+        let mix = square::add_f16([0.0; 8], causal, square::to_f16(inverse));
+        let [a, b, c, d] = square::to_bf16(from_fn(|i| mix[i] * scale));
+        self.notes.mix().at(thread::lane()).store([a, c, b, d]);
+        inverse
     }
 
-    /// # Safety
-    /// As for [`super::run`], with `tokens` and the place's head and rows in range.
+    /// Stores W, each step of which `multiply` makes from the transpose of that of `keys`.
     #[inline(always)]
-    unsafe fn zero_outputs(problem: &Problem, place: Place, tokens: Range<u32>, maker: u32) {
-        let (thread, lanes) = (maker * WARP + thread::lane(), Self::ROWS / 8);
-        let (mut token, column) =
-            (tokens.start + thread / lanes, place.first_row + thread % lanes * 8);
-        while token < tokens.end {
-            // SAFETY: the token, the head and the eight columns are in range, and aligned.
-            unsafe { memory::store(problem.out.at([token, place.head, column]), [0u16; 8]) };
-            token += MAKERS as u32 * WARP / lanes;
-        }
+    fn store_updates(self, keys: Matrix, multiply: impl Fn(Fragment) -> Square) {
+        let keys: [Fragment; STEPS] = core::array::from_fn(|step| keys.transposed(step as u32));
+        unrolled::<STEPS>(|step| {
+            self.tiles.updates().store(step as u32, square::to_bf16(multiply(keys[step])))
+        });
+    }
+
+    /// Those of the lane's two tokens. Three lanes of a quad take one kind each.
+    #[inline(always)]
+    fn store_scales(self, scales: [[f32; 3]; 2]) {
+        let kind = seat().min(2);
+        let to = self.notes.scales().at(kind).at(quad() / 2);
+        unrolled::<2>(|i| {
+            let [first, second, third] = scales[i];
+            let own = if kind == 0 {
+                first
+            } else if kind == 1 {
+                second
+            } else {
+                third
+            };
+            to.at(2 * i as u32 + quad() % 2).store(own);
+        });
+    }
+}
+
+/// [`Problem::log_decay`] to base 2, in [`GATE_UNIT`]s, with one branch for all.
+#[inline(always)]
+fn log_decays(problem: &Problem, alpha: f32, x: Square) -> Square {
+    if problem.lower_bound < 0.0 {
+        let (rate, bound) = (-LOG2_E * alpha, LOG2_E / GATE_UNIT * problem.lower_bound);
+        from_fn(|i| bound * math::reciprocal(1.0 + math::exp2(rate * x[i])))
+    } else {
+        from_fn(|i| -LOG2_E / GATE_UNIT * alpha * scalar::softplus(x[i]))
     }
 }

@@ -1,4 +1,4 @@
-//! The prefill for bf16 and heads of 128 x 128, in one pass on `mma`.
+//! The prefill for bf16 and heads of 128 x 128, in one pass on the tensor cores.
 //!
 //! In a chunk of 16 tokens, with a row of each matrix for each token, `G` the running sum of g, `Λ` its last
 //! value, and `⟨y, k̂⟩[t, s] = Σ y[t] k̂[s] exp(G[t] - G[s])`:
@@ -13,59 +13,61 @@
 //! The first line needs no state. Taking N into M and W leaves two products from one chunk to the next, and lets
 //! repeated keys cancel before anything is rounded to bf16.
 //!
-//! One block on each SM takes *items* in turn: a head, or if those are few a strip of one, over one sequence or
-//! one of its [`segments`]. Its ring of stages runs on from one item to the next. A whole sequence's bits are the
-//! same in every variant.
+//! One block on each SM takes *items* in turn: a head, or if those are few a strip of one, over one sequence or one
+//! of its [`segments`]. Its ring of stages runs on from one item to the next. A chunk passes through three roles:
 //!
-//! | Warps | Job |
-//! |---|---|
-//! | 4 `carrier`s | each owns a quarter of the item's rows of S, and runs the last three lines on every chunk |
-//! | 4 or 8 `maker`s | take chunks in turn: load one, work out its `factors`, and fill a stage |
+//! | Warps | Job | Waits for | Then signals |
+//! |---|---|---|---|
+//! | one `loader` | walks the schedule, and starts the chunk's loads | `empty`, a lap before | `loaded` |
+//! | 7 (3) `maker`s | take chunks in turn, and work out the first line | `loaded` | `full` |
+//! | 8 `carrier`s, 4 for a strip | each owns 16 rows of S, and runs the other lines on every chunk | `full` | `empty` |
 //!
-//! Operands go from global memory straight into fragments, with their columns in the order of a bf16 state's
-//! `lanes`. A stage holds each lane's registers as they are.
+//! Hopper loads by TMA, and its carriers are two warpgroups on `wgmma`. Other cards have `cp.async`, `mma` and fewer makers.
 
 mod carrier;
-mod factors;
+mod loader;
 mod maker;
 pub mod segments;
 mod square;
+mod tiles;
 
 use bytemuck::{Pod, Zeroable};
 
 use self::segments::Segments;
+use self::tiles::Tiles;
 use super::{DIM, Problem};
+use crate::isa::target::{self, Target};
+use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP};
-use crate::isa::{sync, warp};
+use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Fragment;
-use crate::tile::pipeline::Barrier;
-use crate::tile::{Smem, shared_layout};
+use crate::tile::pipeline::{Barrier, Turn};
+use crate::tile::{Smem, shared_layout, unrolled};
 
 /// Tokens in a full chunk.
 pub const CHUNK: u32 = 16;
 
-const CARRIERS: u32 = 4;
+const CARRIERS: u32 = DIM / 16;
 /// Products that it takes to sum over a key.
 const STEPS: usize = DIM as usize / 16;
 
 /// Threads in a block that has this many makers.
-pub const fn threads(makers: usize) -> u32 {
-    (CARRIERS + makers as u32) * WARP
-}
-
-/// Rows of the state in an item, if a carrier has this many slabs.
-pub const fn item_rows(slabs: usize) -> u32 {
-    CARRIERS * 16 * slabs as u32
+pub const fn threads(makers: u32) -> u32 {
+    (CARRIERS + makers + 1) * WARP
 }
 
 /// The kernel's parameter.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
+    /// On Hopper, the [ragged](crate::tile::ragged) maps of k, q, v and KDA's gate, with boxes of a chunk.
+    pub maps: [TensorMap; 4],
     /// The call.
     pub problem: Problem,
     /// How its sequences are cut.
     pub segments: Segments,
+    /// The items that a head is cut into: 1 or 2.
+    pub strips: u32,
     /// Whether to sort the rows, which must then be [few enough](crate::recurrence::ranking::MAX_SORTED_ROWS).
     pub sorts: bool,
 }
@@ -76,9 +78,10 @@ pub struct Params {
 struct Place {
     start: u32,
     len: u32,
-    head: u32,
-    /// The item's first row in the head.
+    /// The item's, among all of a slot's.
     first_row: u32,
+    /// `len`, or 0 if their outputs are not wanted.
+    outputs: u32,
 }
 
 /// What the carriers do with S around a stage's tokens.
@@ -91,8 +94,8 @@ struct Order {
     destination: u32,
     /// The row to blame if it overflows.
     batch_row: u32,
-    /// 1 if the tokens' outputs are wanted.
-    has_outputs: u32,
+    /// The bits of v that count: all or none.
+    value_mask: u32,
 }
 
 impl Order {
@@ -107,54 +110,54 @@ impl Order {
     const IN_WORKSPACE: u32 = 1 << 31;
 }
 
-/// What multiplies one token's rows of the products.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Scales {
-    /// For the staged key's, negated.
-    of_key: f32,
-    of_query: f32,
-    beta: f32,
-    /// GDN's `exp(Λ)`.
-    decay: f32,
-}
-
-type ByLane = [Fragment; WARP as usize];
+/// A value for each token: by seat, and then as that seat's elements come.
+type ByToken = [[f32; 4]; 4];
+/// The same for each column of a key, by step.
+type ByColumn = [ByToken; STEPS];
 
 shared_layout! {
     #[repr(align(16))]
-    struct Stage<const SLABS: usize> {
-        /// By step. GDN's are as they came.
-        keys: [ByLane; STEPS],
-        queries: [ByLane; STEPS],
-        /// W, by step.
-        updates: [ByLane; STEPS],
-        /// By run of 32 of the item's rows, for the first eight tokens and then the others.
-        values: [[[ByLane; 2]; 2]; SLABS],
-        /// M.
-        mix: ByLane,
-        scales: [Scales; CHUNK as usize],
-        /// KDA's `exp(Λ)`, by step and seat.
-        decays: [[[f32; 4]; 4]; STEPS],
+    struct Notes {
         place: Place,
         order: Order,
+        biases: ByColumn,
+        /// M, with its registers as the right of a product needs them.
+        mix: [Fragment; WARP as usize],
+        /// What multiplies the products with the keys, negated; what multiplies those with the queries; and β.
+        scales: [ByToken; 3],
+        /// `exp(Λ)`. GDN has only the first.
+        decays: ByColumn,
+        alpha: f32,
     }
 }
 
 shared_layout! {
-    struct Layout<const SLABS: usize, const MAKERS: usize> {
-        /// One for each maker.
-        stages: [Stage<SLABS>; MAKERS],
-        /// Each maker's copy of KDA's `dt_bias`.
-        biases: [[[f32; 4]; WARP as usize]; MAKERS],
-        full: [Barrier; MAKERS],
-        empty: [Barrier; MAKERS],
+    struct Layout<const STAGES: usize> {
+        tiles: [Tiles; STAGES],
+        notes: [Notes; STAGES],
+        loaded: [Barrier; STAGES],
+        full: [Barrier; STAGES],
+        empty: [Barrier; STAGES],
+    }
+}
+
+/// One chunk's place in the ring.
+#[derive(Clone, Copy)]
+struct Stage {
+    tiles: Smem<Tiles>,
+    notes: Smem<Notes>,
+}
+
+impl<const STAGES: usize> Smem<Layout<STAGES>> {
+    #[inline(always)]
+    fn stage(self, turn: Turn<STAGES>) -> Stage {
+        Stage { tiles: self.tiles().at(turn.stage()), notes: self.notes().at(turn.stage()) }
     }
 }
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const SLABS: usize, const MAKERS: usize>(Layout<SLABS, MAKERS>);
+pub struct Shared<const STAGES: usize>(Layout<STAGES>);
 
 /// The kernel, for KDA or else GDN.
 ///
@@ -162,20 +165,42 @@ pub struct Shared<const SLABS: usize, const MAKERS: usize>(Layout<SLABS, MAKERS>
 /// The parameter must be as its fields say, with this kernel's rule and sizes. q, k, v, `out` and KDA's gate must be
 /// bf16, and they and the states must have dense rows that are aligned to 16 bytes.
 #[inline(always)]
-pub unsafe fn run<const IS_KDA: bool, const SLABS: usize, const MAKERS: usize>(params: &Params) {
-    const { assert!(SLABS <= 2) };
-    let shared = Smem::<Layout<SLABS, MAKERS>>::whole();
-    let warp = warp::uniform(thread::index() / WARP);
+pub unsafe fn run<const IS_KDA: bool, const STAGES: usize, const MAKERS: u32>(params: &Params) {
+    const { assert!(MAKERS as usize <= STAGES) };
+    let (shared, is_hopper) = (Smem::<Layout<STAGES>>::whole(), target::has(Target::Sm90a));
+    let (warp, carriers) = (warp::uniform(thread::index() / WARP), CARRIERS >> (params.strips - 1));
     if thread::index() == 0 {
-        shared.full().init(WARP + 1);
-        shared.empty().init(CARRIERS);
+        shared.loaded().init(if is_hopper { 1 } else { WARP + 1 });
+        shared.full().init(1);
+        shared.empty().init(carriers);
+        if is_hopper {
+            mbarrier::fence_init();
+        }
     } else if warp == 1 {
         params.problem.packing.prefetch();
+    } else if is_hopper && thread::index() == 2 * WARP {
+        unrolled::<4>(|map| {
+            if IS_KDA || map < 3 {
+                tma::prefetch_map(&params.maps[map]);
+            }
+        });
     }
     sync::block();
     sync::grid_dependency_wait();
-    match warp.checked_sub(CARRIERS) {
-        None => shared.carry::<IS_KDA>(params, warp),
-        Some(maker) => shared.make_chunks::<IS_KDA>(params, maker),
+    let Some(maker) = warp.checked_sub(CARRIERS) else {
+        if is_hopper {
+            thread::claim_registers::<144>();
+        }
+        if warp < carriers {
+            shared.carry::<IS_KDA>(params, warp);
+        }
+        return;
+    };
+    if is_hopper {
+        thread::release_registers::<112>();
+    }
+    match maker < MAKERS {
+        true => shared.make_chunks::<IS_KDA>(&params.problem, maker, MAKERS),
+        false => shared.load_chunks::<IS_KDA>(params, MAKERS),
     }
 }

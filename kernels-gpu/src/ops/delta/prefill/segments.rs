@@ -3,11 +3,11 @@
 //! A segment turns S into `S T + Z`. Its *transfer* T is what it makes of the identity when v is 0, and Z what it
 //! makes of zero. So three launches take the place of one:
 //!
-//! | Kernel | Does |
+//! | Launch | Does |
 //! |---|---|
-//! | a head to an item | runs the first segment, and finds Z and T for each other but the last |
+//! | the prefill | runs the first segment, and finds Z and T for each other but the last |
 //! | [`join`] | turns each Z into the state at its segment's end |
-//! | a strip to an item | runs each later segment from there |
+//! | the prefill again | runs each later segment from there |
 
 use super::{CHUNK, Order};
 use crate::abi::Array;
@@ -28,11 +28,13 @@ pub struct Segments {
     pub count: u32,
     /// Slots of f32, [`Self::matrices`] for each row: the first segment's state, and then Z and T in turn.
     pub workspace: Array<2>,
+    /// Whether this is the launch after the join.
+    pub are_joined: bool,
 }
 
 impl Segments {
     /// Sequences stay whole.
-    pub const NONE: Self = Self { count: 1, workspace: Array::ABSENT };
+    pub const NONE: Self = Self { count: 1, workspace: Array::ABSENT, are_joined: false };
 
     /// How many the first launch leaves for each head of each row.
     #[inline(always)]
@@ -40,19 +42,19 @@ impl Segments {
         2 * self.count - 3
     }
 
-    /// The items that one head of one row has, in a kernel that cuts it into 1 or 2 `strips`.
+    /// The items that one head of one row has.
     #[inline(always)]
-    pub fn items(&self, strips: u32) -> u32 {
-        match (self.count, strips) {
-            (1, _) => strips,
-            (_, 1) => self.matrices(),
-            _ => strips * (self.count - 1),
+    pub fn items(&self) -> u32 {
+        match (self.count, self.are_joined) {
+            (1, _) => 1,
+            (_, false) => self.matrices(),
+            (_, true) => self.count - 1,
         }
     }
 
     /// What the `index`th of those does with a sequence.
     #[inline(always)]
-    pub(super) fn task(&self, strips: u32, index: u32, sequence: &Sequence) -> Task {
+    pub(super) fn task(&self, index: u32, sequence: &Sequence) -> Task {
         let (tokens, source) = (sequence.tokens(), sequence.source.unwrap_or(Order::ZERO));
         let whole = Task {
             start: tokens.start,
@@ -70,13 +72,13 @@ impl Segments {
             false => whole.end,
         };
         let slot = |matrix: u32| Order::IN_WORKSPACE | (sequence.row * self.matrices() + matrix);
-        let (segment, source, result) = match (strips, index) {
-            (1, 0) => (0, source, slot(0)),
-            (1, _) => {
+        let (segment, source, result) = match (self.are_joined, index) {
+            (false, 0) => (0, source, slot(0)),
+            (false, _) => {
                 let source = if index % 2 == 1 { Order::ZERO } else { Order::IDENTITY };
                 (index.div_ceil(2), source, slot(index))
             }
-            _ => (index / strips + 1, slot((index / strips * 2).saturating_sub(1)), Order::NONE),
+            (true, _) => (index + 1, slot((2 * index).saturating_sub(1)), Order::NONE),
         };
         Task {
             start: bound(segment),

@@ -6,8 +6,7 @@
 use core::array;
 
 use super::notes::{CarrierOrder, task, then};
-use super::state::Rows;
-use super::{Layout, Params, STEPS};
+use super::{Layout, Params, STEPS, state};
 use crate::isa::wgmma::{Bf16, RegisterAccumulator};
 use crate::isa::{math, sync, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
@@ -44,11 +43,14 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             let (mut order, place) = (notes.carrier_order().load(), notes.writer_order().load());
             let batch_row = notes.batch_row().load();
             let (task, rows) =
-                (warp::uniform(order.task), || Rows::new(&params.problem, place, seat));
+                (warp::uniform(order.task), || state::rows(&params.problem, place, seat));
             if task == task::LOAD {
+                let staged = self.tiles().at(turn.stage()).offset(0);
                 // SAFETY: the loader's orders come from the schedule, which checked them.
                 unsafe {
-                    rows().load(&mut state, self.tiles().at(turn.stage()).offset(0), order.slot)
+                    rows().load_by(&mut state, order.slot, |pair, dtype| {
+                        state::read(staged, seat, pair, dtype)
+                    })
                 };
             }
             // The slot that one part stores to may be the one that another starts from.
@@ -80,10 +82,10 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                 }
                 // SAFETY: as for the load.
                 unsafe {
-                    rows()
-                        .store(&state, order.slot)
-                        .report(params.problem.packing.status, batch_row)
-                };
+                    let peak = rows().store(&state, order.slot);
+                    rows().note_replaced(order.slot);
+                    peak.report(params.problem.packing.status, batch_row);
+                }
             }
             if then & then::RESET != 0 {
                 (state, is_new_item) = ([0.0; STATE], true);

@@ -4,10 +4,10 @@
 //! part `p - 1` starts from, its own is `d S + N`. Part 1 ran from the initial state, and needs no `S`.
 
 use super::items::Partition;
-use super::state::each_pair;
 use super::{Desk, Layout};
 use crate::isa::thread::{self, WARPGROUP};
 use crate::isa::{math, mbarrier, sync};
+use crate::recurrence::accumulator::each_pair;
 use crate::tile::{Smem, fragment};
 
 const CARRIER_BARRIER: u32 = 1;
