@@ -19,10 +19,10 @@ use crate::runtime::driver::Launch;
 use crate::runtime::plan::{Verdict, first_on, grid};
 use crate::{DType, Device, Result};
 
-// Costs are in units of one chunk of a whole head.
-const STRIP_COST: f32 = 0.7;
+// Costs are in units of one chunk of a whole head, as timed on an H200.
+const STRIP_COST: f32 = 0.75;
 /// The two further launches that segments take.
-const LAUNCHES_COST: f32 = 30.0;
+const LAUNCHES_COST: f32 = 10.0;
 /// Each segment's turn in the join.
 const JOIN_COST: f32 = 4.0;
 

@@ -9,6 +9,7 @@ pub mod case_file;
 pub mod conv;
 pub mod delta;
 pub mod dense;
+pub mod drift;
 pub mod fp8;
 pub mod gated_norm;
 mod host_tensor;

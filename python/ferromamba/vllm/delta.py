@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.platforms import current_platform
 
 from .. import _native
-from . import probes
+from . import options, probes
 from .layer import Replacement
 from .tables import DecodeRows, DeltaWeights, Page, PrefillRows
 
@@ -30,6 +30,12 @@ class _Delta(Replacement):
         return (
             "--use-replayssm has its own" if self.cache_config.use_replayssm else super().why_not()
         )
+
+    def why_no_ring(self, config: VllmConfig) -> str | None:
+        is_narrow = (
+            self.get_state_dtype()[1].itemsize == 2 and options.state_format(config) == "ring"
+        )
+        return "a plain step is faster on 16 bits" if is_narrow else super().why_no_ring(config)
 
     def run_samples(self, page: Page, decode: DecodeRows, prefill: PrefillRows) -> None:
         weights, tokens = probes.on_device(self.weights()), decode.tokens + prefill.tokens

@@ -58,7 +58,7 @@ def whole_texts(model):
         (QWEN, {"state": "int8"}, "delta_replay_i8"),
         (QWEN, {"state": "stock"}, "gdn_decode"),
         (QWEN, {"drafts": 2}, "gdn_decode"),
-        (NEXT, {}, "delta_replay_bf16"),
+        (NEXT, {}, "gdn_decode"),
         (KIMI, {}, "delta_replay_f32"),
         (KIMI, {"drafts": 2}, "kda_decode"),
         (K3, {}, "kda_decode"),
@@ -92,7 +92,7 @@ def test_rows_with_drafts_and_rows_without_come_in_any_order(model):
 
 @pytest.mark.parametrize("model", [QWEN, KIMI])
 def test_a_copied_page_takes_its_ring_along(model):
-    runner = start(model)
+    runner = start(model, state="int8")
     request = serve(runner, steps=3)
     runner.step(Row(runner.copy(request)), Row(runner.copy(request), 9, is_prompt=True))
     assert runner.error(whole_texts(model)) < TOLERANCE

@@ -2,7 +2,8 @@
 
 use ferromamba::cache::{CacheConfig, StateCache};
 use ferromamba::harness::HostTensor;
-use ferromamba::harness::ssd::{Case, Model, Placement, measure_drift};
+use ferromamba::harness::drift::measure_drift;
+use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::harness::states::Stored;
 use ferromamba::{DType, Graph, Stream, Tier};
 
@@ -133,7 +134,13 @@ fn stochastic_stores_stay_within_their_bound() {
 #[test]
 #[cfg_attr(not(feature = "gpu"), ignore = "thousands of steps: GPU only")]
 fn drift_is_bounded_early_and_late() {
-    let runs = measure_drift(&stream(), Model::new(32, 64, 128, 1), 2048).unwrap();
+    let runs = measure_drift(
+        &stream(),
+        ferromamba::cache::Recurrence::Mamba2,
+        Model::new(32, 64, 128, 1),
+        2048,
+    )
+    .unwrap();
     for run in runs.iter().filter(|run| run.memory == "typical") {
         // Twice what the type's own precision gives when rounding errors add up over the memory.
         let bound = match (run.state.as_str(), run.form) {

@@ -5,12 +5,14 @@ use ferromamba::cache::{
 };
 use ferromamba::harness::HostTensor;
 use ferromamba::harness::delta::Case;
+use ferromamba::harness::drift::{Drift, measure_drift};
+use ferromamba::harness::ssd::Model;
 use ferromamba::harness::states::{STATE_TYPES, Stored};
 use ferromamba::ssd::{Commit, Records, VerifiedRows};
 use ferromamba::{DType, Error, Fault, Tensor, Tier};
 
 use super::rig::{MODEL, Rig, SLOTS, TUNED, assert_agrees, assert_near, cases, is_zero, random};
-use crate::support::{download, faults, vector};
+use crate::support::{download, faults, stream, vector};
 
 const SLOT: usize = 3;
 
@@ -299,4 +301,15 @@ fn a_commit_agrees_with_prefill_in_every_layer_and_serves_once() {
             }
         }
     }
+}
+
+#[test]
+fn behind_a_ring_int8_drifts_about_as_far_as_plain_bf16() {
+    let runs = measure_drift(&stream(), Recurrence::Gdn, Model::new(1, 128, 128, 1), 64).unwrap();
+    let error = |form: &str, state: &str| {
+        let is_meant = |run: &&Drift| (run.memory, run.form, &*run.state) == ("long", form, state);
+        runs.iter().find(is_meant).unwrap().errors[0].1
+    };
+    assert!(error("replay", "f32") < 4e-3 && error("replay", "bf16") < error("plain", "bf16"));
+    assert!((0.5..2.0).contains(&(error("replay", "i8") / error("plain", "bf16"))));
 }

@@ -15,7 +15,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use ferromamba::harness::ssd::{Model, measure_drift};
+use ferromamba::cache::Recurrence;
+use ferromamba::harness::drift::measure_drift;
+use ferromamba::harness::ssd::Model;
 use ferromamba::{Card, Device, Stream};
 
 use crate::output::{note, say};
@@ -51,7 +53,10 @@ enum Command {
     /// Times the ops, checking each result.
     Bench(bench::Arguments),
     /// Prints as JSON how far 16,384 decoded tokens drift, for each way to store the state.
-    Drift,
+    Drift {
+        #[arg(default_value = "mamba2", value_parser = ["mamba2", "gdn", "kda"])]
+        recurrence: String,
+    },
     /// Prints as JSON a layer's time by kernel, and tokens a second, at the size of Mamba2-2.7B.
     Profile,
     /// Continues prompts with a pure Mamba2 language model, greedily.
@@ -85,7 +90,7 @@ impl Arguments {
             Some(Command::Info) => info::run(&stream)?,
             Some(Command::Check { files }) => return check::run(&stream, &files),
             Some(Command::Bench(arguments)) => arguments.run(&stream)?,
-            Some(Command::Drift) => drift(&stream)?,
+            Some(Command::Drift { recurrence }) => drift(&stream, &recurrence)?,
             Some(Command::Profile) => profile::run(&stream)?,
             Some(Command::Generate(arguments)) => arguments.run(&stream)?,
         }
@@ -93,10 +98,15 @@ impl Arguments {
     }
 }
 
-fn drift(stream: &Stream) -> Result<()> {
+fn drift(stream: &Stream, recurrence: &str) -> Result<()> {
     let info = stream.device().info();
     let (heads, tokens) = if info.is_emulator { (1, 64) } else { (16, 16_384) };
-    let runs = measure_drift(stream, Model::new(heads, 64, 128, 1), tokens)?;
+    let (recurrence, model) = match recurrence {
+        "gdn" => (Recurrence::Gdn, Model::new(heads, 128, 128, heads.div_ceil(2))),
+        "kda" => (Recurrence::Kda, Model::new(heads, 128, 128, heads)),
+        _ => (Recurrence::Mamba2, Model::new(heads, 64, 128, 1)),
+    };
+    let runs = measure_drift(stream, recurrence, model, tokens)?;
     say!("{}", serde_json::json!({ "gpu": info.name, "runs": runs }))?;
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! A case's tensors on a device.
 
+use std::ops::Range;
+
 use super::Case;
 use crate::cache::{Layer, LayerMut};
 use crate::delta::{Decode, Inputs, Prefill};
@@ -9,6 +11,8 @@ use crate::{Result, Stream, Tensor, View, ViewMut};
 
 /// q, k and v are column slices of one matrix, as a layer's convolution leaves them.
 pub struct Operands<'c> {
+    /// Those that the next op takes: at first, all.
+    pub tokens: Range<usize>,
     case: &'c Case,
     qkv: Tensor,
     /// `gate`, `beta`, `a_log` and `dt_bias`.
@@ -22,6 +26,7 @@ impl Case {
         let [gate, beta, a_log, dt_bias] = [&self.gate, &self.beta, &self.a_log, &self.dt_bias]
             .map(|tensor| tensor.upload(stream));
         Ok(Operands {
+            tokens: 0..self.tokens(),
             case: self,
             qkv: HostTensor::side_by_side(&[&self.q, &self.k, &self.v], 0, 0).upload(stream)?,
             others: [gate?, beta?, a_log?, dt_bias?],
@@ -33,7 +38,7 @@ impl Case {
 /// `$new` makes an op from the inputs and the outputs, and this adds the case's options.
 macro_rules! call {
     ($operands:ident, |$inputs:ident, $out:ident| $new:expr) => {{
-        let ($inputs, $out) = ($operands.inputs()?, ViewMut::new($operands.out.view()));
+        let ($inputs, $out) = ($operands.inputs()?, ViewMut::new($operands.own(&$operands.out)?));
         let Case { lower_bound, beta_scale, scale, tier, .. } = *$operands.case;
         let op = $new.lower_bound(lower_bound).beta_scale(beta_scale);
         let op = tier.into_iter().fold(op, |op, tier| op.tier(tier));
@@ -47,10 +52,15 @@ impl Operands<'_> {
         let [q, k, v] = [&self.case.q, &self.case.k, &self.case.v].map(|part| {
             let start = end;
             end += part.shape[1] * part.shape[2];
-            self.qkv.view().narrow(1, start..end)?.unflatten(1, &part.shape[1..])
+            self.own(&self.qkv)?.narrow(1, start..end)?.unflatten(1, &part.shape[1..])
         });
-        let [gate, beta, a_log, dt_bias] = self.others.each_ref().map(Tensor::view);
-        Ok(Inputs { q: q?, k: k?, v: v?, gate, beta, a_log, dt_bias })
+        let [gate, beta, a_log, dt_bias] = &self.others;
+        let (gate, beta) = (self.own(gate)?, self.own(beta)?);
+        Ok(Inputs { q: q?, k: k?, v: v?, gate, beta, a_log: a_log.view(), dt_bias: dt_bias.view() })
+    }
+
+    fn own<'a>(&self, all: &'a Tensor) -> Result<View<'a>> {
+        all.view().narrow(0, self.tokens.clone())
     }
 
     pub fn prefill<'a>(&'a mut self, batch: Batch<'a>, layer: LayerMut<'a>) -> Result<Prefill<'a>> {

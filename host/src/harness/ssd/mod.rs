@@ -1,7 +1,6 @@
 //! Calls of the recurrence described on the host, to run on a device and to check.
 
 mod decode_files;
-mod drift;
 mod file;
 mod on_device;
 mod reference;
@@ -13,7 +12,6 @@ use std::ops::Range;
 pub use decode_files::{
     check_align_file, check_decode_file, check_replay_decode_file, check_replay_ring_file,
 };
-pub use drift::{Drift, measure_drift};
 pub use file::check_prefill_file;
 pub use on_device::{OnDevice, Operands, Outcome, Placement};
 

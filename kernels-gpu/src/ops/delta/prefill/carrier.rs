@@ -4,7 +4,7 @@
 //! are neighbours in the head, so that they share an access to v and to the outputs.
 
 use super::square::{self, Square, column, from_fn, row};
-use super::{Layout, Order, Params, Place, STEPS, Stage};
+use super::{CHUNK, Layout, Order, Params, Place, STEPS, Stage};
 use crate::abi::Pool;
 use crate::isa::target::{self, Target};
 use crate::isa::wgmma::{self, RegisterAccumulator};
@@ -43,7 +43,9 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
         };
         loop {
             count = warp::uniform(count);
-            let (place, mut order) = self.orders(Turn::after(count));
+            self.full().wait(Turn::after(count));
+            let notes = self.stage(Turn::after(count)).notes;
+            let (place, order) = (notes.place().load(), notes.order().load());
             let row = place.first_row + 16 * warp + 2 * quad();
             let (rows, own_row) = (|pool| Rows::<1> { pool, row, seat, exist: true }, row % DIM);
             match warp::uniform(order.source) {
@@ -68,15 +70,12 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             // With no tokens, the products would turn a stored -0 into +0.
             if warp::uniform(place.len) == 0 {
                 self.empty().of(Turn::after(count)).arrive_as_warp();
-                count += 1;
             } else {
-                order = self.stretch::<IS_KDA>(
-                    problem,
-                    (&mut state, own_row),
-                    &mut count,
-                    (place, order),
-                );
+                let turns = (Turn::after(count), warp::uniform(order.chunks));
+                // SAFETY: as for the load.
+                unsafe { self.stretch::<IS_KDA>(problem, (&mut state, own_row), turns, place) };
             }
+            count += order.chunks;
             let slot = warp::uniform(order.destination);
             if slot != Order::NONE {
                 let pool = pool_of(slot);
@@ -94,41 +93,45 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
         }
     }
 
+    /// Runs an order's chunks, of which the first is full. Every chunk waits for this loop, so it is short and straight.
+    ///
+    /// # Safety
+    /// As for [`super::run`], with those chunks in range.
     #[inline(always)]
-    fn orders(self, turn: Turn<STAGES>) -> (Place, Order) {
-        self.full().wait(turn);
-        let notes = self.notes().at(turn.stage());
-        (notes.place().load(), notes.order().load())
-    }
-
-    /// Runs a *stretch*: chunks with tokens, between which S neither comes from a slot nor goes to one. Every chunk
-    /// waits for this loop, so it is short and straight. It gives the last order.
-    #[inline(always)]
-    fn stretch<const IS_KDA: bool>(
+    unsafe fn stretch<const IS_KDA: bool>(
         self,
         problem: &Problem,
         (state, own_row): (&mut State, u32),
-        count: &mut u32,
-        (mut place, mut order): (Place, Order),
-    ) -> Order {
+        (mut turn, mut chunks): (Turn<STAGES>, u32),
+        place: Place,
+    ) {
+        let (out, token_bytes) = (&problem.out, problem.out.stride_bytes[0]);
+        let mut address =
+            out.at([place.start + column(0), place.first_row / DIM, 0]) + u64::from(2 * own_row);
         loop {
-            // Unless `ptxas` sees that this is uniform, it keeps descriptors in the wrong registers.
-            let turn = Turn::after(warp::uniform(*count));
             let stage = self.stage(turn);
-            let (residuals, by_query) = stage.read::<IS_KDA>(state, own_row, order.value_mask);
-            let (next_place, next) = stage.update(state, residuals, || {
-                let out =
+            let (residuals, by_query) = stage.read::<IS_KDA>(state, own_row);
+            let (done, is_last) = (turn, chunks == 1);
+            stage.update(state, residuals, || {
+                let sums =
                     add_mixed(by_query, residuals, stage.notes.mix().at(thread::lane()).load());
-                // SAFETY: the loader's places come from the schedule, which checked them.
-                unsafe { store_outputs(problem, place, own_row, out) };
-                self.orders(turn.next())
+                unrolled::<4>(|token| {
+                    let i = BY_TOKEN[token];
+                    if column(i) < place.outputs {
+                        let to = address + u64::from(column(i) - column(0)) * token_bytes;
+                        // SAFETY: the token is the chunk's, and the lane's rows are aligned.
+                        unsafe { memory::store(to, math::pack_bf16([sums[i], sums[i + 2]])) };
+                    }
+                });
+                // The last chunk waits for its own stage again, which spares the loop a branch.
+                turn = if is_last { turn } else { turn.next() };
+                self.full().wait(turn);
             });
-            self.empty().of(turn).arrive_as_warp();
-            *count += 1;
-            if warp::any(order.destination & next.source != Order::NONE || next_place.len == 0) {
-                return order;
+            self.empty().of(done).arrive_as_warp();
+            if is_last {
+                return;
             }
-            (place, order) = (next_place, next);
+            (address, chunks) = (address + u64::from(CHUNK) * token_bytes, chunks - 1);
         }
     }
 }
@@ -136,48 +139,38 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
 impl Stage {
     /// Gives Rᵀ and the outputs' first term, and decays S.
     #[inline(always)]
-    fn read<const IS_KDA: bool>(
-        self,
-        state: &mut State,
-        own_row: u32,
-        value_mask: u32,
-    ) -> (Fragment, Square) {
+    fn read<const IS_KDA: bool>(self, state: &mut State, own_row: u32) -> (Fragment, Square) {
         let Self { tiles, notes } = self;
         let rounded: [Fragment; STEPS] =
             core::array::from_fn(|step| fragment::to_bf16(state, step));
-        let mut meanwhile = || {
-            let of_gdn = [notes.decays().offset(0).load(); 4];
+        let of_gdn = [notes.decays().offset(0).load(); 4];
+        let mut decay = || {
             unrolled::<STEPS>(|step| {
                 let decays =
                     if IS_KDA { notes.decays().at(step as u32).at(seat()).load() } else { of_gdn };
                 unrolled::<8>(|i| state[8 * step + i] *= decays[token_of(i)]);
-            });
-            (
-                [0, 1, 2].map(|kind| notes.scales().at(kind).at(seat()).load()),
-                BY_TOKEN.map(|i| tiles.values().at::<u32>(column(i), own_row).load() & value_mask),
-            )
+            })
         };
-        let ([by_key, by_query], ([of_key, of_query, betas], values)) =
-            if target::has(Target::Sm90a) {
-                let mut sums = wgmma::unset::<16>();
-                let product =
-                    product::start_from_registers(&mut sums, rounded, |sums, left, step| {
-                        sums.registers_by_shared::<0>(
-                            left,
-                            tiles.readers().k_major(step),
-                            step > 0,
-                        );
-                    });
-                let (loaded, sums) = (meanwhile(), product.wait::<0>());
-                ([0, 8].map(|first| from_fn(|i| sums[first + i])), loaded)
-            } else {
-                let mut sums = [[0.0; 8]; 2];
-                unrolled::<STEPS>(|step| {
-                    let right = [tiles.keys(), tiles.queries()].map(|all| all.right(step as u32));
-                    sums = [0, 1].map(|i| square::add_bf16(sums[i], rounded[step], right[i]));
-                });
-                (sums, meanwhile())
-            };
+        let [by_key, by_query] = if target::has(Target::Sm90a) {
+            let mut sums = wgmma::unset::<16>();
+            let product = product::start_from_registers(&mut sums, rounded, |sums, left, step| {
+                sums.registers_by_shared::<0>(left, tiles.readers().k_major(step), step > 0);
+            });
+            decay();
+            let sums = product.wait::<0>();
+            [0, 8].map(|first| from_fn(|i| sums[first + i]))
+        } else {
+            let mut sums = [[0.0; 8]; 2];
+            unrolled::<STEPS>(|step| {
+                let right = [tiles.keys(), tiles.queries()].map(|all| all.right(step as u32));
+                sums = [0, 1].map(|i| square::add_bf16(sums[i], rounded[step], right[i]));
+            });
+            decay();
+            sums
+        };
+        let [of_key, of_query, betas] =
+            [0, 1, 2].map(|kind| notes.scales().at(kind).at(seat()).load());
+        let values = BY_TOKEN.map(|i| tiles.values().at::<u32>(column(i), own_row).load());
         let residuals = from_fn(|i| {
             let (token, row) = (token_of(i), i / 2 % 2);
             betas[token]
@@ -188,14 +181,14 @@ impl Stage {
 
     /// Adds `Rᵀ W` to S.
     #[inline(always)]
-    fn update<T>(self, state: &mut State, residuals: Fragment, meanwhile: impl FnOnce() -> T) -> T {
+    fn update(self, state: &mut State, residuals: Fragment, meanwhile: impl FnOnce()) {
         if target::has(Target::Sm90a) {
             let product = product::start_from_registers(state, [residuals], |state, left, _| {
                 state.registers_by_shared::<1>(left, self.tiles.w().n_major(0), true);
             });
-            let result = meanwhile();
+            meanwhile();
             product.wait::<0>();
-            return result;
+            return;
         }
         unrolled::<STEPS>(|step| {
             let right = self.tiles.updates().transposed(step as u32);
@@ -209,13 +202,10 @@ impl Stage {
 /// Adds `Rᵀ Mᵀ`, such that no token's outputs depend on a later token.
 #[inline(always)]
 fn add_mixed(sums: Square, residuals: Fragment, [a, c, b, d]: Fragment) -> Square {
-    let probe = math::fma_bf16x2(
-        residuals[0],
-        residuals[1],
-        math::fma_bf16x2(residuals[2], residuals[3], 0),
-    );
-    if !warp::any(scalar::not_finite_bf16(probe) != 0) {
-        return square::add_bf16(sums, residuals, [a, b, c, d]);
+    let (mix, probe) = ([a, b, c, d], math::fma_bf16x2(residuals[2], residuals[3], 0));
+    if !warp::any(scalar::not_finite_bf16(math::fma_bf16x2(residuals[0], residuals[1], probe)) != 0)
+    {
+        return square::add_bf16(sums, residuals, mix);
     }
     // M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out, and counted.
     const ONES: u32 = 0x3f80_3f80;
@@ -223,21 +213,5 @@ fn add_mixed(sums: Square, residuals: Fragment, [a, c, b, d]: Fragment) -> Squar
     let bad = residuals.map(scalar::not_finite_bf16);
     let counts = square::add_bf16([0.0; 8], bad.map(|bad| bad & ONES), summing);
     let sums = from_fn(|i| if counts[i] > 0.0 { f32::NAN } else { sums[i] });
-    square::add_bf16(sums, [0, 1, 2, 3].map(|i| residuals[i] & !bad[i]), [a, b, c, d])
-}
-
-/// # Safety
-/// As for [`super::run`], with the place in range.
-#[inline(always)]
-unsafe fn store_outputs(problem: &Problem, place: Place, own_row: u32, sums: Square) {
-    let first = problem.out.at([place.start + column(0), place.first_row / DIM, 0])
-        + u64::from(2 * own_row);
-    unrolled::<4>(|token| {
-        let i = BY_TOKEN[token];
-        let address = first + u64::from(column(i) - column(0)) * problem.out.stride_bytes[0];
-        if column(i) < place.outputs {
-            // SAFETY: the token is the place's, and the lane's rows are aligned.
-            unsafe { memory::store(address, math::pack_bf16([sums[i], sums[i + 2]])) };
-        }
-    });
+    square::add_bf16(sums, [0, 1, 2, 3].map(|i| residuals[i] & !bad[i]), mix)
 }

@@ -108,14 +108,13 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
         let heads = [head, head / sizes.heads_per_group].map(warp::uniform);
         // After a first segment's, a result is all that a task gives.
         let is_silent = task.result != Order::NONE && !task.is_first;
-        let (batch_row, value_mask) =
-            (sequence.row, if task.source == Order::IDENTITY { 0 } else { !0 });
-        let mut load = |start: u32, len: u32, source: u32, destination: u32| {
+        let (batch_row, drops_values) = (sequence.row, task.source == Order::IDENTITY);
+        let mut load = |start: u32, len: u32, [source, destination, chunks]: [u32; 3]| {
             let place = Place { start, len, first_row, outputs: if is_silent { 0 } else { len } };
-            let turn =
-                self.claim(count, place, Order { source, destination, batch_row, value_mask });
+            let turn = self.claim(count, place, Order { source, destination, batch_row, chunks });
             let notes = self.notes().at(turn.stage());
             notes.alpha().store(alpha);
+            notes.drops_values().store(drops_values.into());
             notes.biases().offset(16 * lane).store(biases);
             if len == 0 {
                 return self.finish_copies(turn);
@@ -146,15 +145,14 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             load(
                 warp::uniform(start),
                 warp::uniform(len),
-                replace(&mut task.source, Order::NONE),
-                destination,
+                [replace(&mut task.source, Order::NONE), destination, 1],
             );
             // Every chunk waits for this one warp, so most take a shorter way.
             let mut start = warp::uniform(sequence.next_token());
             sequence.skip_plain::<CHUNK>(packing, pool, task.end.min(sequence.tokens().end));
             let end = warp::uniform(sequence.next_token());
             while start < end {
-                load(start, CHUNK, Order::NONE, Order::NONE);
+                load(start, CHUNK, [Order::NONE, Order::NONE, (end - start) / CHUNK]);
                 start += CHUNK;
             }
         }

@@ -62,6 +62,9 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
                 } else {
                     stage.make_for_gdn(problem, len, betas, gates)
                 }
+                if warp::uniform(stage.notes.drops_values().load()) != 0 {
+                    unrolled::<STEPS>(|step| stage.tiles.values().store(step as u32, [0; 4]));
+                }
                 if target::has(Target::Sm90a) {
                     sync::fence_async_proxy();
                 }

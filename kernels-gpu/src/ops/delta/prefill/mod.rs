@@ -94,8 +94,8 @@ struct Order {
     destination: u32,
     /// The row to blame if it overflows.
     batch_row: u32,
-    /// The bits of v that count: all or none.
-    value_mask: u32,
+    /// Chunks that the order covers, each like the first and right after the last.
+    chunks: u32,
 }
 
 impl Order {
@@ -128,6 +128,8 @@ shared_layout! {
         /// `exp(Λ)`. GDN has only the first.
         decays: ByColumn,
         alpha: f32,
+        /// 1 if v is to be taken as 0.
+        drops_values: u32,
     }
 }
 
