@@ -98,7 +98,10 @@ def _split(mixed_qkv: Tensor, state: Tensor) -> list[Tensor]:
     require(fits, "mixed_qkv", "have each token's q, k and v, for these states", shape)
     parts = mixed_qkv.split_with_sizes([keys, keys, heads * value_dim], 1)
     sizes = key_dim, key_dim, value_dim
-    return [part.unflatten(1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
+    return [
+        part.view(len(part), part.shape[1] // size, size)
+        for part, size in zip(parts, sizes, strict=True)
+    ]
 
 
 def _by_key(dt_bias: Tensor | None, gate: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class _Delta(Replacement):
         return "a plain step is faster on 16 bits" if is_narrow else super().why_no_ring(config)
 
     def run_samples(self, page: Page, decode: DecodeRows, prefill: PrefillRows) -> None:
-        weights, tokens = probes.on_device(self.weights()), decode.tokens + prefill.tokens
+        weights, tokens = self.weights(), decode.tokens + prefill.tokens
         heads, value_dim = page.state.shape[1:3]
         shapes = weights.conv_weight.shape[:1], weights.dt_bias.shape, [heads], [heads * value_dim]
         qkv, gate, beta, z, out = (
@@ -46,7 +46,9 @@ class _Delta(Replacement):
             for shape in (*shapes, shapes[-1])
         )
         gated = z if self.has_norm else None
-        _native.delta_core(qkv, gate, beta, gated, out, weights, page, decode, prefill)
+        _native.delta_core(
+            qkv, gate, beta, gated, out, probes.on_device(weights), page, decode, prefill
+        )
 
     def ran(self, projected: Projected, out: Tensor) -> bool:
         """Runs the engine's step, unless that is for vLLM's kernels."""
@@ -145,8 +147,13 @@ class _Kda(_Delta):
     def weights(self) -> DeltaWeights:
         return DeltaWeights(
             *(self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias.view(self.groups, -1)),
-            *(self.gate_lower_bound, 1.0, self.o_norm.weight, True, self.o_norm.eps),
-            *(self.groups, self.is_invariant),
+            lower_bound=self.gate_lower_bound,
+            beta_scale=1.0,
+            norm_weight=self.o_norm.weight,
+            has_sigmoid=True,
+            epsilon=self.o_norm.eps,
+            groups=self.groups,
+            batch_invariant=self.is_invariant,
         )
 
     @eager_break_during_capture  # type: ignore[misc]
@@ -165,11 +172,16 @@ def register() -> None:
     # There Kimi K3's layer is another class of the same name.
     if current_platform.is_rocm():
         return
-    from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
+    PluggableLayer.register_oot(FerromambaGdn, name="QwenGatedDeltaNetAttention")
+    PluggableLayer.register_oot(FerromambaKda, name="KimiGatedDeltaNetAttention")
+    try:
+        from vllm.models.kimi_k3.nvidia.kda import KimiK3DeltaAttention
+    except ImportError:
+        # This imports the whole model, which the engine then cannot serve either.
+        return
 
     class FerromambaK3(_Kda, KimiK3DeltaAttention):
         def why_no_ring(self, config: VllmConfig) -> str | None:
             return "Kimi K3 has decode kernels that read vLLM's pages"
 
-    for layer in (FerromambaGdn, FerromambaKda, FerromambaK3):
-        PluggableLayer.register_oot(layer, name=layer.__bases__[-1].__name__)
+    PluggableLayer.register_oot(FerromambaK3, name="KimiK3DeltaAttention")

@@ -1,18 +1,16 @@
 """Asks the tuned kernels whether they would take a layer's calls, on tensors like the engine's."""
 
 import math
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
-from .tables import DecodeRows, DeltaWeights, Mamba2Weights, PrefillRows, why_not
+from .tables import DecodeRows, PrefillRows, why_not
 
 if TYPE_CHECKING:
     from .layer import Replacement
-
-Weights = TypeVar("Weights", Mamba2Weights, DeltaWeights)
 
 
 def why_no_prefill(layer: "Replacement") -> str | None:
@@ -39,7 +37,7 @@ def _why_not(layer: "Replacement", decode: DecodeRows, prefill: PrefillRows) -> 
     if not layer.ring_page and layer.model_config.is_hybrid:
         # A hybrid's pages are as long as attention's.
         page_bytes += -page_bytes % 16
-    unbound = getattr(layer, "kv_cache", ())
+    unbound: Any = getattr(layer, "kv_cache", ())
     layer.bind_kv_cache(sample(2, 1, 1, page_bytes, dtype=torch.int8))
     page, layer.kv_cache = layer.kv_cache.page, unbound
     return why_not(lambda: layer.run_samples(page, decode, prefill))
@@ -49,9 +47,9 @@ def sample(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=current_platform.device_type)
 
 
-def on_device(weights: Weights) -> Weights:
+def on_device(weights: tuple[object, ...]) -> tuple[object, ...]:
     """A layer may be built on the meta device, and filled in later."""
     device = current_platform.device_type
-    return weights._make(
+    return tuple(
         torch.empty_like(w, device=device) if isinstance(w, Tensor) else w for w in weights
     )
