@@ -143,8 +143,9 @@ def adapt_older_torch() -> None:
 
 
 def adapt_delta_rule() -> None:
-    """vLLM's prefill takes no f32, so an f32 engine gets the rule's definition."""
+    """vLLM's prefill and its Qwen3.5 for NVIDIA take no f32, so an f32 engine gets plainer ones."""
     import torch
+    from vllm import ModelRegistry
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import ChunkGatedDeltaRule
 
     def run(_: Any, q: Any, k: Any, v: Any, g: Any, beta: Any, **rows: Any) -> tuple[Any, Any]:
@@ -161,6 +162,8 @@ def adapt_delta_rule() -> None:
         return out / q.shape[-1] ** 0.5, states
 
     ChunkGatedDeltaRule.forward_native = run
+    name = "Qwen3_5ForCausalLM"
+    ModelRegistry.register_model(name, f"vllm.model_executor.models.qwen3_5:{name}")
 
 
 def adapt_autotuner(work: Path) -> None:

@@ -86,7 +86,7 @@ fn with_one_repeated_key_of_any_length_each_output_is_its_value() {
 
 #[test]
 fn a_repeated_key_that_is_no_axis_cancels_under_a_slow_decay() {
-    for (mut case, g) in both_rules(64).flat_map(|case| [(case.clone(), 0.0), (case, -0.003)]) {
+    for (mut case, g) in both_rules(256).flat_map(|case| [(case.clone(), 0.0), (case, -0.003)]) {
         let key = case.k.rows(0..1);
         refill(&mut case.k, |i| key.get(i % key.len()));
         refill(&mut case.beta, |_| 4.0);

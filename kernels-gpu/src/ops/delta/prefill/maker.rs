@@ -84,6 +84,15 @@ fn activate(problem: &Problem, betas: [Fetched; 2]) -> [f32; 2] {
     betas.map(|beta| problem.beta_scale * scalar::sigmoid(beta.get()))
 }
 
+/// The factor in `1..2` that each token's row of R takes from its row of W and its column of M: the significand of its key's
+/// inverse length. The last row of W is then that key's own bits. Under a repeated key it is most of W, and no later token
+/// would correct what rounding added to it.
+#[inline(always)]
+fn significand(of_key: f32) -> f32 {
+    const ONE: u32 = 1f32.to_bits();
+    f32::from_bits(of_key.to_bits() & (f32::MIN_POSITIVE.to_bits() - 1) | ONE)
+}
+
 /// Each token's sum with those before it.
 #[inline(always)]
 fn running_sums(mut values: [f32; 2]) -> [f32; 2] {
@@ -129,7 +138,11 @@ impl Stage {
         let total = warp::shuffle_f32(sums[1], WARP - 1);
         self.store_scales([0, 1].map(|i| {
             let decay = math::exp2(sums[i]);
-            [-of_key[i] * decay, of_query[i] * problem.scale * decay, betas[i]]
+            [
+                -of_key[i] * decay,
+                of_query[i] * problem.scale * decay,
+                betas[i] * significand(of_key[i]),
+            ]
         }));
         self.notes.decays().offset(0).store(math::exp2(total));
 
@@ -138,6 +151,7 @@ impl Stage {
         let inverse = self.invert_and_mix(
             from_fn(|i| of_keys[i] * factors[i] * (betas[i / 2 % 2] * of_key[i / 2 % 2])),
             from_fn(|i| of_queries[i] * factors[i] * of_query[i / 2 % 2]),
+            of_key,
             problem.scale,
         );
         let to_end = by_column([0, 1].map(|i| of_key[i] * math::exp2(total - sums[i])));
@@ -180,13 +194,14 @@ impl Stage {
         let betas = activate(problem, betas);
         self.store_scales([0, 1].map(|i| {
             let beta = if reduce::group_sum(probes[i], 4).is_nan() { f32::NAN } else { betas[i] };
-            [-1.0, problem.scale, beta]
+            [-1.0, problem.scale, beta * significand(of_key[i])]
         }));
 
         let [of_keys, of_queries] = all_scores;
         let inverse = square::to_f16(self.invert_and_mix(
             from_fn(|i| of_keys[i] * betas[i / 2 % 2]),
             from_fn(|i| if column(i) == row(i) { own_scores[i / 2 % 2] } else { of_queries[i] }),
+            of_key,
             problem.scale,
         ));
         warp::sync();
@@ -227,15 +242,24 @@ impl Stage {
     }
 
     /// Stores M and gives Nᵀ, from `diag(β) ⟨k̂, k̂⟩` and `⟨q̂, k̂⟩ / scale`. Those may hold anything above the diagonal.
+    /// Both results are divided by each token's [`significand`].
     #[inline(always)]
-    fn invert_and_mix(self, of_keys: Square, of_queries: Square, scale: f32) -> Square {
+    fn invert_and_mix(
+        self,
+        of_keys: Square,
+        of_queries: Square,
+        of_key: [f32; 2],
+        scale: f32,
+    ) -> Square {
         let inverse = square::transposed_inverse(of_keys);
         let causal =
             square::to_f16(from_fn(|i| if column(i) <= row(i) { of_queries[i] } else { 0.0 }));
         let mix = square::add_f16([0.0; 8], causal, square::to_f16(inverse));
-        let [a, b, c, d] = square::to_bf16(from_fn(|i| mix[i] * scale));
+        let by_row = of_key.map(|own| math::reciprocal(significand(own)));
+        let scales = by_column(by_row.map(|own| own * scale));
+        let [a, b, c, d] = square::to_bf16(from_fn(|i| mix[i] * scales[i]));
         self.notes.mix().at(thread::lane()).store([a, c, b, d]);
-        inverse
+        from_fn(|i| inverse[i] * by_row[i / 2 % 2])
     }
 
     /// Stores W, each step of which `multiply` makes from the transpose of that of `keys`.
