@@ -34,7 +34,7 @@ from ssm_inputs import (
     token_inputs,
     vllm_ops,
 )
-from ssm_timing import (
+from timing import (
     Timer,
 )
 

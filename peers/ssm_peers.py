@@ -63,20 +63,16 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
-import multiprocessing
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from ssm_inputs import (
     CONV_WIDTH,
@@ -88,7 +84,6 @@ from ssm_inputs import (
     QUANT_MAX,
     SHARD,
     WINDOW,
-    randn,
 )
 from ssm_ops import (
     conv_prefill,
@@ -101,12 +96,12 @@ from ssm_ops import (
     vllm_replay_decode,
     vllm_replay_verify,
 )
-from ssm_timing import (
-    REPLAYS,
+from timing import (
     Record,
     Timer,
     describe,
-    time_graph,
+    environment,
+    processes,
 )
 
 
@@ -216,31 +211,6 @@ def measure(cases: Sequence[Case]) -> list[Record]:
     return records
 
 
-def environment() -> Record:
-    """The card, the versions, and the bandwidth (read plus written) of a 1 GiB copy."""
-    source = randn(1 << 29)
-    # A kernel, as the ops are: copy_ would be captured as a memcpy node.
-    copy = partial(torch.neg, source, out=torch.empty_like(source))
-    us = statistics.median(time_graph([copy] * 4, 1 << 31, REPLAYS))
-    return {
-        "gpu": torch.cuda.get_device_name(),
-        "copy_tb_per_s": round((1 << 31) / us / 1e6, 3),
-        "versions": {
-            "vllm": "0.35.0",
-            "flashinfer": "0.7.8",
-            "torch": str(torch.__version__),
-            "triton": triton.__version__,
-        },
-    }
-
-
-def processes(count: int) -> ProcessPoolExecutor:
-    """One fresh process per task, so that a CUDA fault spoils no other task."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "triton"])
-    return ProcessPoolExecutor(count, context, max_tasks_per_child=1)
-
-
 def main() -> None:
     cases = [*prefill_cases(), *decode_cases(), *other_decode_cases(), *pointwise_cases()]
     ops = list(dict.fromkeys(case.op for case in cases))
@@ -281,7 +251,9 @@ def main() -> None:
         return
 
     with processes(1) as pool:
-        report: Record = pool.submit(environment).result() | {"records": []}
+        report: Record = pool.submit(
+            environment, {"vllm": "0.35.0", "flashinfer": "0.7.8"}
+        ).result() | {"records": []}
     for (op, peer), group in itertools.groupby(cases, lambda case: (case.op, case.peer)):
         try:
             with processes(1) as pool:

@@ -1,4 +1,4 @@
-"""What both stage scripts need: the peers' wheels, parts of them, and FlashInfer's build system.
+"""What the stage scripts need: the peers' wheels, parts of them, and FlashInfer's build system.
 
 Importing it reads the scripts' two arguments, DEST and WHEEL_CACHE.
 """
@@ -90,6 +90,10 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent.parent / "site"))
 """,
     )
+    stage_tvm_ffi()
+
+
+def stage_tvm_ffi() -> None:
     extract(
         fetch("apache-tvm-ffi", "0.1.16"),
         "tvm_ffi/*.py",
@@ -103,5 +107,6 @@ sys.path.append(str(Path(__file__).parent.parent / "site"))
 
 
 def copy_scripts(family: str) -> None:
-    for script in Path(__file__).parent.glob(f"{family}_*.py"):
+    folder = Path(__file__).parent
+    for script in (*folder.glob(f"{family}_*.py"), folder / "timing.py"):
         shutil.copy(script, dest)

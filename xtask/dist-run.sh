@@ -18,6 +18,7 @@ unpacked() {
 # peers FAMILY ARGUMENTS...
 peers() {
     local folder
+    [ -f "$dist/peers-$1.tar.xz" ] || { echo "the $1 peers were not packed" >&2; return; }
     folder=$(unpacked "peers-$1")
     (cd "$folder" && python3 "$1_peers.py" "${@:2}")
 }
@@ -58,6 +59,7 @@ transformers)
 compile)
     peers ssm --compile-only &
     fp8_peers --compile-only
+    peers delta --compile-only
     wait $!
     ;;
 bench)
@@ -68,6 +70,7 @@ bench)
     "$ours/ferromamba" drift >"$results/drift.json"
     peers ssm --out "$results/peers-ssm.json"
     fp8_peers --out "$results/peers-fp8.json"
+    peers delta --out "$results/peers-delta.json"
     ;;
 python)
     PYTHONPATH=$ours/site python3 -m pytest "$ours/python/tests/ops" "$@"

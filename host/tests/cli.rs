@@ -61,7 +61,7 @@ fn info_gives_each_kernel_or_why_not() {
     let (code, stdout, _) = run(&["info"]);
     assert_eq!(code, 0);
     assert!(
-        ["ssd_hopper", "delta_general", "the tuned kernel declines"]
+        ["ssd_hopper", "gdn_prefill_hopper", "the tuned kernel declines"]
             .iter()
             .all(|text| stdout.contains(text)),
         "{stdout}"

@@ -52,9 +52,9 @@ enum Task {
     },
     /// Writes dist/, which runs the tests and benchmarks on a GPU machine that has no Rust.
     Pack {
-        /// Include the peers that the benchmarks compare with.
-        #[arg(long)]
-        peers: bool,
+        /// Include the peers that the benchmarks compare with: those of these families, or else all.
+        #[arg(long, num_args = 0.., value_parser = pack::KERNEL_PEERS, default_missing_values = pack::KERNEL_PEERS)]
+        peers: Vec<String>,
         /// Include the vLLM engine instead.
         #[arg(long, conflicts_with = "peers")]
         vllm: bool,
@@ -95,9 +95,10 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Python { git } => python::run(&sh, git)?,
         Task::Lint => lint::run(&sh)?,
         Task::BuildPtx { check, filter } => ptx::build(&sh, check, &filter.unwrap_or_default())?,
-        Task::Pack { peers: true, .. } => pack::run(&sh, &pack::KERNEL_PEERS)?,
         Task::Pack { vllm: true, .. } => pack::run(&sh, &pack::ENGINE)?,
-        Task::Pack { .. } => pack::run(&sh, &[])?,
+        Task::Pack { peers, .. } => {
+            pack::run(&sh, &Vec::from_iter(peers.iter().map(String::as_str)))?
+        }
         Task::Outside { route } => outside::run(&sh, route)?,
         Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
     }

@@ -12,7 +12,7 @@ use crate::{python, tools};
 const LIMIT_MIB: u64 = 35;
 const LIMIT_WITH_PEERS_MIB: u64 = 45;
 /// Each is staged by a script in `peers/`.
-pub const KERNEL_PEERS: [&str; 2] = ["ssm", "fp8"];
+pub const KERNEL_PEERS: [&str; 3] = ["ssm", "fp8", "delta"];
 pub const ENGINE: [&str; 1] = ["vllm"];
 
 /// The folder that is written.
@@ -94,7 +94,7 @@ fn staged_peers(sh: &Shell, family: &str) -> Result<PathBuf> {
     let scripts = sh.read_dir("peers")?;
     let is_used = |script: &&PathBuf| {
         let name = script.file_name().unwrap_or_default().to_string_lossy();
-        name.contains(family) || ["fatbins.py", "staging.py"].contains(&&*name)
+        name.contains(family) || ["fatbins.py", "staging.py", "timing.py"].contains(&&*name)
     };
     if modified(&archive) < scripts.iter().filter(is_used).filter_map(modified).max() {
         let wheels = tools::cache()?.join("wheels");

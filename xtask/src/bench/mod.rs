@@ -42,6 +42,12 @@ impl Record {
         Some(self.peer_us? / self.us)
     }
 
+    /// No peer has 8-bit states for the delta rule, so those are set against their 16-bit ones.
+    fn peers_shape(&self) -> String {
+        let is_delta = self.op.starts_with("gdn_") || self.op.starts_with("kda_");
+        if is_delta { self.shape.replace("/int8", "/bf16") } else { self.shape.clone() }
+    }
+
     /// Its op, and what sets it apart from that op's other shapes.
     fn class(&self) -> String {
         let (op, shape) = (self.op.as_str(), self.shape.as_str());
@@ -173,7 +179,7 @@ impl Report {
         for record in &mut self.records {
             for peer in &peers.records {
                 if let Some(us) = peer.us
-                    && (&peer.op, &peer.shape()) == (&record.op, &record.shape)
+                    && (&peer.op, &peer.shape()) == (&record.op, &record.peers_shape())
                     && record.peer_us.is_none_or(|best| us < best)
                 {
                     (record.peer, record.peer_us) = (Some(peer.peer.clone()), Some(us));

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
+import multiprocessing
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 GRAPH_BYTES = 2_000_000_000
@@ -82,3 +86,23 @@ class Timer:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:400]}"
+
+
+def environment(peers: dict[str, str]) -> Record:
+    """The card, the versions, and the bandwidth (read plus written) of a 1 GiB copy."""
+    source = torch.randn(1 << 29, dtype=torch.bfloat16, device="cuda")
+    # A kernel, as the ops are: copy_ would be captured as a memcpy node.
+    copy = partial(torch.neg, source, out=torch.empty_like(source))
+    us = statistics.median(time_graph([copy] * 4, 1 << 31, REPLAYS))
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "copy_tb_per_s": round((1 << 31) / us / 1e6, 3),
+        "versions": peers | {"torch": str(torch.__version__), "triton": triton.__version__},
+    }
+
+
+def processes(count: int) -> ProcessPoolExecutor:
+    """One fresh process per task, so that a CUDA fault spoils no other task."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "triton"])
+    return ProcessPoolExecutor(count, context, max_tasks_per_child=1)
