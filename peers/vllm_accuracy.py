@@ -140,12 +140,11 @@ def faults(mode: Mode, stock: Json, ours: Json) -> list[str]:
     if "failure" in stock or "failure" in ours:
         return [side["failure"] for side in (stock, ours) if "failure" in side]
     kernels = ours["kernels"]
+    prefill = "gdn_prefill_hopper" if mode.model == "qwen3.5" else "ssd_hopper_128"
     checks = {
         "ours is too far from f32": not mode.is_exact
         or ours["rms_error"] <= MOST_RATIO * stock["rms_error"],
-        "our prefill did not run": any(
-            name.startswith(("ssd_hopper", "gdn_prefill")) for name in kernels
-        ),
+        "our prefill did not run": prefill in kernels,
         f"our {mode.kernel} did not run": any(name.startswith(mode.kernel) for name in kernels),
         "a general kernel ran": not any("general" in name for name in kernels),
         "stock ran our kernels": not stock["kernels"],

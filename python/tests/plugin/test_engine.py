@@ -130,6 +130,6 @@ def test_each_mode_gives_the_models_log_probabilities(name, tmp_path, request):
     counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     assert all(counts[f"vllm:{count}"] for count in mode.counts)
     kernels = set(Counter(fm.kernel_counts()) - before)
-    assert mode.kernel in kernels
-    assert any(kernel.startswith(("ssd_hopper", "gdn_prefill")) for kernel in kernels)
+    prefill = "gdn_prefill_hopper" if mode.architecture == QWEN else "ssd_hopper_128"
+    assert {prefill, mode.kernel} <= kernels
     assert not any("general" in kernel for kernel in kernels)
