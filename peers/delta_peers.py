@@ -41,7 +41,6 @@ kda_recover         That and the commit of all 4, per layer. One commit covers 1
 
 from __future__ import annotations
 
-import argparse
 import gc
 import json
 import math
@@ -72,7 +71,7 @@ from delta_ops import (
     commit_context,
 )
 from delta_plans import tilelang_library
-from timing import Launch, Record, Timer, describe, environment, processes
+from timing import Launch, Record, Timer, command_line, describe, environment, processes
 
 ROTATION_BYTES, COMMIT_LAYERS, ERROR_LIMIT = 256_000_000, 16, 3e-2
 VERSIONS = {"vllm": "0.35.0", "flashinfer": "0.7.8", "flashqla": "0.1.3", "fla": "0.6.2"}
@@ -234,17 +233,8 @@ def main() -> None:
     cases = all_cases()
     ops = list(dict.fromkeys(case.op for case in cases))
     peers = list(dict.fromkeys(case.peer for case in cases))
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
-    parser.add_argument("--shapes", default="", help="regular expression to find in the shape")
-    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1))
-    parser.add_argument("--list", action="store_true", help="print the cases and stop")
-    parser.add_argument("--compile-only", action="store_true", help="fill the caches and stop")
+    parser = command_line(__doc__, ops, peers, Path("delta_peers.json"))
     parser.add_argument("--skip", type=Path, help="keep the times in this report, and add the rest")
-    parser.add_argument("--out", type=Path, default=Path("delta_peers.json"))
     args = parser.parse_args()
 
     earlier = json.loads(args.skip.read_text())["records"] if args.skip else []

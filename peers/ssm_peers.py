@@ -60,10 +60,8 @@ for ReplaySSM it is the cycle's mean (see `replay_bytes`).
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import json
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -99,6 +97,7 @@ from ssm_ops import (
 from timing import (
     Record,
     Timer,
+    command_line,
     describe,
     environment,
     processes,
@@ -215,16 +214,7 @@ def main() -> None:
     cases = [*prefill_cases(), *decode_cases(), *other_decode_cases(), *pointwise_cases()]
     ops = list(dict.fromkeys(case.op for case in cases))
     peers = ["vllm", "flashinfer"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
-    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
-    parser.add_argument("--shapes", default="", help="regular expression to find in the shape")
-    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1))
-    parser.add_argument("--list", action="store_true", help="print the cases and stop")
-    parser.add_argument("--compile-only", action="store_true", help="fill the caches and stop")
-    parser.add_argument("--out", type=Path, default=Path("ssm_peers.json"))
+    parser = command_line(__doc__, ops, peers, Path("ssm_peers.json"))
     args = parser.parse_args()
 
     cases = [

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import math
 import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,3 +109,19 @@ def processes(count: int) -> ProcessPoolExecutor:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "triton"])
     return ProcessPoolExecutor(count, context, max_tasks_per_child=1)
+
+
+def command_line(
+    description: str | None, ops: list[str], peers: list[str], out: Path
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--ops", nargs="+", choices=ops, default=ops)
+    parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    parser.add_argument("--shapes", default="", help="regular expression to find in the shape")
+    parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1))
+    parser.add_argument("--list", action="store_true", help="print the cases and stop")
+    parser.add_argument("--compile-only", action="store_true", help="fill the caches and stop")
+    parser.add_argument("--out", type=Path, default=out)
+    return parser

@@ -155,9 +155,8 @@ def adapt_delta_rule() -> None:
         for state, bounds in zip(states, pairwise(rows["cu_seqlens"].tolist()), strict=True):
             for t in range(*bounds):
                 state *= g[0, t, :, None, None].exp()
-                state += (beta[0, t, :, None] * (v[0, t] - (state * k[t]).sum(-1)))[..., None] * k[
-                    t
-                ]
+                correction = beta[0, t, :, None] * (v[0, t] - (state * k[t]).sum(-1))
+                state += correction[..., None] * k[t]
                 out[0, t] = (state * q[t]).sum(-1)
         return out / q.shape[-1] ** 0.5, states
 

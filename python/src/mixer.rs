@@ -95,7 +95,8 @@ ops! {
         let (mut step, mut call, mut out) = (Step::new(page, &conv_weight, decodes, prefills)?, call, out);
         step.slots = step.slots.delta(&gate, 2);
         let config = config(&step, &conv_weight, (weights.groups, weights.epsilon, weights.batch_invariant))?;
-        let segments = if step.has_prefill() { Prefill::workspace_bytes(call.stream().device()) } else { 0 };
+        let may_cut = step.has_prefill() && !config.batch_invariant;
+        let segments = if may_cut { Prefill::workspace_bytes(call.stream().device()) } else { 0 };
         let mut workspace = call.workspace(config.workspace_bytes(step.tokens).saturating_add(segments))?;
         let activation = if weights.has_sigmoid { Gate::Sigmoid } else { Gate::Silu };
         step.run(|layer, tokens, rows| {

@@ -214,7 +214,7 @@ impl Stackable for DeltaMixer {
         None
     }
 
-    fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
+    fn projections_bytes(&self, tokens: usize) -> Result<usize> {
         let first = self.out_proj.workspace_bytes(tokens)?;
         self.projectors
             .iter()

@@ -232,7 +232,7 @@ impl Stackable for Mamba2Mixer {
         Some(&self.weights.a)
     }
 
-    fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
+    fn projections_bytes(&self, tokens: usize) -> Result<usize> {
         Ok(self.in_proj.workspace_bytes(tokens)?.max(self.out_proj.workspace_bytes(tokens)?))
     }
 

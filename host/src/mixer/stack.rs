@@ -17,8 +17,8 @@ pub trait Stackable {
     /// Mamba2's A.
     fn a(&self) -> Option<&Tensor>;
 
-    /// The most workspace that any of its ops needs.
-    fn workspace_bytes(&self, tokens: usize) -> Result<usize>;
+    /// The most workspace that any of its projections needs.
+    fn projections_bytes(&self, tokens: usize) -> Result<usize>;
 
     /// The options and the weights that its states depend on. Files hold a hash of these, so they must stay
     /// the same from release to release.

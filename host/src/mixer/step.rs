@@ -187,7 +187,7 @@ impl Buffers {
             .next_multiple_of(64);
         let spare = mixers.iter().fold(0, |most, mixer| mixer.outline().spare_bytes.max(most));
         let bytes = mixers.iter().try_fold(0, |most, mixer| {
-            mixer.workspace_bytes(tokens).map(|bytes| bytes.max(most))
+            mixer.projections_bytes(tokens).map(|bytes| bytes.max(most))
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
