@@ -82,6 +82,7 @@ from ssm_inputs import (
     QUANT_MAX,
     SHARD,
     WINDOW,
+    Model,
 )
 from ssm_ops import (
     conv_prefill,
@@ -117,8 +118,9 @@ class Case:
 
 def prefill_cases() -> Iterator[Case]:
     others = itertools.product((*OTHER_MODELS, SHARD), ("1x8192", "8x2048"))
-    for m, name in (*itertools.product(MODELS, PREFILL_BATCHES), *others):
-        lengths = PREFILL_BATCHES[name]
+    usual = (*itertools.product(MODELS, PREFILL_BATCHES), *others)
+    one_long = (Model(32, 64, 128, 2), "1x8192+63x128", [8192] + [128] * 63)
+    for m, name, lengths in (*((m, name, PREFILL_BATCHES[name]) for m, name in usual), one_long):
         states = 2 * len(lengths) * m.state_bytes(torch.float32)
         size = sum(lengths) * m.token_bytes + states + m.param_bytes
         params = asdict(m) | {"batch": len(lengths), "tokens": sum(lengths), "state": "fp32"}

@@ -92,7 +92,7 @@ MODES = {
     "stock-pages": Mode("mamba2", "decode_", arguments=state("stock")),
     "int8": Mode("nemotron_h", "replay_128_i8", arguments=state("int8"), is_exact=False),
     "fp8": Mode("nemotron_h", "gemm_narrow", config=BLOCK_FP8),
-    "qwen3.5": Mode("qwen3.5", "delta_replay"),
+    "qwen3.5": Mode("qwen3.5", "gdn_replay"),
     "qwen3.5-speculation": Mode("qwen3.5", "gdn_decode", ACCEPTED, DRAFTS),
 }
 

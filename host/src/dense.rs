@@ -6,10 +6,10 @@ use ferromamba_kernels::ops::gemm::Problem;
 use crate::gemm::{self, Choice};
 use crate::norm::GatedNorm;
 use crate::runtime::error::require;
-use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, decline_unless, extents};
-use crate::{DType, Plan, Result, Stream, Tier, View, ViewMut};
+use crate::runtime::plan::{ACTIVATIONS, FLOATS, Planner, extents};
+use crate::{Plan, Result, Stream, Tier, View, ViewMut};
 
-/// `out = x · weightᵀ + bias`, summed in f32. It is tuned for bf16, on the FP8 layer's kernels.
+/// `out = x · weightᵀ + bias`, summed in f32. It runs on the FP8 layer's kernels.
 #[derive(Debug)]
 #[must_use]
 pub struct DenseLinear<'a> {
@@ -81,9 +81,7 @@ impl<'a> DenseLinear<'a> {
             k,
         };
         let tuned = planner.choose(self.tier, || {
-            gemm::tuned_runs_on(device.info().compute_capability)?;
-            decline_unless!(x.dtype() == DType::BF16, "it takes bf16, not {}", x.dtype());
-            gemm::tuned_takes(n as usize, k as usize, DType::BF16)
+            gemm::tuned_takes(n as usize, k as usize, x.dtype())
                 .and(gemm::tuned_reaches(&problem, ["x", "weight"]))
         })?;
         let bound = norm.clone().map(|norm| norm.bind(&mut planner)).transpose()?;
@@ -92,7 +90,7 @@ impl<'a> DenseLinear<'a> {
             .and_then(|norm| gemm::normed(&norm, false));
         let best = || {
             Choice::best(
-                Choice::all_for(&problem, self.batch_invariant),
+                Choice::all_for(&problem, self.batch_invariant, device.info()),
                 &problem,
                 source.as_ref(),
                 device.info(),

@@ -31,7 +31,7 @@ fn every_other_card_runs_the_demonstration_and_every_benchmark() {
     for sm in ["80", "86", "89", "100", "120"] {
         let (code, stdout, stderr) = run(&["--sm", sm]);
         assert_eq!(code, 0, "{stderr}");
-        for expected in ["ssd_general", "replay_128_i8", "quantize + gemm_general"] {
+        for expected in ["ssd_mma_128", "replay_128_i8", "quantize + gemm_streaming"] {
             assert!(stdout.contains(expected), "{stdout}");
         }
         let (code, stdout, stderr) = run(&["--sm", sm, "bench"]);
@@ -57,13 +57,27 @@ fn with_no_driver_it_starts_and_says_so() {
 }
 
 #[test]
-fn info_gives_each_kernel_or_why_not() {
-    let (code, stdout, _) = run(&["info"]);
-    assert_eq!(code, 0);
+fn info_gives_every_card_a_tuned_kernel_for_each_real_shape() {
+    for (sm, own) in [
+        ("90", ["ssd_hopper", "gdn_prefill_hopper", "gemm_wide"]),
+        ("86", ["ssd_mma", "gdn_prefill\n", "gemm_tiled"]),
+    ] {
+        let (code, stdout, _) = run(&["--sm", sm, "info"]);
+        assert!(code == 0 && own.iter().all(|kernel| stdout.contains(kernel)), "{stdout}");
+        assert!(
+            !["general", "declines", "none"].iter().any(|word| stdout.contains(word)),
+            "{stdout}"
+        );
+    }
+}
+
+#[test]
+fn a_forced_benchmark_says_so_in_its_ops_name() {
+    let (code, stdout, stderr) =
+        run(&["--sm", "80", "bench", "--f16", "--json", "prefill,gemm_bf16,layer/"]);
+    assert_eq!(code, 0, "{stderr}");
     assert!(
-        ["ssd_hopper", "gdn_prefill_hopper", "the tuned kernel declines"]
-            .iter()
-            .all(|text| stdout.contains(text)),
+        stdout.contains("ssd_prefill@sm80@f16") && stdout.contains("layer@sm80@f16"),
         "{stdout}"
     );
 }
@@ -104,7 +118,7 @@ fn bench_prints_records_and_refuses_a_filter_that_matches_nothing() {
 #[test]
 fn bench_takes_any_shape_of_any_op() {
     let names = [
-        "ssd_prefill/h4p32n64g2/ragged2",
+        "ssd_prefill/h4p32n64g2/ragged2+1x5",
         "decode/h3p16n64g1/b3/fp16",
         "replay_verify/h2p64n64g2/b1/int8",
         "gdn_prefill/k2v4/2x3",

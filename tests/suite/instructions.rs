@@ -5,7 +5,7 @@ use ferromamba::harness::HostTensor;
 use ferromamba::harness::probe::{self, Probe};
 use ferromamba::{DType, bf16, f16};
 
-use crate::support::stream;
+use crate::support::{stream, stream_of};
 
 fn words(probe: Probe, operands: &[[u32; 4]]) -> Vec<u32> {
     probe::lanes(&stream(), probe, operands).unwrap()
@@ -94,6 +94,10 @@ fn packed_fma_rounds_once() {
         words(Probe::FmaBf16x2, &[[0x3fc0_3fc0, 0x3f81_3f81, 0x0000_b000, 0]]),
         [0x3fc2_3fc1]
     );
+    assert_eq!(
+        words(Probe::FmaF16x2, &[[0x3e00_3e00, 0x3c01_3c01, 0x0000_8001, 0]]),
+        [0x3e02_3e01]
+    );
 }
 
 #[test]
@@ -123,6 +127,31 @@ fn warps_shuffle_reduce_and_elect_on_their_own() {
 fn a_narrow_load_reads_as_many_bytes_as_asked() {
     let operands = [0, 1, 2, 4].map(|bytes| [0xa1b2_c3d4, bytes, 0, 0]);
     assert_eq!(words(Probe::LoadNarrow, &operands), [0, 0xd4, 0xc3d4, 0xa1b2_c3d4]);
+}
+
+#[test]
+fn a_copy_that_is_not_wanted_reads_nothing_and_gives_zeros() {
+    assert_eq!(words(Probe::CopyPiece, &[[1, 2, 3, 4], [0, 2, 3, 4]]), [4, 0]);
+}
+
+#[test]
+fn mma_multiplies_e4m3() {
+    let value = |lane: usize, j: usize, byte: usize| (source(lane, 4 * j + byte) / 4.0).round();
+    let register = |lane, j| {
+        u32::from_le_bytes(
+            [0, 1, 2, 3].map(|byte| ferromamba::F8E4M3::from_f32(value(lane, j, byte)).to_bits()),
+        )
+    };
+    let operands: Vec<[u32; 4]> =
+        (0..4 * 128).map(|thread| std::array::from_fn(|j| register(thread % 32, j))).collect();
+    for (thread, result) in
+        probe::lanes(&stream_of(89), Probe::WarpMmaE4m3, &operands).unwrap().into_iter().enumerate()
+    {
+        let (lane, register) = (thread % 32, thread / 128);
+        let a = |k: usize| value(lane / 4 * 4 + k % 16 / 4, register / 2 + k / 16 * 2, k % 4);
+        let b = |k: usize| value((lane % 4 * 2 + register % 2) * 4 + k % 16 / 4, k / 16, k % 4);
+        assert_eq!(f32::from_bits(result), 1.0 + (0..32).map(|k| a(k) * b(k)).sum::<f32>());
+    }
 }
 
 #[test]
@@ -217,7 +246,7 @@ fn loaded(row: usize, column: usize) -> f32 {
 
 fn tiles(probe: Probe) -> HostTensor {
     let input = HostTensor::from_fn(DType::BF16, &[128, 128], |i| source(i / 128, i % 128));
-    probe::tiles(&stream(), probe, &input, START as u32, LEN as u32).unwrap()
+    probe::tiles(&stream_of(90), probe, &input, START as u32, LEN as u32).unwrap()
 }
 
 /// Asserts what both blocks hold in their two swizzled tiles.
@@ -306,7 +335,7 @@ fn wgmma_multiplies_e4m3() {
     let code = |token: usize, k: usize| (source(token, k) / 4.0).round();
     let codes = HostTensor::from_fn(DType::F8E4M3, &[128, 256], |i| code(i / 256, i % 256));
     let input = HostTensor { dtype: DType::BF16, shape: vec![128, 128], ..codes };
-    let output = probe::tiles(&stream(), Probe::E4m3Product, &input, 0, 64).unwrap();
+    let output = probe::tiles(&stream_of(90), Probe::E4m3Product, &input, 0, 64).unwrap();
     for (m, n) in (0..64 * 64).map(|i| (i / 64, i % 64)) {
         assert_eq!(
             output.get(m * 128 + n),

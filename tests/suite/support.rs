@@ -1,25 +1,40 @@
 //! What every test needs.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, OnceLock};
 
 use ferromamba::harness::HostTensor;
 use ferromamba::harness::accuracy::{Bound, Comparison};
 use ferromamba::harness::ssd::{Case, Model};
-use ferromamba::{Card, Device, Error, Fault, Result, Stream, Tensor, Tier};
+use ferromamba::{Card, DType, Device, Error, Fault, Result, Stream, Tensor, Tier};
 use proptest::test_runner::{Config, RngSeed};
 
 pub const TIERS: [Tier; 2] = [Tier::Tuned, Tier::General];
 
+/// A compute capability for each family of tuned products: `wgmma`, `mma` with e4m3, and `mma` without.
+pub const FAMILIES: [u32; 3] = [90, 89, 80];
+
+/// The compute capability whose kernels a test gets unless it names one: `FERROMAMBA_SM`, or Hopper's.
+pub fn sm() -> u32 {
+    std::env::var("FERROMAMBA_SM").map_or(90, |sm| sm.parse().expect("FERROMAMBA_SM is a number"))
+}
+
 /// A device that no other test has a handle to. The seed is the emulator's.
 pub fn device(seed: u64) -> Device {
+    device_as(Card::sm(sm()).unwrap(), seed)
+}
+
+/// A GPU keeps its own number of SMs.
+fn device_as(card: Card, seed: u64) -> Device {
     if !cfg!(feature = "gpu") {
-        return Device::emulator(seed).unwrap();
+        return Device::emulating(card, seed).unwrap();
     }
     // Holding the context open spares each test its creation.
-    static FIRST: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
+    static FIRST: OnceLock<Device> = OnceLock::new();
     FIRST.get_or_init(|| Device::cuda(0).unwrap());
-    Device::cuda(0).unwrap()
+    Device::cuda_posing_as(0, card).unwrap()
 }
 
 pub fn stream() -> Stream {
@@ -27,26 +42,52 @@ pub fn stream() -> Stream {
 }
 
 pub fn seeded_stream(seed: u64) -> Stream {
-    static GPU: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
-    match cfg!(feature = "gpu") {
-        true => Stream::new(GPU.get_or_init(|| device(0))).unwrap(),
-        false => Stream::new(&device(seed)).unwrap(),
-    }
+    seeded_stream_of(sm(), seed)
 }
 
 /// A stream that runs the kernels which a card of this compute capability gets.
 pub fn stream_of(capability: u32) -> Stream {
-    stream_on(Card::sm(capability).unwrap())
+    seeded_stream_of(capability, 0)
 }
 
-/// A GPU keeps its own number of SMs.
-pub fn stream_on(card: Card) -> Stream {
+pub fn seeded_stream_of(capability: u32, seed: u64) -> Stream {
+    // On a GPU they share a device, and so its loaded kernels.
+    static GPUS: Mutex<BTreeMap<u32, Device>> = Mutex::new(BTreeMap::new());
+    let new = || device_as(Card::sm(capability).unwrap(), seed);
     let device = if cfg!(feature = "gpu") {
-        Device::cuda_posing_as(0, card)
+        GPUS.lock().unwrap().entry(capability).or_insert_with(new).clone()
     } else {
-        Device::emulating(card, 0)
+        new()
     };
-    Stream::new(&device.unwrap()).unwrap()
+    Stream::new(&device).unwrap()
+}
+
+pub fn stream_on(card: Card) -> Stream {
+    Stream::new(&device_as(card, 0)).unwrap()
+}
+
+/// Factors for x, B, C and δ that leave the outputs inside f16's range. In turn they take out of it the state at
+/// either end, `C Bᵀ` at either end, and `δ x`.
+pub const F16_EXTREMES: [[f32; 4]; 5] = [
+    [2e3, 2e3, 2e-4, 1.0],
+    [1e-3, 1e-3, 8e3, 0.1],
+    [1e-3, 2e3, 2e3, 1.0],
+    [1e4, 1e-3, 1e-3, 0.1],
+    [8e3, 5e-3, 5e-3, 1e3],
+];
+
+/// Makes a case's activations f16, with those factors. Its decays stay as they were, and it has no skip to hide an error.
+pub fn stretch(case: &mut Case, [of_x, of_b, of_c, of_step]: [f32; 4]) {
+    let times = |all: &HostTensor, dtype, factor: f32| {
+        HostTensor::from_fn(dtype, &all.shape, |i| all.get(i) * factor)
+    };
+    let steps =
+        HostTensor::from_fn(DType::F32, &case.dt.shape, |i| 0.02 * of_step * case.dt.get(i).exp());
+    for (all, factor) in [(&mut case.x, of_x), (&mut case.b, of_b), (&mut case.c, of_c)] {
+        *all = times(all, DType::F16, factor);
+    }
+    case.a = times(&case.a, DType::F32, of_step.recip());
+    (case.dt, case.dt_bias, case.dt_softplus, case.d) = (steps, None, false, None);
 }
 
 /// One of the suite's folders of files, wherever the suite has been unpacked.

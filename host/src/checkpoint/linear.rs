@@ -31,6 +31,7 @@ struct Stacked<'a> {
     input_scale: Option<f32>,
     input_scale_ub: Option<f32>,
     ue8m0: bool,
+    weight_only: bool,
 }
 
 impl Stacked<'_> {
@@ -160,19 +161,21 @@ impl Checkpoint {
             input_scale: largest(|part| part.input_scale)?,
             input_scale_ub: largest(|part| part.input_scale_ub)?,
             ue8m0: parts[0].ue8m0,
+            weight_only: parts[0].weight_only,
         })
     }
 
     fn check_stacking(&self, layers: &[&str], parts: &[Stacked<'_>]) -> Result<()> {
         let (first, is_block) =
             (&parts[0], |part: &Stacked<'_>| part.scaling == WeightScaling::Block);
+        let kind = |part: &Stacked<'_>| (is_block(part), part.ue8m0, part.weight_only);
         for (index, (layer, part)) in layers.iter().zip(parts).enumerate() {
             if part.k != first.k {
                 return Err(part
                     .weight
                     .error(format!("have {} columns, to stack with `{}`", first.k, layers[0])));
             }
-            if (is_block(part), part.ue8m0) != (is_block(first), first.ue8m0) {
+            if kind(part) != kind(first) {
                 return Err(part
                     .weight
                     .error(format!("have the kind of scales that `{}` has", layers[0])));
@@ -231,6 +234,11 @@ impl Checkpoint {
             && scheme.has_static_activations != Some(true);
         let scaling = weight_scaling(scales, [n, k], scheme.weights, prefers_blocks)?;
 
+        if let Some(stray) =
+            input_scale.or(find(&["input_scale_ub"])?).filter(|_| scheme.weight_only)
+        {
+            return Err(stray.error("be absent, since this layer's activations are not quantised"));
+        }
         let is_dynamic =
             scaling == WeightScaling::Block || scheme.has_static_activations == Some(false);
         match input_scale {
@@ -264,6 +272,7 @@ impl Checkpoint {
             input_scale: input_scale.map(scalar).transpose()?,
             input_scale_ub,
             ue8m0: scheme.ue8m0,
+            weight_only: scheme.weight_only,
         })
     }
 }

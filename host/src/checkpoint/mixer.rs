@@ -6,6 +6,7 @@ use super::families::{Architecture, Conventions, Keys};
 use super::{Checkpoint, Cut, file_error};
 use crate::mixer::{Mamba2Mixer, MixerConfig, MixerWeights};
 use crate::runtime::error::require;
+use crate::runtime::plan::ACTIVATIONS;
 use crate::{DType, Result, Stream, Tensor};
 
 /// What the model's trunk may be called: by its family, by its version, beside a vision model, or saved
@@ -14,12 +15,14 @@ const TRUNKS: [&str; 5] =
     ["backbone.", "model.", "model.language_model.", "language_model.model.", ""];
 
 /// How to load a mixer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use]
 pub struct LoadOptions {
     /// Whose reading of the checkpoint to follow.
     pub conventions: Conventions,
+    /// The type of the activations, and so of most weights: bf16 by default, or f16.
+    pub dtype: DType,
     /// Whether to quantise projections that are stored as floats. Those stored in FP8 stay so.
     pub fp8: bool,
     /// As in [`MixerConfig`].
@@ -28,7 +31,24 @@ pub struct LoadOptions {
     pub shard: Option<(usize, usize)>,
 }
 
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self {
+            conventions: Conventions::default(),
+            dtype: DType::BF16,
+            fp8: false,
+            batch_invariant: false,
+            shard: None,
+        }
+    }
+}
+
 impl LoadOptions {
+    /// Sets the type of the activations.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
     /// Sets whose reading of the checkpoint to follow.
     pub fn conventions(self, conventions: Conventions) -> Self {
         Self { conventions, ..self }
@@ -53,7 +73,9 @@ impl LoadOptions {
     pub(super) fn share_of(&self, whole: &MixerConfig) -> Result<(MixerConfig, usize)> {
         let (rank, ranks) = self.shard.unwrap_or((0, 1));
         require!(rank < ranks, "rank", rank, "be below the {ranks} ranks");
-        Ok((MixerConfig { batch_invariant: self.batch_invariant, ..whole.shard(ranks)? }, rank))
+        let Self { dtype, batch_invariant, .. } = *self;
+        require!(ACTIVATIONS.contains(&dtype), "dtype", dtype, "be one of {ACTIVATIONS:?}");
+        Ok((MixerConfig { dtype, batch_invariant, ..whole.shard(ranks)? }, rank))
     }
 }
 
@@ -64,7 +86,7 @@ impl Checkpoint {
         Ok(self.architecture(Conventions::default())?.layers)
     }
 
-    /// Uploads the mixer of one of [`Self::mixer_layers`]. Floats of any type become bf16, except A,
+    /// Uploads the mixer of one of [`Self::mixer_layers`]. Floats of any type get the options' `dtype`, except A,
     /// D and the biases of dt and of the projections, which are kept in f32.
     pub fn mixer(
         &self,
@@ -147,10 +169,10 @@ impl Checkpoint {
                 &name("conv1d.weight"),
                 &cut(channels.clone(), [1.0; 5], config.conv_width),
                 2,
-                DType::BF16,
+                config.dtype,
             )?,
             conv_bias: has_conv_bias
-                .then(|| vector("conv1d.bias", &channels, DType::BF16))
+                .then(|| vector("conv1d.bias", &channels, config.dtype))
                 .transpose()?,
             a: Tensor::from_slice(
                 stream,
@@ -160,21 +182,21 @@ impl Checkpoint {
             d: vector("D", &heads, DType::F32)?,
             dt_bias: vector("dt_bias", &heads, DType::F32)?,
             norm_weight: has_norm
-                .then(|| vector("norm.weight", &inner, DType::BF16))
+                .then(|| vector("norm.weight", &inner, config.dtype))
                 .transpose()?,
             in_proj: self.projection(
                 stream,
                 &[(name("in_proj"), in_cuts.0)],
                 in_cuts.1,
                 input_factor,
-                options.fp8,
+                (options.fp8, config.dtype),
             )?,
             out_proj: self.projection(
                 stream,
                 &[(name("out_proj"), out_cuts.0)],
                 out_cuts.1,
                 1.0,
-                options.fp8,
+                (options.fp8, config.dtype),
             )?,
         };
         Mamba2Mixer::new(stream.device(), config, weights)

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use cut::Cut;
 pub use families::Conventions;
-use half::bf16;
+use half::{bf16, f16};
 pub(crate) use json::Json;
 pub use mixer::LoadOptions;
 use quantization::Quantization;
@@ -153,6 +153,7 @@ impl Checkpoint {
                     stream,
                     &cut.apply(&stored.floats()?, |value, factor| bf16::from_f32(value * factor)),
                 ),
+                DType::F16 => view.copy_from_slice(stream, &to_f16(stored, cut)?),
                 _ => view.copy_from_slice(
                     stream,
                     &cut.apply(&stored.floats()?, |value, factor| value * factor),
@@ -216,6 +217,15 @@ impl Checkpoint {
         let missing =
             || tensor_error(&shard.path, name, "be where the index says", "it is missing");
         shard.get(name).ok_or_else(missing).map(Some)
+    }
+}
+
+/// Part of a tensor, unless rounding would make an infinity of any value.
+fn to_f16(stored: Stored<'_>, cut: &Cut) -> Result<Vec<f16>> {
+    let values = cut.apply(&stored.floats()?, |value, factor| value * factor);
+    match values.iter().find(|&&value| value.is_finite() && f16::from_f32(value).is_infinite()) {
+        Some(value) => Err(stored.error(format!("fit f16, which {value} does not"))),
+        None => Ok(values.into_iter().map(f16::from_f32).collect()),
     }
 }
 

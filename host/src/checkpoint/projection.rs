@@ -15,7 +15,7 @@ impl Checkpoint {
         parts: &[(String, Cut)],
         of_bias: Option<Cut>,
         input_factor: f32,
-        fp8: bool,
+        (fp8, dtype): (bool, DType),
     ) -> Result<Projection> {
         let bias = of_bias
             .map(|cut| {
@@ -40,7 +40,7 @@ impl Checkpoint {
             }
             weights.push((name, cut.clone()));
         }
-        let dense = || self.stack_floats(stream, &weights, 2, DType::BF16);
+        let dense = || self.stack_floats(stream, &weights, 2, dtype);
         let params = match (has_codes, fp8) {
             (true, _) => self.cut_linear(stream, parts, input_factor)?,
             (false, true) => LinearParams::quantize(stream, dense()?.view())?,

@@ -1,17 +1,20 @@
 //! What each kernel accepts, and how it is launched.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{DELTA_DECODE, DELTA_REPLAY, Kernel};
+use ferromamba_kernels::entry::{DELTA_DECODE, DELTA_REPLAY, GDN_REPLAY, Kernel};
 use ferromamba_kernels::ops::delta::{Problem, Step, general, replay};
 use ferromamba_kernels::recurrence::WARPS;
 use ferromamba_kernels::recurrence::step::Form;
 
 use crate::cache::{Recurrence, needs_aligned_parts};
 use crate::recurrence::kernels::{
-    TUNED_PARTS, delta_kernel, early_blocks, holding_rows, in_sweeps, staging_bytes, suits_delta,
+    TUNED_PARTS, delta_kernel, early_blocks, holding_rows, in_shares, in_sweeps, staging_bytes,
+    suits_delta,
 };
 use crate::runtime::driver::Launch;
-use crate::runtime::plan::{Verdict, decline_unless, first_on, grid, needs_aligned_rows};
+use crate::runtime::plan::{
+    Verdict, decline_unless, first_on, grid, has_aligned_rows, needs_aligned_rows,
+};
 use crate::{DType, Device, Result};
 
 /// What every tuned kernel needs.
@@ -32,8 +35,9 @@ pub fn accepts_prefill(problem: &Problem) -> Verdict {
     let arrays = &arrays[..if *recurrence == Recurrence::Kda { 5 } else { 4 }];
     for (argument, array) in arrays {
         decline_unless!(
-            array.dtype == DType::BF16,
-            "it takes `{argument}` in bf16, not {}",
+            array.dtype == k.dtype,
+            "it takes `{argument}` in {}, not {}",
+            k.dtype,
             array.dtype
         );
     }
@@ -53,13 +57,25 @@ pub fn for_step(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> 
     decline_unless!(out.dtype == v.dtype, "it takes `out` in the type of `v`, not {}", out.dtype);
     needs_aligned(&[("q", q), ("k", k), ("v", v), ("out", out)], 4)?;
     needs_aligned_parts(&pool.pages, TUNED_PARTS)?;
-    delta_kernel(device, DELTA_REPLAY, &problem.sizes, pool.states.dtype)
+    let family = if is_usual_gdn(step) { GDN_REPLAY } else { DELTA_REPLAY };
+    delta_kernel(device, family, &problem.sizes, pool.states.dtype)
+}
+
+/// Whether a replay or a verify has a kernel that does not form the state.
+fn is_usual_gdn(step: &Step) -> bool {
+    let Problem { q, k, v, out, packing, recurrence, .. } = &step.problem;
+    (*recurrence, k.dtype) == (Recurrence::Gdn, DType::BF16)
+        && packing.max_tokens <= replay::PASS_TOKENS
+        && !step.is_linear()
+        && [q, k, v, out].iter().all(|array| has_aligned_rows(array, 16))
 }
 
 /// Its launch.
 pub fn step(device: &Device, kernel: &'static Kernel<Step>, mut step: Step) -> Result<Launch> {
     if step.form == Form::Plain {
         return in_sweeps(device, kernel, step);
+    } else if is_usual_gdn(&step) {
+        return Ok(Launch::new(kernel, in_shares(device, &mut step)?, step).early());
     }
     let (packing, heads) = (&step.problem.packing, step.problem.sizes.heads);
     step.splits_strips =

@@ -6,12 +6,13 @@ use ferromamba_kernels::abi::Array;
 use ferromamba_kernels::entry::{DELTA_JOIN, DELTA_PREFILL};
 use ferromamba_kernels::isa::target::Target;
 use ferromamba_kernels::isa::tensor_map::TensorMap;
+use ferromamba_kernels::ops::delta::prefill::Params;
 use ferromamba_kernels::ops::delta::prefill::segments::{
     JOIN_ROWS, JoinParams, MAX_SEGMENTS, Segments,
 };
-use ferromamba_kernels::ops::delta::prefill::{CHUNK, Params};
 use ferromamba_kernels::ops::delta::{DIM, Problem};
-use ferromamba_kernels::recurrence::ranking::MAX_SORTED_ROWS;
+use ferromamba_kernels::recurrence::conveyor::CHUNK;
+use ferromamba_kernels::recurrence::rounds::MAX_SORTED_ROWS;
 use ferromamba_kernels::tile::ragged;
 
 use crate::cache::Recurrence;
@@ -37,7 +38,11 @@ pub fn workspace_bytes(multiprocessors: usize) -> usize {
 pub fn launches(device: &Device, problem: Problem, workspace: Range<u64>) -> Verdict<Vec<Launch>> {
     let (Problem { packing, sizes, .. }, sms) = (&problem, device.info().multiprocessors as u32);
     grid("state_indices", &[packing.rows(), sizes.heads, 2]).map_err(|error| error.to_string())?;
-    let rows = || DELTA_PREFILL.iter().filter(|(row, _)| row.rule == problem.recurrence);
+    let rows = || {
+        DELTA_PREFILL
+            .iter()
+            .filter(|(row, _)| (row.rule, row.activations) == (problem.recurrence, problem.k.dtype))
+    };
     let kernel = first_on(device, rows().map(|&(_, kernel)| kernel))?;
     let maps = match kernel.entry.targets {
         [Target::Sm90a] => maps(device, &problem).map_err(|error| error.to_string())?,

@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-use ferromamba_kernels::entry::{GEMM_NARROW, GEMM_WIDE, Kernel, Narrow, Wide};
+use ferromamba_kernels::entry::{
+    GEMM_NARROW, GEMM_STREAMING, GEMM_TILED, GEMM_WIDE, Kernel, Narrow, Streaming, Tiled, Wide,
+};
 use ferromamba_kernels::ops::gemm::narrow::{Fusion, Source};
 use ferromamba_kernels::ops::gemm::{self as kernels, Problem};
 
-use super::{narrow, wide};
+use super::{bytes, mma, narrow, wgmma_runs_on, wide};
 use crate::runtime::driver::Launch;
 use crate::{DType, Device, DeviceInfo, Result};
+use ferromamba_kernels::ops::gemm::mma::{streaming, tiled};
 
 // Times are in nanoseconds, fitted to an H200's, which `ferromamba bench --each` sets against the estimates.
 /// A launch, and its first stage's trip from DRAM.
@@ -34,7 +37,7 @@ const WAVE: f32 = 465.0;
 /// A fused norm, which each of an SM's blocks works out for the whole row.
 const NORM: f32 = 3000.0;
 
-/// The most tokens for which the narrow kernel is tried. Beyond them, wide tiles fill any card.
+/// The most tokens for which the narrow and the streaming kernels are tried. Beyond them, wide tiles fill any card.
 const MOST_NARROW_TOKENS: u32 = 2048;
 
 /// One way to run a product.
@@ -50,6 +53,16 @@ pub enum Choice {
     Wide {
         row: &'static Wide,
         kernel: &'static Kernel<kernels::wide::Params>,
+    },
+    Streaming {
+        row: &'static Streaming,
+        kernel: &'static Kernel<streaming::Params>,
+        split: u32,
+    },
+    /// So do these, among themselves.
+    Tiled {
+        row: &'static Tiled,
+        kernel: &'static Kernel<Problem>,
     },
 }
 
@@ -84,12 +97,49 @@ impl Choice {
         Self::narrow(problem.weights.dtype, wanted, most_split)
     }
 
-    /// All the choices that may be the best for a problem.
-    pub fn all_for(problem: &Problem, batch_invariant: bool) -> impl Iterator<Item = Self> {
-        let has_narrow = !batch_invariant && problem.m <= MOST_NARROW_TOKENS;
-        let narrow = has_narrow.then(|| Self::narrow_for(problem));
-        let wide = (batch_invariant || problem.m > 64).then(|| Self::wide(problem.weights.dtype));
-        narrow.into_iter().flatten().chain(wide.into_iter().flatten())
+    /// Each of the streaming kernel's rows for activations and weights of these types, with every split.
+    pub fn streaming(operands: [DType; 2]) -> impl Iterator<Item = Self> {
+        let rows = GEMM_STREAMING
+            .iter()
+            .filter(move |(row, _)| [row.activations, row.weights] == operands);
+        rows.flat_map(|(row, kernel)| {
+            (0..=streaming::WARPS.ilog2()).map(move |level| Self::Streaming {
+                row,
+                kernel,
+                split: 1 << level,
+            })
+        })
+    }
+
+    /// The same for the tiled kernel.
+    pub fn tiled(operands: [DType; 2]) -> impl Iterator<Item = Self> {
+        let rows =
+            GEMM_TILED.iter().filter(move |(row, _)| [row.activations, row.weights] == operands);
+        rows.map(|(row, kernel)| Self::Tiled { row, kernel })
+    }
+
+    /// All the choices that may be the best for a problem on a card.
+    pub fn all_for(
+        problem: &Problem,
+        batch_invariant: bool,
+        info: &DeviceInfo,
+    ) -> impl Iterator<Item = Self> {
+        let operands = [problem.activations.dtype, problem.weights.dtype];
+        let has_wgmma =
+            operands[0] == operands[1] && wgmma_runs_on(info.compute_capability).is_ok();
+        let is_few = !batch_invariant && problem.m <= MOST_NARROW_TOKENS;
+        let is_many = batch_invariant || problem.m > if has_wgmma { 64 } else { 32 };
+        let narrow = (has_wgmma && is_few).then(|| Self::narrow_for(problem));
+        let wide = (has_wgmma && is_many).then(|| Self::wide(operands[1]));
+        let streaming = (!has_wgmma && is_few).then(|| Self::streaming(operands));
+        let tiled = (!has_wgmma && is_many).then(|| Self::tiled(operands));
+        (narrow.into_iter().flatten().chain(wide.into_iter().flatten()))
+            .chain(streaming.into_iter().flatten().chain(tiled.into_iter().flatten()))
+    }
+
+    /// Whether it gives a row the same bits in any batch.
+    pub fn is_batch_invariant(self) -> bool {
+        matches!(self, Self::Wide { .. } | Self::Tiled { .. })
     }
 
     /// The first of those with the least estimate, when the activations may be made from a `source`.
@@ -117,6 +167,8 @@ impl Choice {
         match self {
             Self::Narrow { row, .. } => [row.tokens as u32, row.features as u32],
             Self::Wide { row, .. } => [row.tokens as u32, row.features as u32],
+            Self::Streaming { row, split, .. } => mma::streaming_tile(row, split),
+            Self::Tiled { row, .. } => [row.tokens as u32, tiled::FEATURES],
         }
     }
 
@@ -127,7 +179,7 @@ impl Choice {
 
     /// The busiest SM's time and DRAM's, which partly hide one another, and then what nothing hides.
     pub fn estimate_ns(self, problem: &Problem, info: &DeviceInfo) -> f32 {
-        let (Problem { m, n, k, weights, .. }, k_blocks) = (*problem, problem.k_blocks());
+        let (Problem { m, weights, .. }, k_blocks) = (*problem, problem.k_blocks());
         let [tokens, features] = self.tile();
         let outputs = (tokens * features) as f32;
         let (loads, products) = (STAGE_ROW * (tokens.min(m) + features) as f32, PRODUCT * outputs);
@@ -136,6 +188,10 @@ impl Choice {
         let tiles_each = |split| (self.tiles(problem) / info.clusters_at_once(split) as f32).ceil();
 
         let (busy, end) = match self {
+            Self::Streaming { row, split, .. } => {
+                return mma::streaming_ns(row, split, problem, info);
+            }
+            Self::Tiled { row, kernel } => return mma::tiled_ns(row, kernel, problem, info),
             // A tile's outputs leave during the next, at the cost of about two blocks.
             Self::Wide { .. } => {
                 (tiles_each(1) * (k_blocks + 2) as f32 * block, STORE[0] * outputs)
@@ -153,9 +209,7 @@ impl Choice {
                 (k_blocks.div_ceil(split) as f32 * step, end)
             }
         };
-        let [m, n, k] = [m, n, k].map(|extent| extent as f32);
-        let bytes = (m + n) * k * weights.dtype.size_bytes() as f32 + 2.0 * m * n;
-        START + busy.hypot(DRAM * bytes / info.dram_bytes_per_ns) + end
+        START + busy.hypot(DRAM * bytes(problem) / info.dram_bytes_per_ns) + end
     }
 
     /// Whether it can make this many tokens from a source itself.
@@ -175,6 +229,10 @@ impl Choice {
                 narrow::launch(device, problem, (row, kernel), split, fused)
             }
             Self::Wide { row, kernel } => wide::launch(device, problem, (row, kernel)),
+            Self::Streaming { kernel, split, .. } => {
+                mma::launch(kernel, &problem, self.tile(), streaming::Params { problem, split })
+            }
+            Self::Tiled { kernel, .. } => mma::launch(kernel, &problem, self.tile(), problem),
         }
     }
 }
@@ -184,6 +242,10 @@ impl fmt::Display for Choice {
         match self {
             Self::Narrow { kernel, split, .. } => write!(f, "{} split {split}", kernel.entry.name),
             Self::Wide { kernel, .. } => f.write_str(kernel.entry.name),
+            Self::Streaming { kernel, split, .. } => {
+                write!(f, "{} split {split}", kernel.entry.name)
+            }
+            Self::Tiled { kernel, .. } => f.write_str(kernel.entry.name),
         }
     }
 }

@@ -1,6 +1,7 @@
-//! How the matrix products are launched, for e4m3 and for bf16 alike.
+//! How the matrix products are launched, for every type of operands.
 
 mod choice;
+mod mma;
 mod narrow;
 mod wide;
 
@@ -21,13 +22,13 @@ pub fn general(problem: Problem) -> Result<Launch> {
     Ok(Launch::new(&GEMM_GENERAL, blocks, problem))
 }
 
-/// What both tuned kernels need of a card.
-pub fn tuned_runs_on(capability: (u32, u32)) -> Verdict {
+/// What the narrow and the wide kernels need of a card.
+pub fn wgmma_runs_on(capability: (u32, u32)) -> Verdict {
     let entries = [&GEMM_NARROW[0].1.entry, &GEMM_WIDE[0].1.entry];
     entries.into_iter().try_for_each(|entry| card::target_on(entry, capability).map(drop))
 }
 
-/// What both tuned kernels need of a layer, so that its operands' rows can be aligned to 16 bytes, and its
+/// What the tuned kernels need of a layer, so that its operands' rows can be aligned to 16 bytes, and its
 /// outputs' to 4.
 pub fn tuned_takes(n: usize, k: usize, operands: DType) -> Verdict {
     let unit = 16 / operands.size_bytes();
@@ -36,7 +37,7 @@ pub fn tuned_takes(n: usize, k: usize, operands: DType) -> Verdict {
     Ok(())
 }
 
-/// What both tuned kernels need of a call, given what its two operands are called.
+/// What the tuned kernels need of a call, given what its two operands are called.
 pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
     suits_tma(x, &problem.activations)?;
     suits_tma(weight, &problem.weights)?;
@@ -46,6 +47,13 @@ pub fn tuned_reaches(problem: &Problem, [x, weight]: [&str; 2]) -> Verdict {
         "`out` has rows {stride} bytes apart"
     );
     needs_aligned_rows("out", &problem.out, 4)
+}
+
+/// What a product reads and writes.
+fn bytes(&Problem { m, n, k, activations, weights, .. }: &Problem) -> f32 {
+    let [m, n, k] = [m, n, k].map(|extent| extent as f32);
+    (m * activations.dtype.size_bytes() as f32 + n * weights.dtype.size_bytes() as f32) * k
+        + 2.0 * m * n
 }
 
 fn encode(device: &Device, matrix: &Array<2>, shape: [u32; 2], box_rows: u32) -> Result<TensorMap> {

@@ -11,7 +11,7 @@ use ferromamba_kernels::ops::rowwise;
 use super::operand;
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{grid, has_aligned_rows};
-use crate::{DType, Device, Result};
+use crate::{Device, Result};
 
 /// A norm's inputs as a product's source, if a kernel could take them.
 pub fn normed(norm: &rowwise::Problem, ue8m0: bool) -> Option<Source> {
@@ -22,7 +22,7 @@ pub fn normed(norm: &rowwise::Problem, ue8m0: bool) -> Option<Source> {
     let is_aligned =
         has_aligned_rows(&x, 16) && has_aligned_rows(&gate, 16) && has_aligned_rows(&weight, 16);
     let is_usual =
-        x.dtype == DType::BF16 && !norm.squares.is_present() && !norm.producer.gates_last();
+        x.dtype == gate.dtype && !norm.squares.is_present() && !norm.producer.gates_last();
     (fits && is_aligned && is_usual).then_some(Source { x, gate, weight, group, epsilon, ue8m0 })
 }
 

@@ -22,7 +22,7 @@ pub fn random_mixer(
         (config.state_shape[0], config.conv_channels(), config.inner(), Random::new(seed));
     let mut projection = |shape @ [_, k]: [usize; 2]| {
         let weight =
-            random.normal(DType::BF16, &shape, 0.0, (k as f32).powf(-0.5)).upload(stream)?;
+            random.normal(config.dtype, &shape, 0.0, (k as f32).powf(-0.5)).upload(stream)?;
         Ok(if fp8 {
             Projection::Fp8(Box::new(LinearParams::quantize(stream, weight.view())?))
         } else {
@@ -34,15 +34,15 @@ pub fn random_mixer(
     let weights = MixerWeights {
         in_proj,
         conv_weight: random
-            .normal(DType::BF16, &[channels, config.conv_width], 0.0, 0.5)
+            .normal(config.dtype, &[channels, config.conv_width], 0.0, 0.5)
             .upload(stream)?,
-        conv_bias: Some(random.normal(DType::BF16, &[channels], 0.0, 0.5).upload(stream)?),
+        conv_bias: Some(random.normal(config.dtype, &[channels], 0.0, 0.5).upload(stream)?),
         a: random.uniform(DType::F32, &[heads], |u| -1.0 - 15.0 * u).upload(stream)?,
         d: random.normal(DType::F32, &[heads], 1.0, 0.25).upload(stream)?,
         dt_bias: random
             .uniform(DType::F32, &[heads], |u| (1e-3 * 100f32.powf(u)).exp_m1().ln())
             .upload(stream)?,
-        norm_weight: Some(random.normal(DType::BF16, &[inner], 1.0, 0.25).upload(stream)?),
+        norm_weight: Some(random.normal(config.dtype, &[inner], 1.0, 0.25).upload(stream)?),
         out_proj,
     };
     Mamba2Mixer::new(stream.device(), config.clone(), weights)
@@ -103,9 +103,10 @@ pub fn run_step(
     padded_to: Option<StepShape>,
 ) -> Result<Vec<HostTensor>> {
     let step = batcher.begin(&rows.iter().map(|row| row.0).collect::<Vec<_>>(), padded_to)?;
-    let mut x = HostTensor::poisoned(DType::BF16, &[step.shape.tokens(), mixers[0].hidden()]);
+    let dtype = mixers[0].outline().config.dtype;
+    let mut x = HostTensor::poisoned(dtype, &[step.shape.tokens(), mixers[0].hidden()]);
     for (tokens, (_, inputs)) in step.rows.iter().zip(rows) {
-        x.set_rows(tokens.start, &inputs.cast(DType::BF16));
+        x.set_rows(tokens.start, &inputs.cast(dtype));
     }
     let (mut x, mut out) = (x.upload(stream)?, x.upload(stream)?);
     for (layer, mixer) in mixers.iter().enumerate() {

@@ -1,9 +1,9 @@
 //! What a mixer is, apart from its weights, and how a batcher serves a stack of them.
 
-use crate::Result;
 use crate::cache::{CacheConfig, ConvConfig, ReplayConfig};
 use crate::runtime::error::require;
-use crate::runtime::plan::MAX_COUNT;
+use crate::runtime::plan::{ACTIVATIONS, MAX_COUNT};
+use crate::{DType, Result};
 
 /// A mixer's sizes and options.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +12,8 @@ use crate::runtime::plan::MAX_COUNT;
 pub struct MixerConfig {
     /// Features that go in and come out.
     pub hidden: usize,
+    /// The type of its activations: bf16 or f16.
+    pub dtype: DType,
     /// One state: `[heads, headdim, dstate]`.
     pub state_shape: [usize; 3],
     /// Groups of B and C.
@@ -34,11 +36,12 @@ pub struct MixerConfig {
 }
 
 impl MixerConfig {
-    /// A mixer as vLLM runs it: four taps, an epsilon of 1e-5, a norm for each group and no limit on
+    /// A mixer as vLLM runs it: bf16, four taps, an epsilon of 1e-5, a norm for each group and no limit on
     /// the step size.
     pub fn new(hidden: usize, state_shape: [usize; 3], groups: usize) -> Self {
         Self {
             hidden,
+            dtype: DType::BF16,
             state_shape,
             groups,
             conv_width: 4,
@@ -54,8 +57,12 @@ impl MixerConfig {
     /// A cache of f32 states for `layers` such mixers, whose decode rows have up to `max_tokens`.
     pub fn cache_config(&self, layers: usize, slots: usize, max_tokens: usize) -> CacheConfig {
         CacheConfig::new(layers, slots, self.state_shape)
-            .replay(ReplayConfig::new(self.groups).max_tokens(max_tokens))
-            .conv(ConvConfig::new(self.conv_channels(), self.conv_width).max_tokens(max_tokens))
+            .replay(ReplayConfig::new(self.groups).max_tokens(max_tokens).dtype(self.dtype))
+            .conv(
+                ConvConfig::new(self.conv_channels(), self.conv_width)
+                    .max_tokens(max_tokens)
+                    .dtype(self.dtype),
+            )
     }
 
     /// What each of `ranks` has under tensor parallelism: its share of the heads, and of the groups. A
@@ -104,6 +111,12 @@ impl MixerConfig {
 
     pub(crate) fn check(&self) -> Result<()> {
         let counts = 1..=MAX_COUNT;
+        require!(
+            ACTIVATIONS.contains(&self.dtype),
+            "dtype",
+            self.dtype,
+            "be one of {ACTIVATIONS:?}"
+        );
         require!(counts.contains(&self.hidden), "hidden", self.hidden, "be in {counts:?}");
         require!(
             counts.contains(&self.projected()),

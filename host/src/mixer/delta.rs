@@ -19,7 +19,7 @@ use super::{Batcher, DeltaCore, DeltaInputs, Mixer, MixerConfig, Projection};
 use crate::cache::{CacheConfig, LayerMut, Recurrence};
 use crate::delta::Prefill;
 use crate::norm::{Gate, GatedNorm};
-use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
+use crate::{Device, Plan, Result, Stream, Tensor, View, ViewMut};
 
 /// A mixer's sizes and options.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ pub struct DeltaWeights {
     pub a_log: Tensor,
     /// One for each of a token's gates.
     pub dt_bias: Tensor,
-    /// `[value_dim]` of bf16.
+    /// `[value_dim]` of the activations' type.
     pub norm_weight: Tensor,
     /// `[hidden, heads * value_dim]`.
     pub out_proj: Projection,
@@ -87,8 +87,7 @@ impl Columns {
 }
 
 /// One layer of Gated DeltaNet or Kimi Delta Attention with its weights, from
-/// [`Checkpoint::delta_mixer`](crate::checkpoint::Checkpoint::delta_mixer). Activations are bf16, and
-/// decode is by ReplaySSM.
+/// [`Checkpoint::delta_mixer`](crate::checkpoint::Checkpoint::delta_mixer). Decode is by ReplaySSM.
 #[derive(Debug)]
 pub struct DeltaMixer {
     outline: Outline,
@@ -103,7 +102,7 @@ impl DeltaMixer {
     pub(crate) fn new(device: &Device, config: DeltaConfig, weights: DeltaWeights) -> Result<Self> {
         let (common, columns) = (&config.common, Columns::new(&config));
         let projector = |argument, projection, shape| {
-            Projector::new(device, argument, projection, shape, common.batch_invariant)
+            Projector::new(device, argument, projection, shape, common)
         };
         let projectors =
             columns.projections.iter().zip(&weights.projections).map(|((from, to), projection)| {
@@ -174,7 +173,7 @@ impl DeltaMixer {
             dt_bias: weights.dt_bias.view().unflatten(0, gates)?,
         };
         // With no norm of its own, the core leaves this part of its workspace alone.
-        let [_, scanned] = common.matrices(core, DType::BF16, tokens, stream)?;
+        let [_, scanned] = common.matrices(core, common.dtype, tokens, stream)?;
         let core = DeltaCore::new(
             common,
             inputs,

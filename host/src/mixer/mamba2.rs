@@ -16,9 +16,9 @@ use crate::{DType, Device, Error, Plan, Result, Stream, Tensor, View, ViewMut};
 pub struct MixerWeights {
     /// `[inner + channels + heads, hidden]`.
     pub in_proj: Projection,
-    /// `[channels, conv_width]`, fastest in bf16.
+    /// `[channels, conv_width]`, fastest in the activations' type.
     pub conv_weight: Tensor,
-    /// `[channels]`, fastest in bf16.
+    /// `[channels]`, fastest in the activations' type.
     pub conv_bias: Option<Tensor>,
     /// `[heads]` of f32: `-exp(A_log)`.
     pub a: Tensor,
@@ -26,7 +26,7 @@ pub struct MixerWeights {
     pub d: Tensor,
     /// `[heads]`.
     pub dt_bias: Tensor,
-    /// `[inner]` of bf16. With none, the outputs are gated and not normalised.
+    /// `[inner]` of that type. With none, the outputs are gated and not normalised.
     pub norm_weight: Option<Tensor>,
     /// `[hidden, inner]`.
     pub out_proj: Projection,
@@ -46,7 +46,7 @@ impl MixerWeights {
     }
 }
 
-/// One Mamba2 layer with its weights. Activations are bf16, and decode is by ReplaySSM.
+/// One Mamba2 layer with its weights. Decode is by ReplaySSM.
 #[derive(Debug)]
 pub struct Mamba2Mixer {
     outline: Outline,
@@ -69,7 +69,7 @@ impl Mamba2Mixer {
             ("a", Some(a), &[heads], &[DType::F32]),
             ("d", Some(d), &[heads], FLOATS),
             ("dt_bias", Some(dt_bias), &[heads], FLOATS),
-            ("norm_weight", norm_weight.as_ref(), &[inner], &[DType::BF16]),
+            ("norm_weight", norm_weight.as_ref(), &[inner], &[config.dtype]),
         ];
         for (argument, tensor, shape, dtypes) in expected {
             let Some(view) = tensor.map(Tensor::view) else { continue };
@@ -86,15 +86,10 @@ impl Mamba2Mixer {
             "in_proj",
             in_proj,
             [config.projected(), config.hidden],
-            config.batch_invariant,
+            &config,
         )?;
-        let out_proj = Projector::new(
-            device,
-            "out_proj",
-            out_proj,
-            [config.hidden, inner],
-            config.batch_invariant,
-        )?;
+        let out_proj =
+            Projector::new(device, "out_proj", out_proj, [config.hidden, inner], &config)?;
         let projected = config.projected();
         Ok(Self {
             outline: Outline::new(config, Recurrence::Mamba2, projected),

@@ -1,5 +1,6 @@
-//! A mixer's two linear layers, in bf16 or FP8.
+//! A mixer's two linear layers, in its own type or FP8.
 
+use super::MixerConfig;
 use crate::dense::DenseLinear;
 use crate::fp8::{Linear, LinearParams};
 use crate::norm::GatedNorm;
@@ -12,7 +13,7 @@ use crate::{DType, Device, Plan, Result, Stream, Tensor, View, ViewMut};
 #[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "a layer has only two, and makes them once")]
 pub enum Projection {
-    /// bf16, and an optional `[n]` bias of any float type.
+    /// In the activations' type, and an optional `[n]` bias of any float type.
     Dense(Tensor, Option<Tensor>),
     /// FP8, with the scaling that [`LinearParams::config`] gives.
     Fp8(Box<LinearParams>),
@@ -38,6 +39,7 @@ pub(super) struct Projector {
     fp8: Option<Linear>,
     /// Input features.
     k: usize,
+    dtype: DType,
     batch_invariant: bool,
 }
 
@@ -47,31 +49,37 @@ impl Projector {
         argument: &'static str,
         projection: &Projection,
         shape: [usize; 2],
-        batch_invariant: bool,
+        &MixerConfig { dtype, batch_invariant, .. }: &MixerConfig,
     ) -> Result<Self> {
-        let (weight, dtype) = match projection {
-            Projection::Dense(weight, _) => (weight.view(), DType::BF16),
+        let (weight, expected) = match projection {
+            Projection::Dense(weight, _) => (weight.view(), dtype),
             Projection::Fp8(params) => (params.weight.codes.view(), DType::F8E4M3),
         };
         let found = (weight.dtype(), weight.shape());
-        require!(found == (dtype, &shape[..]), argument, found, "be {dtype:?} of {shape:?}");
+        require!(found == (expected, &shape[..]), argument, found, "be {expected:?} of {shape:?}");
         let fp8 = match projection {
             Projection::Dense(..) => None,
-            Projection::Fp8(params) => {
-                Some(Linear::new(device, params.config().batch_invariant(batch_invariant))?)
-            }
+            Projection::Fp8(params) => Some(Linear::new(
+                device,
+                params.config().dtype(dtype).batch_invariant(batch_invariant),
+            )?),
         };
-        Ok(Self { fp8, k: shape[1], batch_invariant })
+        Ok(Self { fp8, k: shape[1], dtype, batch_invariant })
     }
 
     fn linear(&self) -> &Linear {
         self.fp8.as_ref().expect("it was made for an FP8 projection")
     }
 
+    /// The layer, if it quantises its input.
+    fn quantizer(&self) -> Option<&Linear> {
+        self.fp8.as_ref().filter(|layer| !layer.config().weight_only)
+    }
+
     /// Room for the input of `tokens` rows, quantised or not.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
-        let dense = tokens.saturating_mul(self.k * DType::BF16.size_bytes());
-        self.fp8.as_ref().map_or(Ok(dense), |layer| layer.workspace_bytes(tokens))
+        let dense = tokens.saturating_mul(self.k * self.dtype.size_bytes());
+        self.quantizer().map_or(Ok(dense), |layer| layer.workspace_bytes(tokens))
     }
 
     fn dense<'a>(
@@ -100,7 +108,7 @@ impl Projector {
         }
     }
 
-    /// Projects a norm's result, which for FP8 is never stored in bf16.
+    /// Projects a norm's result, which is never stored in 16 bits if it is to be quantised.
     pub fn plan_after<'a>(
         &'a self,
         projection: &'a Projection,
@@ -109,11 +117,19 @@ impl Projector {
         workspace: ViewMut<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
+        let (layout, bytes) =
+            (Layout::dense(self.dtype, &[out.view().shape()[0], self.k])?, workspace.into_view());
+        let (normed, workspace) = (
+            || bytes.narrow(0, 0..layout.bytes()).map(|own| own.bytes_as(layout)),
+            ViewMut::new(bytes),
+        );
         match projection {
             Projection::Dense(weight, bias) => {
-                let layout = Layout::dense(DType::BF16, &[out.view().shape()[0], self.k])?;
-                let normed = workspace.into_view().narrow(0, 0..layout.bytes())?.bytes_as(layout);
-                self.dense((weight, bias), normed, out).plan_after(Some(norm), stream)
+                self.dense((weight, bias), normed()?, out).plan_after(Some(norm), stream)
+            }
+            Projection::Fp8(_) if self.quantizer().is_none() => {
+                let product = self.plan(projection, normed()?, out, workspace, stream)?;
+                Ok(norm.plan(ViewMut::new(normed()?), stream)?.then(product))
             }
             Projection::Fp8(params) => {
                 self.linear().plan_gated(params.weights(), norm, out, workspace, stream)

@@ -78,7 +78,14 @@ pub fn check_stack(stack: &[&Outline], cache: &CacheConfig) -> Result<usize> {
     let layers = cache.layers;
     require!(stack.len() == layers, "mixers", stack.len(), "number the cache's {layers} layers");
     let sizes = |Outline { config, recurrence, .. }: &Outline| {
-        (config.hidden, config.state_shape, config.groups, config.conv_width, *recurrence)
+        (
+            config.hidden,
+            config.state_shape,
+            config.groups,
+            config.conv_width,
+            config.dtype,
+            *recurrence,
+        )
     };
     let first = sizes(stack[0]);
     for other in stack.iter().map(|mixer| sizes(mixer)) {

@@ -191,7 +191,7 @@ impl Buffers {
         })?;
         Ok(Self {
             tables: Tensor::zeros(stream, DType::I32, &[TABLES, table_len + 1])?,
-            projected: Tensor::zeros(stream, DType::BF16, &[tokens, width])?,
+            projected: Tensor::zeros(stream, config.dtype, &[tokens, width])?,
             core: Tensor::zeros(stream, DType::U8, &[config.workspace_bytes(tokens) + spare])?,
             workspace: Tensor::zeros(stream, DType::U8, &[bytes])?,
         })

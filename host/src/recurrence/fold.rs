@@ -16,7 +16,7 @@ use crate::cache::{CacheConfig, needs_aligned_parts};
 use crate::runtime::driver::Launch;
 use crate::runtime::error::require;
 use crate::runtime::plan::{FLOATS, Planner, decline_unless};
-use crate::{DType, Plan, Result, Stream, Tier, View};
+use crate::{Plan, Result, Stream, Tier, View};
 
 /// Only Mamba2 has an `a`.
 ///
@@ -54,16 +54,11 @@ pub unsafe fn plan<'a>(
             recurrence,
         };
         let tuned = planner.choose(tier, || {
-            let (device, state, entries) =
-                (stream.device(), rows.pool.states.dtype, params.entry_dtype);
+            let (device, state) = (stream.device(), rows.pool.states.dtype);
             let kernel = match recurrence.is_delta() {
                 true => delta_kernel(device, DELTA_COMMIT, &sizes, state),
                 false => tuned_kernel(device, for_state(COMMIT, state), &sizes, LANE_ROWS),
             }?;
-            decline_unless!(
-                entries == DType::BF16 || recurrence.is_delta(),
-                "it takes bf16, not {entries}"
-            );
             needs_aligned_parts(&rows.pool.pages, TUNED_PARTS)?;
             decline_unless!(
                 stack.are_states_aligned,

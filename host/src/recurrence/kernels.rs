@@ -3,7 +3,7 @@
 use ferromamba_kernels::entry::{ByState, Family, Kernel};
 use ferromamba_kernels::ops::delta::{DIM, history};
 use ferromamba_kernels::recurrence::step::{OverSlots, Step};
-use ferromamba_kernels::recurrence::{Sizes, WARPS, held, sweeps};
+use ferromamba_kernels::recurrence::{SLABS, STRIP, Sizes, WARPS, held, sweeps};
 
 use crate::cache::Part;
 use crate::runtime::driver::Launch;
@@ -12,7 +12,7 @@ use crate::runtime::plan::{Verdict, decline_unless, first_on, grid};
 use crate::{DType, Device, Result};
 
 /// How many warps of the tuned steps an SM holds.
-pub const WARPS_PER_MULTIPROCESSOR: usize = 16;
+const WARPS_PER_MULTIPROCESSOR: usize = 16;
 
 /// What the tuned replay and fold read in wide runs, besides the states.
 pub const TUNED_PARTS: &[Part] = &[Part::RingX, Part::RingB, Part::Scales];
@@ -88,6 +88,18 @@ pub fn in_sweeps<P: OverSlots + Send + Sync>(
     step.early_blocks = early_blocks(&step.problem, headdim / step.warp_rows);
     let blocks = warp_grid(&[step.problem.packing().rows(), heads, headdim / step.warp_rows])?;
     Ok(Launch::new(kernel, blocks, step).early())
+}
+
+/// Shares a replay's strips among warps that work alone, and gives the size of its grid.
+pub fn in_shares(device: &Device, step: &mut Step<impl OverSlots>) -> Result<u32> {
+    let (Sizes { heads, headdim, .. }, rows) =
+        (*step.problem.sizes(), step.problem.packing().rows());
+    let strips = headdim.div_ceil(STRIP);
+    let all = rows as usize * heads as usize * strips as usize;
+    step.splits_strips = all * SLABS <= device.info().multiprocessors * WARPS_PER_MULTIPROCESSOR;
+    let warps = strips * if step.splits_strips { SLABS as u32 } else { 1 };
+    step.early_blocks = early_blocks(&step.problem, warps);
+    warp_grid(&[rows, heads, warps])
 }
 
 /// More rows for a warp spread the cost of its start, as long as the grid still fills the device.

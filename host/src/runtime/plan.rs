@@ -31,7 +31,7 @@ pub(crate) const MAX_COUNT: usize = i32::MAX as usize - (1 << 16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Tier {
-    /// For the shapes that real models have. Prefill and the products have such kernels only on Hopper.
+    /// For the shapes that real models have.
     Tuned,
     /// For any valid shape and alignment, with no instruction newer than Ampere's.
     General,

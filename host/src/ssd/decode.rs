@@ -1,24 +1,20 @@
 //! The decode op in its three forms, and its choice of kernel.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{self, Kernel};
+use ferromamba_kernels::entry::{self, Kernel, Replay};
 use ferromamba_kernels::ops::ssd::Problem;
 use ferromamba_kernels::ops::ssd::decode::{PASS_TOKENS, Step};
-use ferromamba_kernels::recurrence::Sizes;
 use ferromamba_kernels::recurrence::step::Form;
-use ferromamba_kernels::recurrence::{LANE_ROWS, SLABS, STRIP, sweeps};
+use ferromamba_kernels::recurrence::{LANE_ROWS, sweeps};
 
 use super::options::{Call, call_options};
-use super::{Inputs, Records, is_bf16};
+use super::{Inputs, Records, gives_activations};
 use crate::cache::{Layer, LayerMut, needs_aligned_parts};
-use crate::recurrence::kernels::{
-    TUNED_PARTS, WARPS_PER_MULTIPROCESSOR, early_blocks, for_state, in_sweeps, tuned_kernel,
-    warp_grid,
-};
+use crate::recurrence::kernels::{TUNED_PARTS, in_shares, in_sweeps, tuned_kernel, warp_grid};
 use crate::recurrence::packing::{Rows, decode_options};
 use crate::recurrence::step::{Stepping, step_options};
 use crate::runtime::driver::Launch;
-use crate::runtime::plan::{Planner, Verdict, needs_aligned_rows};
+use crate::runtime::plan::{Planner, Verdict, decline_unless, needs_aligned_rows};
 use crate::{Device, Plan, Result, Stream, View, ViewMut};
 
 /// Runs the [recurrence](super) for 1 to 16 tokens of each row, from its slot.
@@ -88,9 +84,7 @@ impl<'a> Decode<'a> {
             self.stepping.bind(&mut planner, &self.call.target, |planner, room| {
                 self.call.bind(planner, room)
             })?;
-        let (Sizes { heads, headdim, .. }, rows) =
-            (step.problem.sizes, step.problem.packing.rows());
-        let multiprocessors = stream.device().info().multiprocessors;
+        let (heads, rows) = (step.problem.sizes.heads, step.problem.packing.rows());
         let mut launches = match planner.choose(self.call.tier, || tuned(stream.device(), &step))? {
             None => {
                 vec![Launch::new(&entry::DECODE_GENERAL, warp_grid(&[rows, heads])?, step)]
@@ -99,12 +93,7 @@ impl<'a> Decode<'a> {
                 vec![in_sweeps(stream.device(), kernel, step)?]
             }
             Some(kernel) => {
-                let strips = headdim.div_ceil(STRIP);
-                let all = rows as usize * heads as usize * strips as usize;
-                step.splits_strips = all * SLABS <= multiprocessors * WARPS_PER_MULTIPROCESSOR;
-                let warps = strips * if step.splits_strips { SLABS as u32 } else { 1 };
-                step.early_blocks = early_blocks(&step.problem, warps);
-                let blocks = warp_grid(&[rows, heads, warps])?;
+                let blocks = in_shares(stream.device(), &mut step)?;
                 let pass =
                     |first_token| Launch::new(kernel, blocks, Step { first_token, ..step }).early();
                 (0..step.problem.packing.max_tokens)
@@ -128,9 +117,16 @@ fn tuned(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> {
         let kernel = tuned_kernel(device, kernels, sizes, sweeps::ELEMENTS.div_ceil(sizes.dstate))?;
         return needs_aligned_rows("b", b, 8).and(needs_aligned_rows("c", c, 8)).and(Ok(kernel));
     }
-    let kernel =
-        tuned_kernel(device, for_state(entry::REPLAY, pool.states.dtype), sizes, LANE_ROWS)?;
-    is_bf16(&step.problem)?;
+    let state = pool.states.dtype;
+    let is_like = |(row, _): &&(Replay, _)| (row.0, row.1.state) == (x.dtype, state);
+    let kernels = entry::REPLAY.iter().filter(is_like).map(|&(row, kernel)| (row.1.dstate, kernel));
+    decline_unless!(
+        kernels.clone().next().is_some(),
+        "it takes no {state} state with `x` in {}",
+        x.dtype
+    );
+    let kernel = tuned_kernel(device, kernels, sizes, LANE_ROWS)?;
+    gives_activations(&step.problem)?;
     needs_aligned_parts(&pool.pages, TUNED_PARTS)?;
     let arrays: [(&str, &Array<3>); 5] = [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)];
     arrays.into_iter().try_for_each(|(argument, array)| needs_aligned_rows(argument, array, 16))?;

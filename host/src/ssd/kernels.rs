@@ -1,91 +1,49 @@
 //! What each prefill kernel accepts, and how it is launched.
 
 use ferromamba_kernels::abi::Array;
-use ferromamba_kernels::entry::{Kernel, Prefill, SSD_GENERAL, SSD_HOPPER};
+use ferromamba_kernels::entry::{Kernel, SSD_GENERAL, SSD_HOPPER, SSD_MMA};
 use ferromamba_kernels::isa::tensor_map::TensorMap;
-use ferromamba_kernels::ops::ssd::hopper::{self, MAX_PARTS, Partition, RELAYED_CHUNKS};
+use ferromamba_kernels::ops::ssd::hopper::{self, Partition};
+use ferromamba_kernels::ops::ssd::mma::{self, MAX_SPLIT_ROWS, Parts, least_part_tokens};
 use ferromamba_kernels::ops::ssd::{Problem, general};
-use ferromamba_kernels::recurrence::Sizes;
-use ferromamba_kernels::recurrence::ranking::MAX_SORTED_ROWS;
+use ferromamba_kernels::recurrence::rounds::MAX_SORTED_ROWS;
+use ferromamba_kernels::recurrence::{STRIP, Sizes};
 use ferromamba_kernels::tile::ragged;
 
-use super::is_bf16;
+use super::gives_activations;
+use super::split::{SPLITS, Split};
 use crate::recurrence::kernels::{holding_rows, tuned_kernel};
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::{Verdict, decline_unless, grid, suits_tma};
-use crate::{Device, DeviceInfo, Result};
+use crate::{Device, DeviceInfo, Error, Result};
 
-/// What a chunk costs when it is run silently, against one with outputs. Measured on an H200.
-const SILENT_COST: f64 = 0.45;
-/// What one block's turn in a relay costs, in chunks.
-const RELAY_COST: f64 = 0.5;
-
-/// A way to share items among a cluster's blocks.
-#[derive(Clone, Copy)]
-struct Split {
-    parts: u32,
-    bundle: u32,
-    relays: bool,
-    /// The chunks in the mean sequence from which it pays.
-    least_chunks: u32,
-}
-
-/// From the fastest to the one that needs the fewest SMs.
-const SPLITS: [Split; 11] = [
-    Split::relayed(8),
-    Split::relayed(7),
-    Split::relayed(6),
-    Split::relayed(5),
-    Split::relayed(4),
-    Split { least_chunks: 24, ..Split::relayed(3) },
-    Split { parts: 4, bundle: 1, relays: false, least_chunks: 4 },
-    Split { parts: 3, bundle: 1, relays: false, least_chunks: 4 },
-    Split { parts: 2, bundle: 1, relays: false, least_chunks: 4 },
-    Split { parts: 2, bundle: 2, relays: false, least_chunks: 20 },
-    Split { parts: 2, bundle: 3, relays: false, least_chunks: 28 },
-];
-
-impl Split {
-    const NONE: Self = Self { parts: 1, bundle: 1, relays: false, least_chunks: 0 };
-
-    const fn relayed(parts: u32) -> Self {
-        Self { parts, bundle: 1, relays: true, least_chunks: RELAYED_CHUNKS * parts }
+/// The launches of the best tuned kernel that the card has, unless that declines the problem.
+pub fn tuned(device: &Device, problem: Problem, batch_invariant: bool) -> Verdict<Vec<Launch>> {
+    let (Problem { x, sizes, .. }, failed) = (problem, |error: Error| error.to_string());
+    let on_hopper = SSD_HOPPER.iter().filter(|(row, _)| row.activations == x.dtype);
+    let by_dstate = on_hopper.clone().map(|&(row, kernel)| (row.dstate as u32, kernel));
+    if let Ok(kernel) = tuned_kernel(device, by_dstate, &sizes, hopper::WARP_ROWS) {
+        accepts(&problem)?;
+        let mut rows =
+            on_hopper.map(|(row, _)| row).filter(|row| row.dstate as u32 == sizes.dstate);
+        let may_relay =
+            !batch_invariant && rows.any(|row| hopper::can_relay(row.dstate, row.writers));
+        return Ok(vec![hopper_launch(device, kernel, problem, may_relay).map_err(failed)?]);
     }
-
-    /// Where an item's parts start, in 65,536ths, so that all of a cluster's blocks end together.
-    fn starts(self, mean_chunks: u32) -> [u32; MAX_PARTS] {
-        let Self { parts, bundle, relays, .. } = self;
-        // From the third part on, each waits for one more turn of the relay.
-        let waits = |part: u32| RELAY_COST * f64::from((1..part).map(|own| own - 1).sum::<u32>());
-        let before = |part: u32| match part {
-            0 => 0.0,
-            _ if relays => {
-                (f64::from(mean_chunks) + waits(parts)) * f64::from(part) / f64::from(parts)
-                    - waits(part)
-            }
-            // In units of a block's time, of which a later part spends some on the tokens before it.
-            _ => (1..part).fold(1.0 / f64::from(bundle), |done, _| done + 1.0 - SILENT_COST * done),
-        };
-        std::array::from_fn(|part| {
-            (65_536.0 * before(parts.min(part as u32)) / before(parts)) as u32
-        })
-    }
+    let elsewhere = SSD_MMA.iter().filter(|(row, _)| row.activations == x.dtype);
+    let kernel = tuned_kernel(
+        device,
+        elsewhere.map(|&(row, kernel)| (row.dstate as u32, kernel)),
+        &sizes,
+        mma::WARP_ROWS,
+    )?;
+    accepts(&problem)?;
+    mma_launches(device.info(), kernel, problem).map_err(failed)
 }
 
-/// The tuned kernel's launch, unless it declines the problem.
-pub fn hopper(device: &Device, problem: Problem, batch_invariant: bool) -> Verdict<Launch> {
-    let kernels = SSD_HOPPER.iter().map(|&(row, kernel)| (row.dstate as u32, kernel));
-    let kernel = tuned_kernel(device, kernels, &problem.sizes, hopper::WARP_ROWS)?;
-    hopper_accepts(&problem)?;
-    let has_room = |row: &Prefill| {
-        row.dstate as u32 == problem.sizes.dstate && hopper::can_relay(row.dstate, row.writers)
-    };
-    let may_relay = !batch_invariant && SSD_HOPPER.iter().any(|(row, _)| has_room(row));
-    hopper_launch(device, kernel, problem, may_relay).map_err(|error| error.to_string())
-}
-
-fn hopper_accepts(problem: &Problem) -> Verdict {
-    is_bf16(problem)?;
+/// Both take what TMA can address, so that a call is tuned on every card or on none.
+fn accepts(problem: &Problem) -> Verdict {
+    gives_activations(problem)?;
     decline_unless!(problem.packing.tokens > 0, "TMA cannot address a tensor of no tokens");
     let Problem { x, b, c, z, out, .. } = problem;
     for (argument, array) in [("x", x), ("b", b), ("c", c), ("z", z), ("out", out)] {
@@ -94,7 +52,7 @@ fn hopper_accepts(problem: &Problem) -> Verdict {
     suits_tma("layer", &problem.pool.states)
 }
 
-/// How the tuned kernel's grid shares the work, and how many blocks it has.
+/// How the Hopper kernel's grid shares the work, and how many blocks it has.
 fn partition(problem: &Problem, info: &DeviceInfo, may_relay: bool) -> Result<(Partition, u32)> {
     let multiprocessors = info.multiprocessors as u32;
     let (Sizes { heads, heads_per_group, headdim, .. }, packing) =
@@ -153,26 +111,41 @@ fn hopper_launch(
         .early())
 }
 
+fn mma_launches(
+    info: &DeviceInfo,
+    kernel: &'static Kernel<mma::Params>,
+    problem: Problem,
+) -> Result<Vec<Launch>> {
+    let (Problem { packing, sizes, .. }, multiprocessors) = (problem, info.multiprocessors as u32);
+    let strips = sizes.headdim.div_ceil(STRIP);
+    let with_tail = grid("state_indices", &[packing.rows(), sizes.heads, strips])?;
+    let (items, mean_tokens) = (
+        packing.batch * sizes.heads * strips,
+        packing.tokens.checked_div(packing.batch).unwrap_or(0),
+    );
+    let pays = |split: &Split| {
+        let last_share = 65_536 - split.starts(0)[split.parts as usize - 1];
+        let last_tokens = (u64::from(mean_tokens) * u64::from(last_share)) >> 16;
+        let has_room = items <= multiprocessors / split.parts && packing.batch <= MAX_SPLIT_ROWS;
+        has_room && last_tokens >= least_part_tokens(sizes.dstate).into()
+    };
+    let mut silent = SPLITS.into_iter().filter(|split| !split.relays && split.bundle == 1);
+    let split = silent.find(pays).unwrap_or(Split::NONE);
+    let sorts = items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
+    let launch = |stashes| {
+        let parts = Parts { count: split.parts, starts: split.starts(0), stashes };
+        Launch::new(
+            kernel,
+            (with_tail * split.parts).min(multiprocessors),
+            mma::Params { problem, parts, sorts },
+        )
+        .early()
+    };
+    let stashes = split.parts > 1 && packing.has_initial_states.is_present();
+    Ok(stashes.then(|| launch(true)).into_iter().chain([launch(false)]).collect())
+}
+
 pub fn general(device: &Device, problem: Problem) -> Result<Launch> {
     let params = |rows_per_block| general::Params { problem, rows_per_block };
     holding_rows(device, (&SSD_GENERAL, 0), ("b", problem.sizes), problem.packing.rows(), params)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_part_of_a_relay_is_under_half_of_the_mean() {
-        for split in SPLITS.into_iter().filter(|split| split.relays) {
-            for mean_chunks in [split.least_chunks, 1 << 25] {
-                let starts = split.starts(mean_chunks);
-                let bounds: Vec<_> =
-                    starts[..split.parts as usize].iter().chain(&[65_536]).collect();
-                assert!(
-                    bounds.windows(2).all(|part| 2 * split.parts * (part[1] - part[0]) >= 65_536)
-                );
-            }
-        }
-    }
 }

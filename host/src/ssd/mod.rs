@@ -20,18 +20,19 @@ mod kernels;
 mod options;
 mod prefill;
 mod recover;
+mod split;
 
 pub use decode::Decode;
 use ferromamba_kernels::ops::ssd::Problem;
 pub use prefill::Prefill;
 pub use recover::{Mamba2Group, Mamba2Step};
 
+use crate::View;
 pub use crate::recurrence::{
     Accept, Align, Batch, Blocks, Commit, Coordinator, Materialize, Records, Recoverable,
     RequestTables, Sampled, Snapshots, VerifiedRows,
 };
 use crate::runtime::plan::{Verdict, decline_unless};
-use crate::{DType, View};
 
 /// The recurrence's required inputs. They may have any strides, such as those of column slices of
 /// one projection.
@@ -49,8 +50,8 @@ pub struct Inputs<'a> {
     pub c: View<'a>,
 }
 
-fn is_bf16(Problem { x, out, .. }: &Problem) -> Verdict {
-    decline_unless!(x.dtype == DType::BF16, "it takes bf16, not {}", x.dtype);
-    decline_unless!(out.dtype == DType::BF16, "it gives bf16, not {}", out.dtype);
+/// What the tuned prefills and replays need of the outputs.
+fn gives_activations(Problem { x, out, .. }: &Problem) -> Verdict {
+    decline_unless!(out.dtype == x.dtype, "it gives {}, not {}", x.dtype, out.dtype);
     Ok(())
 }

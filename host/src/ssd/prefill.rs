@@ -8,7 +8,7 @@ use crate::recurrence::packing::{Rows, prefill_options};
 use crate::runtime::plan::Planner;
 use crate::{Plan, Result, Stream, View, ViewMut};
 
-/// Runs the [recurrence](super) over packed sequences in one launch, with no workspace.
+/// Runs the [recurrence](super) over packed sequences in one pass, with no workspace.
 ///
 /// Each sequence starts from zero or from its slot, and its last state is stored there. An empty
 /// sequence with no initial state does nothing. A slot that is stored to is left with an empty
@@ -59,9 +59,10 @@ impl<'a> Prefill<'a> {
         let layer = (self.call.target.layer.config(), problem.pool);
         let mut launches = before_prefill(&mut problem.packing, layer, problem.sizes, problem.a)?;
         let tuned = planner.choose(self.call.tier, || {
-            kernels::hopper(stream.device(), problem, self.batch_invariant)
+            kernels::tuned(stream.device(), problem, self.batch_invariant)
         })?;
-        launches.push(tuned.map_or_else(|| kernels::general(stream.device(), problem), Ok)?);
+        let general = || kernels::general(stream.device(), problem).map(|launch| vec![launch]);
+        launches.extend(tuned.map_or_else(general, Ok)?);
         // SAFETY: `bind` checked every array against the sizes, and the tuned kernel has accepted
         // the call. `out` and the layer, which are all that is written, are borrowed mutably.
         Ok(unsafe { planner.finish(launches) })

@@ -2,6 +2,8 @@
 
 use core::fmt;
 
+use crate::isa::element::{Element, Kind};
+
 /// The type of a tensor's elements.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,6 +34,16 @@ impl DType {
     #[doc(hidden)]
     pub const fn of_state(code: u32) -> Self {
         [Self::F32, Self::BF16, Self::F16, Self::F8E4M3, Self::I8][code as usize]
+    }
+
+    /// That of an operand of the tensor cores.
+    #[inline(always)]
+    pub(crate) const fn of<E: Element>() -> Self {
+        match E::KIND {
+            Kind::Bf16 => Self::BF16,
+            Kind::F16 => Self::F16,
+            Kind::E4m3 => Self::F8E4M3,
+        }
     }
 
     /// The size of one element.

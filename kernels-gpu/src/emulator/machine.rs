@@ -4,6 +4,7 @@ use core::cell::RefCell;
 use core::ops::Range;
 use core::ptr::NonNull;
 use std::boxed::Box;
+use std::collections::VecDeque;
 use std::string::String;
 use std::vec::Vec;
 use std::{format, panic, thread_local, vec};
@@ -85,6 +86,8 @@ pub struct Thread {
     pub stores: tma::Stores,
     /// Words that it is copying to shared memory, and has not yet tied to a barrier.
     pub words: Vec<(u32, u32)>,
+    /// Those that it has committed instead, the oldest first.
+    pub groups_of_words: VecDeque<Vec<(u32, u32)>>,
     pub products: wgmma::Queue,
 }
 
@@ -94,8 +97,11 @@ pub struct Warp {
     /// What the lanes at the current meeting are running.
     pub instruction: &'static str,
     /// Each lane's operands, for even and odd rounds: a fast lane can be one round ahead.
-    pub operands: [[[u32; 4]; 32]; 2],
+    pub operands: [Operands; 2],
 }
+
+/// What each lane brings to a meeting.
+pub type Operands = [[u32; 6]; 32];
 
 pub struct Block {
     pub shared: shared::Memory,
@@ -201,6 +207,8 @@ impl Machine {
     pub fn exit(&mut self) {
         require!(self.thread().stores.is_idle(), "it exits with a TMA store in flight");
         require!(self.thread().products.is_idle(), "it exits with a wgmma in flight");
+        let has_copies = self.thread().groups_of_words.iter().any(|group| !group.is_empty());
+        require!(!has_copies, "it exits with a cp.async in flight");
         let rank = self.rank();
         let block = &mut self.blocks[rank];
         block.live_threads -= 1;

@@ -7,8 +7,9 @@ use std::vec::Vec;
 
 use super::*;
 use crate::abi::{Array, DType};
+use crate::isa::element::Bf16;
 use crate::isa::tensor_map::TensorMap;
-use crate::isa::wgmma::{Accumulator, Bf16};
+use crate::isa::wgmma::Accumulator;
 use crate::isa::{mbarrier, memory, sync, thread, tma, warp, wgmma};
 use crate::tile::pipeline::Barrier;
 use crate::tile::{Smem, Tile, product, ragged};

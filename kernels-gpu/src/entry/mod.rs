@@ -2,7 +2,10 @@
 
 use core::marker::PhantomData;
 
-pub use rows::{ByAlignment, ByDstate, ByRule, ByState, DeltaPrefill, Narrow, Prefill, Wide};
+pub use rows::{
+    ByAlignment, ByDstate, ByRule, ByState, DeltaPrefill, MmaPrefill, Narrow, Prefill, Replay,
+    Streaming, Tiled, Wide,
+};
 pub use table::*;
 
 use crate::isa::target::Target;
@@ -18,8 +21,8 @@ pub struct Entry {
     pub threads: u32,
     /// Blocks that must fit on one SM, which caps the registers.
     pub resident_blocks: u32,
-    /// The same for its sm_80 build, whose fallbacks may take more registers.
-    pub sm80_resident_blocks: u32,
+    /// The same for its builds after the first, which may take more registers.
+    pub other_resident_blocks: u32,
     /// Shared memory, not counting any that the launch adds.
     pub shared_bytes: usize,
     /// Size of its one parameter.
@@ -59,7 +62,7 @@ macro_rules! kernel {
         targets: $targets:expr,
         threads: $threads:expr,
         resident_blocks: $resident_blocks:expr
-        $(, sm80_resident_blocks: $sm80:expr)?
+        $(, other_resident_blocks: $other:expr)?
         $(, shared: $shared:ty)? $(,)?
     }) => {
         #[doc = concat!("The kernel `", stringify!($name), "`.")]
@@ -69,7 +72,7 @@ macro_rules! kernel {
                 targets: $targets,
                 threads: $threads,
                 resident_blocks: $resident_blocks,
-                sm80_resident_blocks: [$($sm80,)? $resident_blocks][0],
+                other_resident_blocks: [$($other,)? $resident_blocks][0],
                 shared_bytes: 0 $(+ size_of::<$shared>())?,
                 params_bytes: size_of::<$params>(),
                 params_align: align_of::<$params>(),

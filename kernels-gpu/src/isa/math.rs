@@ -89,6 +89,12 @@ pub fn round_tf32(value: f32) -> u32 {
     )
 }
 
+/// A value as it is, which the tensor cores cut to tf32. With `to_bits`, libNVVM keeps a loop's values in both types.
+#[inline(always)]
+pub fn cut_tf32(value: f32) -> u32 {
+    instruction!(ptx: pure!("mov.b32 {}, {};", in(reg32) value), model: value.to_bits())
+}
+
 /// Rounds two values to the nearest f16.
 #[inline(always)]
 pub fn pack_f16([first, second]: [f32; 2]) -> u32 {
@@ -115,7 +121,16 @@ pub fn unpack_f16(pair: u32) -> [f32; 2] {
 pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
     instruction!(
         ptx: pure!("fma.rn.bf16x2 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
-        model: float::fma_bf16x2(a, b, c),
+        model: float::fma_pairs([a, b, c], warp::bf16_terms, pack_bf16),
+    )
+}
+
+/// `a * b + c` on pairs of f16, rounded once.
+#[inline(always)]
+pub fn fma_f16x2(a: u32, b: u32, c: u32) -> u32 {
+    instruction!(
+        ptx: pure!("fma.rn.f16x2 {}, {}, {}, {};", in(reg32) a, in(reg32) b, in(reg32) c),
+        model: float::fma_pairs([a, b, c], warp::f16_terms, pack_f16),
     )
 }
 
@@ -123,7 +138,7 @@ pub fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 {
 #[inline(always)]
 pub fn pack_e4m3([a, b, c, d]: [f32; 4]) -> u32 {
     let in_software = || u32::from_le_bytes([a, b, c, d].map(e4m3::encode));
-    if !target::has(Target::Sm90) {
+    if !target::has(Target::Sm89) {
         // Otherwise `ptxas` starts on many values at once, and runs out of registers.
         let codes = in_software();
         super::sync::prepare(codes);
@@ -167,7 +182,7 @@ pub fn pick_bytes(low: u32, high: u32, selector: u32) -> u32 {
 #[inline(always)]
 pub fn e4m3_to_f16(codes: u32) -> u32 {
     let in_software = || pack_f16([codes as u8, (codes >> 8) as u8].map(e4m3::decode));
-    if !target::has(Target::Sm90) {
+    if !target::has(Target::Sm89) {
         return in_software();
     }
     instruction!(

@@ -57,7 +57,7 @@ pub fn arrive_expecting(barrier: u32, bytes: u32) {
     )
 }
 
-/// Arrives once this thread's [`copy_async`](super::memory::copy_async)s have landed.
+/// Arrives once this thread's asynchronous [copies](super::memory::copy_word) have landed.
 #[inline(always)]
 pub fn arrive_after_copies(barrier: u32) {
     instruction!(

@@ -239,21 +239,48 @@ pub unsafe fn store_byte(address: u64, value: u8) {
     )
 }
 
-/// Starts copying 1, 2 or 4 `WORDS` from global to shared memory. See
+/// Starts copying a word from global to shared memory. It lands by [`wait_for_copies`], or by
 /// [`arrive_after_copies`](super::mbarrier::arrive_after_copies).
 ///
 /// # Safety
-/// The source must be readable, and aligned to its size.
+/// The source must be readable, and aligned to 4.
 #[inline(always)]
-pub unsafe fn copy_async<const WORDS: usize>(to: u32, from: u64)
-where
-    [u32; WORDS]: Pod,
-{
+pub unsafe fn copy_word(to: u32, from: u64) {
     instruction!(
-        ptx: effect!("cp.async.ca.shared.global [{}], [{}], {};", in(reg32) to, in(reg64) from, const 4 * WORDS),
-        model: for (to, word) in (to..).step_by(4).zip(global::load::<[u32; WORDS]>(from)) {
+        ptx: effect!("cp.async.ca.shared.global [{}], [{}], 4;", in(reg32) to, in(reg64) from),
+        model: tma::copy_word(to, global::load(from)),
+    )
+}
+
+/// As [`copy_word`], for 16 bytes that pass L1 by, or for zeros if they are not `wanted`.
+///
+/// # Safety
+/// If they are wanted, they must be readable and aligned to 16.
+#[inline(always)]
+pub unsafe fn copy_piece_or_zeros(wanted: bool, to: u32, from: u64) {
+    instruction!(
+        ptx: effect!(
+            "{{ .reg .pred skip; setp.eq.u32 skip, {2}, 0; cp.async.cg.shared.global [{0}], [{1}], 16, skip; }}",
+            in(reg32) to, in(reg64) from, in(reg32) u32::from(wanted)
+        ),
+        model: for (to, word) in (to..).step_by(4).zip(if wanted { global::load(from) } else { [0u32; 4] }) {
             tma::copy_word(to, word);
         },
+    )
+}
+
+/// Closes this thread's open group of copies.
+#[inline(always)]
+pub fn commit_copies() {
+    instruction!(ptx: effect!("cp.async.commit_group;"), model: tma::commit_words())
+}
+
+/// Waits until all but this thread's latest `PENDING` groups of copies have landed.
+#[inline(always)]
+pub fn wait_for_copies<const PENDING: usize>() {
+    instruction!(
+        ptx: effect!("cp.async.wait_group {};", const PENDING),
+        model: tma::wait_for_words(PENDING),
     )
 }
 

@@ -69,6 +69,7 @@ macro_rules! pure {
 }
 
 pub mod e4m3;
+pub mod element;
 pub mod math;
 pub mod mbarrier;
 pub mod memory;

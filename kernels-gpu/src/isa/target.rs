@@ -6,6 +6,8 @@
 pub enum Target {
     /// Ampere and every later card.
     Sm80,
+    /// Ada and every later card, which have e4m3.
+    Sm89,
     /// Hopper and every later card.
     Sm90,
     /// Hopper alone, which has `wgmma`.
@@ -15,13 +17,14 @@ pub enum Target {
 impl Target {
     /// PTX's name for it.
     pub fn name(self) -> &'static str {
-        ["sm_80", "sm_90", "sm_90a"][self as usize]
+        ["sm_80", "sm_89", "sm_90", "sm_90a"][self as usize]
     }
 
     /// Whether a card of this compute capability can load such a build.
     pub fn runs_on(self, capability: (u32, u32)) -> bool {
         match self {
             Self::Sm80 => capability >= (8, 0),
+            Self::Sm89 => capability >= (8, 9),
             Self::Sm90 => capability >= (9, 0),
             Self::Sm90a => capability == (9, 0),
         }
@@ -29,7 +32,7 @@ impl Target {
 
     /// Those compute capabilities, in words.
     pub fn capabilities(self) -> &'static str {
-        ["8.0 or more", "9.0 or more", "9.0"][self as usize]
+        ["8.0 or more", "8.9 or more", "9.0 or more", "9.0"][self as usize]
     }
 }
 

@@ -160,4 +160,6 @@ products! {
     mma_m16n8k16_f16, "m16n8k16", "f16", f16_terms;
     /// The same with one f32 in each register, of which only the upper 19 bits count.
     mma_m16n8k8_tf32, "m16n8k8", "tf32", tf32_terms;
+    /// The same with four e4m3 in each register, and sums that are less exact than f32's. From Ada on.
+    mma_m16n8k32_e4m3, "m16n8k32", "e4m3", e4m3_terms;
 }

@@ -7,27 +7,7 @@
 
 use core::marker::PhantomData;
 
-/// A type that the tensor cores multiply.
-pub trait Element: Copy {
-    /// The size of one.
-    const BYTES: u32;
-}
-
-/// bf16, 16 deep in a product.
-#[derive(Clone, Copy, Debug)]
-pub enum Bf16 {}
-
-/// e4m3, 32 deep in a product.
-#[derive(Clone, Copy, Debug)]
-pub enum E4m3 {}
-
-impl Element for Bf16 {
-    const BYTES: u32 = 2;
-}
-
-impl Element for E4m3 {
-    const BYTES: u32 = 1;
-}
+use super::element::{Bf16, E4m3, F16};
 
 /// Where an operand of `E` lies in shared memory, in rows of 128 swizzled bytes.
 #[derive(Clone, Copy, Debug)]
@@ -162,7 +142,7 @@ macro_rules! accumulators {
                         add = in(reg32) u32::from(add)
                     ),
                     model: wgmma::issue(
-                        self, wgmma::A::Shared(a.bits()), b.bits(), wgmma::Kind::$element, add
+                        self, wgmma::A::Shared(a.bits()), (b.bits(), false), super::element::Kind::$element, add
                     ),
                 )
             }
@@ -172,38 +152,41 @@ macro_rules! accumulators {
 
 accumulators!(E4m3, "k32.f32.e4m3.e4m3", "":
     4 => 8, 8 => 16, 16 => 32, 32 => 64, 40 => 80, 48 => 96, 64 => 128, 80 => 160, 96 => 192);
-accumulators!(Bf16, "k16.f32.bf16.bf16", ", 0, 0":
-    4 => 8, 8 => 16, 16 => 32, 32 => 64, 40 => 80, 48 => 96, 64 => 128, 80 => 160,
-    96 => 192, 112 => 224, 128 => 256);
 
-macro_rules! register_accumulators {
-    ($($registers:literal => $n:literal),+) => {$(
-        impl RegisterAccumulator<Bf16> for [f32; $registers] {
+macro_rules! half_accumulators {
+    ($element:ident, $types:literal) => {
+        accumulators!($element, $types, ", 0, 0":
+            4 => 8, 8 => 16, 16 => 32, 32 => 64, 40 => 80, 48 => 96, 64 => 128, 80 => 160,
+            96 => 192, 112 => 224, 128 => 256);
+        half_accumulators!($element, $types: 16 => 32, 32 => 64, 64 => 128, 128 => 256);
+    };
+    ($element:ident, $types:literal: $($registers:literal => $n:literal),+) => {$(
+        impl RegisterAccumulator<$element> for [f32; $registers] {
             #[inline(always)]
             fn registers_by_shared<const TRANSPOSED: u32>(
                 &mut self,
                 a: [u32; 4],
-                b: Descriptor<Bf16>,
+                b: Descriptor<$element>,
                 add: bool,
             ) {
                 instruction!(
                     ptx: wgmma!(
-                        self, $registers, $n, "k16.f32.bf16.bf16",
+                        self, $registers, $n, $types,
                         "{{{a0}, {a1}, {a2}, {a3}}}, {b}", ", {transposed}",
                         a0 = in(reg32) a[0], a1 = in(reg32) a[1],
                         a2 = in(reg32) a[2], a3 = in(reg32) a[3],
                         b = in(reg64) b.bits(), add = in(reg32) u32::from(add),
                         transposed = const TRANSPOSED
                     ),
-                    model: {
-                        let kind = [wgmma::Kind::Bf16, wgmma::Kind::Bf16TransposedB];
-                        let kind = kind[TRANSPOSED as usize];
-                        wgmma::issue(self, wgmma::A::Registers(a), b.bits(), kind, add)
-                    },
+                    model: wgmma::issue(
+                        self, wgmma::A::Registers(a), (b.bits(), TRANSPOSED == 1),
+                        super::element::Kind::$element, add
+                    ),
                 )
             }
         }
     )+};
 }
 
-register_accumulators!(16 => 32, 32 => 64, 64 => 128, 128 => 256);
+half_accumulators!(Bf16, "k16.f32.bf16.bf16");
+half_accumulators!(F16, "k16.f32.f16.f16");

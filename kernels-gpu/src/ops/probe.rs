@@ -3,9 +3,11 @@
 
 use core::array;
 
+use crate::isa::element::{Bf16, E4m3};
+use crate::isa::target::{self, Target};
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::{Accumulator, Bf16, E4m3, RegisterAccumulator};
+use crate::isa::wgmma::{Accumulator, RegisterAccumulator};
 use crate::isa::{math, mbarrier, memory, sync, tma, warp};
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::{Barrier, Turn};
@@ -29,6 +31,7 @@ pub enum Probe {
     PackF16,
     UnpackF16,
     FmaBf16x2,
+    FmaF16x2,
     Rsqrt,
     PackE4m3,
     Floor,
@@ -39,6 +42,7 @@ pub enum Probe {
     WarpMma,
     WarpMmaF16,
     WarpMmaTf32,
+    WarpMmaE4m3,
     Transpose,
     AtomicAdd,
     Softplus,
@@ -47,6 +51,7 @@ pub enum Probe {
     WarpAny,
     Elect,
     LoadNarrow,
+    CopyPiece,
     TmaLoad,
     TmaMulticast,
     TmaStore,
@@ -142,6 +147,7 @@ pub unsafe fn lanes(params: &Params) {
         Probe::PackF16 => math::pack_f16([a, b]),
         Probe::UnpackF16 => math::unpack_f16(words[0])[usize::from(words[1] != 0)].to_bits(),
         Probe::FmaBf16x2 => math::fma_bf16x2(words[0], words[1], words[2]),
+        Probe::FmaF16x2 => math::fma_f16x2(words[0], words[1], words[2]),
         Probe::Rsqrt => math::rsqrt(a).to_bits(),
         Probe::PackE4m3 => math::pack_e4m3([a, b, c, d]),
         Probe::Floor => math::floor(a).to_bits(),
@@ -149,11 +155,14 @@ pub unsafe fn lanes(params: &Params) {
         Probe::MaskInto => math::mask_into(words[0], words[1], words[2]),
         Probe::E4m3ToF16 => math::e4m3_to_f16(words[0]),
         // The words are A's fragment, and the first two B's. Block `i` gives register `i`.
-        Probe::WarpMma | Probe::WarpMmaF16 | Probe::WarpMmaTf32 => {
+        Probe::WarpMma | Probe::WarpMmaF16 | Probe::WarpMmaTf32 | Probe::WarpMmaE4m3 => {
             let (sums, right) = ([1.0; 4], [words[0], words[1]]);
             let [a, b, c, d] = match params.probe {
                 Probe::WarpMma => warp::mma_m16n8k16(sums, words, right),
                 Probe::WarpMmaF16 => warp::mma_m16n8k16_f16(sums, words, right),
+                Probe::WarpMmaE4m3 if target::has(Target::Sm89) => {
+                    warp::mma_m16n8k32_e4m3(sums, words, right)
+                }
                 _ => warp::mma_m16n8k8_tf32(sums, words, right),
             };
             match thread::block() {
@@ -175,6 +184,22 @@ pub unsafe fn lanes(params: &Params) {
         Probe::WarpMax => warp::max(words[0]),
         Probe::WarpAny => warp::any(words[0] != 0).into(),
         Probe::Elect => warp::elect().into(),
+        // The last word, through shared memory, or 0 if the first is.
+        Probe::CopyPiece => {
+            let piece = Smem::<[[u32; 4]; THREADS as usize]>::whole().at(thread::index());
+            // SAFETY: it is the thread's four words, or nothing.
+            unsafe {
+                memory::copy_piece_or_zeros(
+                    words[0] != 0,
+                    piece.address(),
+                    if words[0] != 0 { input } else { 0 },
+                )
+            };
+            memory::commit_copies();
+            memory::commit_copies();
+            memory::wait_for_copies::<1>();
+            piece.load()[3]
+        }
         // SAFETY: at most the thread's first word is read.
         _ => unsafe { memory::load_narrow(input, words[1]) },
     };
@@ -240,9 +265,7 @@ pub unsafe fn tiles(params: &Params) {
             let (word, rank) = (shared.word(), thread::cluster_rank());
             if thread::index() == 0 {
                 // SAFETY: the input has more than two words.
-                unsafe {
-                    memory::copy_async::<1>(word.address(), params.input + 4 * u64::from(rank))
-                };
+                unsafe { memory::copy_word(word.address(), params.input + 4 * u64::from(rank)) };
                 shared.full().at(0).arrive_after_copies();
                 mbarrier::wait(shared.full().at(0).address(), 1);
             }

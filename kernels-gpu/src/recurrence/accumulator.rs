@@ -32,6 +32,15 @@ pub fn each_pair<const STATE: usize>(mut body: impl FnMut(usize)) {
     });
 }
 
+/// Multiplies all of a thread's values.
+#[inline(always)]
+pub fn scale<const STATE: usize>(state: &mut [f32; STATE], factor: f32) {
+    each_pair::<STATE>(|pair| {
+        state[2 * pair] *= factor;
+        state[2 * pair + 1] *= factor;
+    });
+}
+
 #[allow(clippy::missing_safety_doc, reason = "the type's comment covers all its methods")]
 impl<const APART: u32> Rows<'_, APART> {
     #[inline(always)]

@@ -10,8 +10,9 @@
 
 use super::{LANE_ROWS, STRIP, Sizes};
 use crate::abi::{DType, Pool};
-use crate::isa::{math, memory, thread, warp};
+use crate::isa::{math, memory, warp};
 use crate::recurrence::codes;
+use crate::tile::fragment::{quad, seat};
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::unrolled;
 
@@ -65,16 +66,6 @@ impl<const RUNS: usize> StoredSlab<RUNS> {
         });
         values
     }
-}
-
-#[inline(always)]
-pub fn quad() -> u32 {
-    thread::lane() / 4
-}
-
-#[inline(always)]
-pub fn seat() -> u32 {
-    thread::lane() % 4
 }
 
 /// The first column of a half of a run of the lanes in `seat`. A quad's 16-byte accesses to a state

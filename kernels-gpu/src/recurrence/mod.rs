@@ -2,19 +2,23 @@
 //! tokens with its cursor and its fold.
 
 pub(crate) mod accumulator;
+pub(crate) mod base;
 pub mod codes;
+pub mod conveyor;
 pub mod dither;
 pub mod fold;
 pub mod held;
 pub(crate) mod lanes;
 pub mod moves;
 pub mod overflow;
-pub mod ranking;
 pub(crate) mod ring;
+pub mod rounds;
 pub mod row;
 pub mod schedule;
+pub(crate) mod share;
 pub mod step;
 pub mod sweeps;
+pub(crate) mod vectors;
 
 use core::ops::Range;
 

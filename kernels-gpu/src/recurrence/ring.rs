@@ -102,7 +102,7 @@ impl Ring {
         })
     }
 
-    /// Asks L2 for `count` entries' B, of `32 * RUNS`, and for the line of their x at `column`.
+    /// Asks L2 for `count` entries' B, of `32 * RUNS`, and for a strip of their x from `column`.
     ///
     /// # Safety
     /// As for [`Self::fetch_steps`], with the column in range.
@@ -111,7 +111,9 @@ impl Ring {
         if thread::lane() < count {
             // SAFETY: the lane's entry is below the count, and has these columns.
             unsafe {
-                memory::prefetch(self.x(thread::lane(), column));
+                for line in 0..x_bytes(self.recurrence) / 2 {
+                    memory::prefetch(self.x(thread::lane(), column + 32 * line));
+                }
                 for line in 0..RUNS as u32 / 2 {
                     memory::prefetch(self.b(thread::lane(), 64 * line));
                 }
@@ -126,8 +128,8 @@ pub fn x_bytes(recurrence: Recurrence) -> u32 {
     if recurrence.is_delta() { 4 } else { 2 }
 }
 
-/// The first `count` entries of a ring, ready to be folded. The delta rule's are not weighted: the fold
-/// applies their decays one by one.
+/// The first `count` entries of a ring, ready to be folded. The delta rule's are not weighted, unless by
+/// [`Self::of_log_decays`]: the fold applies their decays one by one.
 #[derive(Clone, Copy)]
 pub struct History {
     pub ring: Ring,
@@ -154,6 +156,18 @@ impl History {
     /// As [`Self::new`], given [`Ring::fetch_steps`] and a [`finite_rate`].
     #[inline(always)]
     pub fn of_steps(ring: Ring, count: u32, a: f32, step: f32) -> Self {
+        Self::weighted(ring, count, [a, step], step)
+    }
+
+    /// GDN's, given [`Ring::fetch_steps`].
+    #[inline(always)]
+    pub fn of_log_decays(ring: Ring, count: u32, g: f32) -> Self {
+        Self::weighted(ring, count, [1.0, g], if thread::lane() < count { 1.0 } else { 0.0 })
+    }
+
+    /// The lane's entry has this `factor`, and a log decay of `a * step`.
+    #[inline(always)]
+    fn weighted(ring: Ring, count: u32, [a, step]: [f32; 2], factor: f32) -> Self {
         let lane = thread::lane();
         // Summed from the newest back, so that no sum is a difference of larger ones.
         let mut from_here = step;
@@ -162,7 +176,7 @@ impl History {
             from_here += if lane + (1 << level) < WARP { later } else { 0.0 };
         }
         let after = warp::shuffle_f32(from_here, lane + 1);
-        let weight = step * scalar::exp(a * if lane + 1 < WARP { after } else { 0.0 });
+        let weight = factor * scalar::exp(a * if lane + 1 < WARP { after } else { 0.0 });
         Self { ring, count, weight, decay: scalar::exp(a * warp::shuffle_f32(from_here, 0)) }
     }
 }

@@ -4,10 +4,24 @@
 //! `2i + 1`, or, packed to 16 bits, register `i % 4` of [`Fragment`] `i / 4`. So an accumulator
 //! becomes the A operand of another product with no shuffle.
 
-use crate::isa::{math, thread};
+use super::unit::Unit;
+use crate::isa::element::Half;
+use crate::isa::thread;
 
 /// A thread's share of 16 columns of 16-bit values.
 pub type Fragment = [u32; 4];
+
+/// Which four lanes the running one is among. They hold the same rows.
+#[inline(always)]
+pub fn quad() -> u32 {
+    thread::lane() / 4
+}
+
+/// Which of those it is.
+#[inline(always)]
+pub fn seat() -> u32 {
+    thread::lane() % 4
+}
 
 /// A thread's place in its warpgroup.
 #[derive(Clone, Copy, Debug)]
@@ -60,12 +74,26 @@ pub fn set_pair<const REGISTERS: usize>(
     [accumulator[2 * pair], accumulator[2 * pair + 1]] = values;
 }
 
-/// Rounds columns `16 * step..` of an accumulator to bf16.
+/// Rounds columns `16 * step..` of an accumulator.
 #[inline(always)]
-pub fn to_bf16<const REGISTERS: usize>(accumulator: &[f32; REGISTERS], step: usize) -> Fragment {
+pub fn round<E: Half, const REGISTERS: usize>(
+    accumulator: &[f32; REGISTERS],
+    step: usize,
+) -> Fragment {
+    round_in::<E, REGISTERS>([Unit::ONE; 2], accumulator, step)
+}
+
+/// The same, counted in a unit for each of the thread's rows.
+#[inline(always)]
+pub fn round_in<E: Half, const REGISTERS: usize>(
+    units: [Unit; 2],
+    accumulator: &[f32; REGISTERS],
+    step: usize,
+) -> Fragment {
     let mut fragment = [0; 4];
     for i in 0..4 {
-        fragment[i] = math::pack_bf16(pair(accumulator, 4 * step + i));
+        let ([first, second], factor) = (pair(accumulator, 4 * step + i), units[i % 2].inverse);
+        fragment[i] = E::pack([first * factor, second * factor]);
     }
     fragment
 }

@@ -2,13 +2,16 @@
 
 pub mod fragment;
 pub mod global;
+pub mod matrix;
 pub mod pipeline;
 pub mod product;
 pub mod ragged;
 pub mod reduce;
 pub mod scalar;
 mod smem;
+pub mod square;
 mod swizzled;
+pub mod unit;
 
 pub(crate) use smem::shared_layout;
 pub use smem::{Pointer, Smem};

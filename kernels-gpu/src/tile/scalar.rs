@@ -32,18 +32,3 @@ pub fn sigmoid(x: f32) -> f32 {
 pub fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
-
-/// A pair as bf16, and then what rounding took from it. A product with both is as good as f32.
-#[inline(always)]
-pub fn bf16_with_residue(pair: [f32; 2]) -> [u32; 2] {
-    let rounded = math::pack_bf16(pair);
-    let [first, second] = math::unpack_bf16(rounded);
-    [rounded, math::pack_bf16([pair[0] - first, pair[1] - second])]
-}
-
-/// All ones in each half of a pair of bf16 that is NaN or infinite.
-#[inline(always)]
-pub fn not_finite_bf16(pair: u32) -> u32 {
-    // Only an exponent of all ones carries into the sign's place.
-    math::pick_bytes((pair & 0x7f80_7f80) + 0x0080_0080, 0, 0xbb99)
-}

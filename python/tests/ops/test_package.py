@@ -32,9 +32,9 @@ def test_the_module_checks_three_ops(device):
     assert "plug-in" in result.stdout
 
 
-def test_the_module_says_what_an_older_card_cannot_take():
+def test_the_module_finds_tuned_kernels_on_an_older_card():
     lines = python("-m", "ferromamba", "--sm", "80").stdout.splitlines()
-    assert ["general kernel" in line for line in lines[1:4]] == [True, False, True]
+    assert [" right, " in line and line.endswith("tuned") for line in lines[1:4]] == [True] * 3
 
 
 def test_the_manuals_example_runs_and_it_names_every_function():

@@ -54,8 +54,9 @@ def whole_texts(model):
 @pytest.mark.parametrize(
     ("model", "settings", "decode"),
     [
-        (QWEN, {"mamba_ssm_cache_dtype": "float32"}, "delta_replay_f32"),
-        (QWEN, {"state": "int8"}, "delta_replay_i8"),
+        (QWEN, {"mamba_ssm_cache_dtype": "float32"}, "gdn_replay_f32"),
+        (QWEN, {"state": "int8"}, "gdn_replay_i8"),
+        (QWEN, {"dtype": "float16"}, "gdn_decode"),
         (QWEN, {"state": "stock"}, "gdn_decode"),
         (QWEN, {"drafts": 2}, "gdn_decode"),
         (NEXT, {}, "gdn_decode"),

@@ -58,7 +58,7 @@ MODES = {
     "granite": Mode("GraniteMoeHybridForCausalLM", "replay_128_bf16", ()),
     "falcon-h1": Mode("FalconH1ForCausalLM", "replay_128_bf16", ()),
     "zamba2": Mode("Zamba2ForCausalLM", "replay_128_bf16", ()),
-    "qwen3.5": Mode(QWEN, "delta_replay_f32", arguments={"mamba_ssm_cache_dtype": "float32"}),
+    "qwen3.5": Mode(QWEN, "gdn_replay_f32", arguments={"mamba_ssm_cache_dtype": "float32"}),
     "qwen3.5 speculation": Mode(QWEN, "gdn_decode", (HITS, ACCEPTED), DRAFTS),
 }
 

@@ -109,10 +109,11 @@ def test_batch_invariance_is_declined(monkeypatch, log):
     assert "batch invariance" in log()[0]
 
 
-def test_an_older_card_is_declined(log):
+def test_an_older_card_shares_in_the_same_way():
     fm.emulate(89)
     try:
-        assert not run(make_layers((256, 256))[0], 2)
+        (layer,) = make_layers((256, 256))
+        assert "gemm_streaming_8" in run(layer, 2)
+        assert not run(layer, linear.MOST_TOKENS + 1)
     finally:
         fm.emulate()
-    assert "compute capability" in log()[0]

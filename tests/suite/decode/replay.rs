@@ -9,6 +9,7 @@ use ferromamba::{DType, Tier};
 use super::plain::all_options;
 use super::rig::{Rig, tensors_of};
 use super::{ODD, SMALL, TUNED, with_ring};
+use crate::support::{F16_EXTREMES, stretch};
 use crate::support::{TIERS, stream};
 
 fn rig(model: Model, slots: usize, dtype: DType, ring: [usize; 2], tier: Tier) -> Rig {
@@ -68,6 +69,28 @@ fn other_real_shapes_and_f16_inputs_match_the_reference() {
             .for_each(|all| *all = all.cast(DType::F16))
     };
     (0..3).for_each(|_| rig.step(&[(0, 3)], true));
+}
+
+#[test]
+fn f16_takes_the_tuned_kernels_with_states_and_weights_far_outside_its_range() {
+    let edits: [fn(&mut Case); 3] = [
+        |case| *case = case.clone().cast(DType::F16),
+        |case| stretch(case, F16_EXTREMES[0]),
+        |case| stretch(case, F16_EXTREMES[2]),
+    ];
+    let states = [DType::F32, DType::I8, DType::F8E4M3];
+    for (edit, state) in edits
+        .into_iter()
+        .flat_map(|edit| states.map(|state| (edit, state)))
+        .chain([(edits[0], DType::F16)])
+    {
+        let mut config = with_ring(SMALL, 1, state, [4, 3]);
+        config.replay = config.replay.map(|ring| ring.dtype(DType::F16));
+        let mut rig = Rig::new(stream(), SMALL, &config, Some(Tier::Tuned));
+        rig.edit = edit;
+        [3, 1, 2, 3].into_iter().for_each(|len| rig.step(&[(0, len)], true));
+        rig.materialize(&[[0, 0]], None);
+    }
 }
 
 #[test]

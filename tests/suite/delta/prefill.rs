@@ -1,10 +1,10 @@
 //! Prefill against the reference, and what it does with slots.
 
 use ferromamba::cache::{Recurrence, StateCache};
-use ferromamba::harness::HostTensor;
 use ferromamba::harness::delta::Case;
 use ferromamba::harness::ssd::Model;
 use ferromamba::harness::states::{STATE_TYPES, Stored};
+use ferromamba::harness::{HostTensor, Random};
 use ferromamba::ssd::{Batch, Snapshots};
 use ferromamba::{DType, Fault};
 
@@ -34,9 +34,30 @@ fn any_shape_and_f16_match_the_reference() {
         gates(Model::new(heads, headdim, dstate, groups), 5).iter().for_each(assert_prefill_right);
     }
     let case = Case::random(Recurrence::Kda, MODEL, 9, 1);
-    let [q, k, v, gate, beta] =
-        [&case.q, &case.k, &case.v, &case.gate, &case.beta].map(|all| all.cast(DType::F16));
-    assert_prefill_right(&Case { q, k, v, gate, beta, scale: Some(0.7), ..case });
+    assert_prefill_right(&Case { scale: Some(0.7), ..case.cast(DType::F16) });
+}
+
+#[test]
+fn the_tuned_kernels_take_f16_with_a_state_outside_its_range() {
+    for (case, sm) in
+        gates(TUNED, 100).into_iter().flat_map(|case| [(case.clone(), 90), (case, 86)])
+    {
+        // Values that bf16 does not have.
+        let mut random = Random::new(3);
+        let [q, k, v] = [(&case.q, 1e-2), (&case.k, 300.0), (&case.v, 1.0)]
+            .map(|(all, size)| random.normal(DType::F16, &all.shape, 0.0, size));
+        let case = Case { q, k, v, ..case.cast(DType::F16) };
+        for (size, scale) in [(0.5, None), (1e5, Some(1e-3))] {
+            let case = Case { scale, ..case.clone() };
+            let mut rig = Rig::on(
+                stream_of(sm),
+                &case.cache_config(1),
+                &random.normal(DType::F32, &[1, 2, 128, 128], 0.0, size),
+            );
+            let out = rig.prefill(&case, &[(0, 100)]);
+            rig.assert_right(&case, &out, 0..100, [0, 0]);
+        }
+    }
 }
 
 #[test]

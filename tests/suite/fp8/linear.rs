@@ -11,21 +11,33 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::normal;
-use crate::support::{assert_invalid, cases, download, seeded_stream, stream};
+use crate::support::{
+    FAMILIES, assert_invalid, cases, download, seeded_stream_of, sm, stream, stream_of,
+};
 
 /// The layer with each kernel variant forced, and its name.
-fn variants(stream: &Stream, config: &LinearConfig) -> Vec<(String, Linear)> {
+pub fn variants(stream: &Stream, config: &LinearConfig) -> Vec<(String, Linear)> {
     let forced = |kernel: Box<dyn ferromamba::fp8::LinearKernel>| {
         (
             kernel.name(),
             Linear::with_kernels(stream.device(), config.clone(), vec![kernel]).unwrap(),
         )
     };
-    kernel_variants().into_iter().map(forced).collect()
+    kernel_variants(stream.device(), config).into_iter().map(forced).collect()
+}
+
+/// The same for every family, with its stream.
+fn all_variants(config: &LinearConfig) -> Vec<(Stream, String, Linear)> {
+    let of_family = |stream: Stream| {
+        variants(&stream, config)
+            .into_iter()
+            .map(move |(name, layer)| (stream.clone(), name, layer))
+    };
+    FAMILIES.map(stream_of).into_iter().flat_map(of_family).collect()
 }
 
 #[track_caller]
-fn verified(stream: &Stream, case: &LinearCase) -> HostTensor {
+pub fn verified(stream: &Stream, case: &LinearCase) -> HostTensor {
     let out =
         case.run(stream, &Linear::new(stream.device(), case.config.clone()).unwrap(), 0).unwrap();
     case.verify(&out)
@@ -35,7 +47,6 @@ fn verified(stream: &Stream, case: &LinearCase) -> HostTensor {
 
 #[test]
 fn every_variant_is_right_on_ragged_tiles() {
-    let stream = stream();
     for [m, n, k] in [
         [5, 200, 1168],
         [13, 72, 400],
@@ -47,9 +58,10 @@ fn every_variant_is_right_on_ragged_tiles() {
     ] {
         let random = LinearCase::random(LinearConfig::new(n, k), m, 0).unwrap();
         let case = LinearCase { bias: Some(normal(&[n])), ..random };
-        for (name, layer) in variants(&stream, &case.config) {
+        for (stream, name, layer) in all_variants(&case.config) {
             // Splitting is covered by the small batches.
-            if m < 200 || !name.contains("split") || name.contains("128x") {
+            let most = if name.contains("streaming") { 40 } else { 200 };
+            if m < most || !name.contains("split") || name.contains("128x") {
                 let out =
                     case.run(&stream, &layer, 8).unwrap_or_else(|error| panic!("{name}: {error}"));
                 case.verify(&out).unwrap_or_else(|error| panic!("{name} at {m}: {error}"));
@@ -88,12 +100,11 @@ fn a_batch_of_matrices_may_each_have_column_major_scales() {
 
 #[test]
 fn every_variant_takes_each_tiles_own_scales_as_its_ring_goes_round() {
-    let stream = stream();
     // One team has more blocks of K than the other, and tiles start at every place in a block of scales.
     for [m, n, k] in [[70, 136, 27 * 128 - 16], [50, 5 * 160 - 8, 400]] {
         let random = LinearCase::random(LinearConfig::new(n, k), m, 0).unwrap();
         let case = LinearCase { bias: Some(normal(&[n])), ..random };
-        for (name, layer) in variants(&stream, &case.config) {
+        for (stream, name, layer) in all_variants(&case.config) {
             let mut call = case.upload(&stream, &layer, 8).unwrap();
             let plan = call.plan(&stream, &layer, true).unwrap();
             let kernel: String = plan.kernels().collect();
@@ -147,7 +158,10 @@ fn only_the_last_block_is_short() {
 
 #[test]
 fn in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch() {
-    let stream = stream();
+    [sm(), 80].map(stream_of).into_iter().for_each(assert_batch_invariant);
+}
+
+fn assert_batch_invariant(stream: Stream) {
     let all =
         LinearCase::random(LinearConfig::new(384, 1024).batch_invariant(true), 256, 0).unwrap();
     let expected = verified(&stream, &all);
@@ -156,8 +170,9 @@ fn in_batch_invariant_mode_a_row_has_the_same_bits_in_any_batch() {
             .unwrap();
         assert_eq!(verified(&stream, &some), expected.rows(0..m));
     }
-    for (name, layer) in
-        variants(&stream, &all.config).into_iter().filter(|(name, _)| name.contains("gemm_wide"))
+    for (name, layer) in variants(&stream, &all.config)
+        .into_iter()
+        .filter(|(name, _)| name.contains("wide") || name.contains("tiled"))
     {
         assert_eq!(all.run(&stream, &layer, 0).unwrap(), expected, "{name}");
     }
@@ -259,7 +274,8 @@ fn bad_layers_and_calls_are_refused() {
 fn real_sizes_on_every_variant() {
     let stream = stream();
     for shape in [[7, 2112, 7168], [100, 4096, 2048], [2500, 2112, 1536]] {
-        let case = LinearCase::normal(&stream, shape).unwrap();
+        let case =
+            LinearCase::normal(&stream, LinearConfig::new(shape[1], shape[2]), shape[0]).unwrap();
         for (name, layer) in variants(&stream, &case.config) {
             let out = case.run(&stream, &layer, 0).unwrap();
             case.verify_sample(&out).unwrap_or_else(|error| panic!("{name} at {shape:?}: {error}"));
@@ -288,7 +304,7 @@ proptest! {
             bias: bias_type.map(|dtype| normal(&[n]).cast(dtype)),
             ..LinearCase::new(random.config, random.x, random.weight, bound)?
         };
-        let stream = seeded_stream(seed);
+        let stream = seeded_stream_of([sm(), sm(), 89, 86][seed as usize % 4], seed);
         let checked = case.run(&stream, &Linear::new(stream.device(), case.config.clone())?, margin).and_then(|out| case.verify(&out));
         checked.map_err(|error| TestCaseError::fail(error.to_string()))?;
     }

@@ -6,6 +6,7 @@ mod linear;
 mod quantize;
 mod schemes;
 mod selection;
+mod weight_only;
 
 use ferromamba::fp8::{QuantFp8, ScaleLayout, Scaling};
 use ferromamba::harness::{HostTensor, Random};

@@ -174,7 +174,7 @@ fn what_changes_the_result_and_is_not_supported_is_named() {
             &[BY_TENSOR, INPUT],
             "sparse-24",
         ),
-        (compressed(json!({}), Value::Null), &[BY_TENSOR], "weight-only"),
+        (compressed(json!({}), Value::Null), &[BY_TENSOR, INPUT], "not quantised"),
         (compressed(json!({}), json!({"type": "int"})), &[BY_TENSOR, INPUT], "8-bit int"),
         (compressed(json!({}), json!({"symmetric": false})), &[BY_TENSOR, INPUT], "`symmetric`"),
         (compressed(json!({"group_size": 32}), json!({})), &[BY_TENSOR, INPUT], "`group` strategy"),
@@ -201,5 +201,14 @@ fn each_quantiser_leaves_layers_out_in_its_own_way() {
             expected,
             "{config}"
         );
+    }
+}
+
+#[test]
+fn a_scheme_with_no_activations_is_weight_only() {
+    for (weights, scale) in [(json!({}), BY_TENSOR), (json!({"strategy": "channel"}), BY_CHANNEL)] {
+        let config = params(&compressed(weights, Value::Null), &[scale]).unwrap().config();
+        assert!(config.weight_only);
+        ferromamba::fp8::Linear::new(stream().device(), config).unwrap();
     }
 }

@@ -8,7 +8,7 @@ use ferromamba::harness::fp8::LinearCase;
 use ferromamba::harness::plans::{Choice, likely_choices};
 use ferromamba::{Card, DType, Device, Plan, Stream};
 
-use crate::support::stream;
+use crate::support::{stream, stream_of};
 
 /// A user's kernel, which gives one answer to both questions.
 struct Answers(Option<&'static str>);
@@ -57,7 +57,7 @@ fn a_dynamic_kernel_combines_its_parts_reasons() {
 
 #[test]
 fn a_dynamic_kernel_chooses_at_each_call_unless_batch_invariant() {
-    let stream = stream();
+    let stream = stream_of(90);
     let layer = |config| {
         let kernel = DynamicKernel::new(SwapAbKernel::default(), Answers(None), 32);
         Linear::with_kernels(stream.device(), config, vec![Box::new(kernel)]).unwrap()
@@ -72,7 +72,7 @@ fn a_dynamic_kernel_chooses_at_each_call_unless_batch_invariant() {
 
 #[test]
 fn what_tma_cannot_take_goes_to_the_general_kernel_with_a_reason() {
-    let stream = stream();
+    let stream = stream_of(90);
     let layer = |n, k| Linear::new(stream.device(), LinearConfig::new(n, k)).unwrap();
     let (kernels, declined) = choice(&stream, &layer(64, 128), 2100, 0);
     assert!(kernels.contains("gemm_wide") && declined.is_empty(), "{kernels} {declined}");
@@ -118,7 +118,7 @@ fn each_kernel_knows_its_devices() {
 #[test]
 fn the_cost_model_fills_a_whole_card() {
     let device = Device::emulating(Card::sm(90).unwrap().multiprocessors(132), 0).unwrap();
-    let best = |operands, shape| likely_choices(&device, operands, shape)[0].0;
+    let best = |operands, shape| likely_choices(&device, [operands; 2], shape)[0].0;
     for operands in [DType::F8E4M3, DType::BF16] {
         // Few tiles and a long K: only a split gives most SMs something to stream.
         for [m, n, k] in [[1, 2112, 7168], [40, 1024, 8192], [96, 5120, 25600]] {
@@ -132,4 +132,19 @@ fn the_cost_model_fills_a_whole_card() {
     // Tiles of 192 would leave a second round 70% full.
     let Choice::Wide { row, .. } = best(DType::BF16, [2048, 2560, 5120]) else { panic!("narrow") };
     assert_eq!(row.features, 160);
+}
+
+#[test]
+fn other_cards_stream_few_tokens_and_tile_many_whatever_their_size() {
+    for (sm, multiprocessors) in [(80, 108), (86, 20), (89, 58), (100, 148), (120, 48)] {
+        let device =
+            Device::emulating(Card::sm(sm).unwrap().multiprocessors(multiprocessors), 0).unwrap();
+        for operands in [[DType::F8E4M3; 2], [DType::F16; 2], [DType::BF16, DType::F8E4M3]] {
+            let best = |m| likely_choices(&device, operands, [m, 2112, 7168])[0].0;
+            let choice @ Choice::Streaming { row, split, .. } = best(1) else { panic!("tiled") };
+            let blocks = 2112 * split as usize / (8 * row.features);
+            assert!(row.tokens == 8 && 4 * blocks >= 3 * multiprocessors, "{sm}: {choice}");
+            assert!(matches!(best(2048), Choice::Tiled { .. }), "{sm}: {}", best(2048));
+        }
+    }
 }

@@ -168,10 +168,12 @@ fn fp8_projections_fuse_the_norm_and_stay_near_bf16() {
     _ = batcher.begin(&[Row::new(request, &text)], None).unwrap();
     let [x, mut out] = [(); 2].map(|()| fp8.embed(&text).upload(&fp8.stream).unwrap());
     let plan = fp8.mixers[0].plan(x.view(), out.view_mut(), &mut batcher, 0, &fp8.stream).unwrap();
+    let last = Vec::from_iter(plan.kernels().skip(5));
     assert!(
-        plan.kernels().skip(5).eq(["gated_norm", "gemm_narrow_32"]) && plan.declined().is_none(),
+        matches!(last[..], ["gated_norm", product] if product.starts_with("gemm_")),
         "{plan:?}"
     );
+    assert!(plan.declined().is_none(), "{plan:?}");
 }
 
 #[test]

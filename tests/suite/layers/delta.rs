@@ -234,3 +234,12 @@ fn what_cannot_be_loaded_is_named() {
         assert!(refusal(folder).contains(stray));
     }
 }
+
+#[test]
+fn a_mixer_in_f16_agrees_with_the_one_in_bf16() {
+    for folder in FAMILIES.map(|family| checkpoints().join(family)) {
+        let out = outputs_with(&folder, LoadOptions::default().dtype(DType::F16));
+        assert_eq!(out.dtype, DType::F16);
+        assert_close(&out, &outputs(&folder), 1.0);
+    }
+}

@@ -6,11 +6,11 @@ use ferromamba::harness::layers::random_mixer;
 use ferromamba::harness::{HostTensor, Random, mixer};
 use ferromamba::mixer::{Batcher, BatcherConfig, MixerConfig, Row};
 
-use crate::support::{assert_close, download, stream};
+use crate::support::{assert_close, download, stream_of};
 
 /// Checks the first token of each of some requests against the reference. Gives the last two kernels.
 fn step(config: &MixerConfig, is_fp8: bool, rows: usize) -> (Vec<String>, HostTensor) {
-    let stream = stream();
+    let stream = stream_of(90);
     let mixers = [random_mixer(&stream, config, is_fp8, 0).unwrap()];
     let cache = StateCache::new(&stream, &config.cache_config(1, rows, 1)).unwrap();
     let mut batcher =
@@ -20,11 +20,11 @@ fn step(config: &MixerConfig, is_fp8: bool, rows: usize) -> (Vec<String>, HostTe
 
     // The rows differ in size, so that one's factor would not do for another.
     let normal = Random::new(1).normal(DType::F32, &[rows, config.hidden], 0.0, 1.0);
-    let x = HostTensor::from_fn(DType::BF16, &normal.shape, |i| {
+    let x = HostTensor::from_fn(config.dtype, &normal.shape, |i| {
         normal.get(i) * (1 + i / config.hidden) as f32
     });
     let [on_device, mut out] =
-        [&x, &HostTensor::poisoned(DType::BF16, &x.shape)].map(|all| all.upload(&stream).unwrap());
+        [&x, &HostTensor::poisoned(config.dtype, &x.shape)].map(|all| all.upload(&stream).unwrap());
     let plan = mixers[0].plan(on_device.view(), out.view_mut(), &mut batcher, 0, &stream).unwrap();
     plan.launch().unwrap();
     let kernels: Vec<_> = plan.kernels().map(String::from).collect();
@@ -39,9 +39,14 @@ fn step(config: &MixerConfig, is_fp8: bool, rows: usize) -> (Vec<String>, HostTe
 #[test]
 fn it_matches_the_reference_and_the_separate_norm() {
     // The last has more columns than are loaded at once.
-    for (heads, groups) in [(2, 1), (16, 8), (12, 2), (42, 1)] {
-        let config = MixerConfig::new(64, [heads, 64, 64], groups);
-        for (is_fp8, kernel) in [(false, "gemm_narrow_8_norm_bf16"), (true, "gemm_narrow_8_norm")] {
+    for (heads, groups, dtype) in
+        [(2, 1, DType::BF16), (16, 8, DType::BF16), (12, 2, DType::F16), (42, 1, DType::BF16)]
+    {
+        let mut config = MixerConfig::new(64, [heads, 64, 64], groups);
+        config.dtype = dtype;
+        for (is_fp8, kernel) in
+            [(false, format!("gemm_narrow_8_norm_{dtype}")), (true, "gemm_narrow_8_norm".into())]
+        {
             let (kernels, separate) = step(&config, is_fp8, 3);
             assert_eq!(kernels[0], "gated_norm");
             for rows in [1, 2] {

@@ -10,7 +10,9 @@ use tempfile::TempDir;
 
 use super::checkpoints;
 use super::folders::{edit_config, edited, resave};
-use crate::support::{assert_invalid, stream};
+use super::stack::{Stack, ids};
+use crate::support::{assert_close, assert_invalid, stream};
+use ferromamba::DType;
 
 /// The layers that have mixers, and the first's config.
 fn load(
@@ -203,4 +205,22 @@ fn a_config_of_200_000_brackets_is_refused() {
     });
     let error = Checkpoint::open(&folder).unwrap_err().to_string();
     assert!(error.contains("config.json") && error.contains("less than 128 deep"), "{error}");
+}
+
+#[test]
+fn a_mixer_in_f16_agrees_with_the_one_in_bf16_unless_its_weights_do_not_fit() {
+    let stream = stream();
+    let load = |folder: &Path, dtype| {
+        Checkpoint::open(folder)?.mixer(&stream, 0, LoadOptions::default().dtype(dtype))
+    };
+    let [bf16, f16] = [DType::BF16, DType::F16].map(|dtype| {
+        Stack::with(stream.clone(), vec![load(&checkpoints().join("bamba"), dtype).unwrap()])
+            .alone(&[], &ids(0..12))
+    });
+    assert_eq!(f16.dtype, DType::F16);
+    assert_close(&f16, &bf16, 1.0);
+    assert_invalid(load(&checkpoints().join("bamba"), DType::F32), "dtype", "F32");
+    let huge = edited("falcon_h1", json!({"ssm_in_multiplier": 1e9}));
+    let error = load(huge.path(), DType::F16).unwrap_err().to_string();
+    assert!(error.contains("in_proj.weight") && error.contains("fit f16"), "{error}");
 }

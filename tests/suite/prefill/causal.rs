@@ -1,21 +1,30 @@
 //! No output depends on a later token.
 
 use ferromamba::harness::HostTensor;
-use ferromamba::harness::ssd::{Case, Model};
+use ferromamba::harness::ssd::{Case, Model, Placement};
+use ferromamba::{DType, Tier};
 
 use super::{SMALL, part, run, verified};
-use crate::support::TIERS;
+use crate::support::{TIERS, sm, stream_of};
 
 #[test]
 fn earlier_tokens_keep_their_bits_whatever_a_later_one_holds() {
     let inputs: [fn(&mut Case) -> &mut HostTensor; 4] =
         [|case| &mut case.x, |case| &mut case.b, |case| &mut case.c, |case| &mut case.dt];
-    for (model, tier) in [SMALL, Model::new(1, 80, 64, 1), Model::new(1, 16, 256, 1)]
+    let (tuned, odd, wide) = (Tier::Tuned, Model::new(1, 80, 64, 1), Model::new(1, 16, 256, 1));
+    let usual = [SMALL, odd, wide]
         .into_iter()
-        .flat_map(|model| TIERS.map(|tier| (model, tier)))
-    {
-        let clean = Case::random(model, &[100], 0, 0);
-        let expected = run(&clean, tier).out;
+        .flat_map(|model| TIERS.map(|tier| (model, tier, sm(), DType::BF16)));
+    let small = Model::new(1, 16, 64, 1);
+    for (model, tier, sm, dtype) in usual.chain([
+        (small, tuned, 90, DType::F16),
+        (small, tuned, 86, DType::BF16),
+        (small, tuned, 86, DType::F16),
+    ]) {
+        let run =
+            |case: &Case| case.run(&stream_of(sm), Placement::default(), Some(tier)).unwrap().out;
+        let clean = Case::random(model, &[100], 0, 0).cast(dtype);
+        let expected = run(&clean);
         for (input, (token, bad)) in inputs.iter().flat_map(|input| {
             [(1, f32::NAN), (41, f32::INFINITY), (63, f32::NAN), (88, -3e38)]
                 .map(|place| (input, place))
@@ -23,11 +32,7 @@ fn earlier_tokens_keep_their_bits_whatever_a_later_one_holds() {
             let mut case = clean.clone();
             let input = input(&mut case);
             input.set((token + 1) * input.len() / 100 - 1, bad);
-            assert_eq!(
-                run(&case, tier).out.rows(0..token),
-                expected.rows(0..token),
-                "{tier:?}, {token}"
-            );
+            assert_eq!(run(&case).rows(0..token), expected.rows(0..token), "{tier:?}, {token}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod causal;
+mod half;
 mod options;
 mod order;
 mod pitfalls;

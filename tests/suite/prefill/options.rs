@@ -5,7 +5,7 @@ use ferromamba::harness::{HostTensor, Random};
 use ferromamba::{DType, Error, Tier};
 
 use super::{SMALL, run, verified};
-use crate::support::stream;
+use crate::support::{sm, stream};
 
 #[test]
 fn the_recurrence_gives_a_result_worked_by_hand() {
@@ -82,11 +82,9 @@ fn a_state_too_wide_for_shared_memory_is_split_by_rows() {
 fn the_tuned_kernel_says_why_it_declines_and_is_never_replaced_when_forced() {
     let stream = stream();
     let base = Case::random(SMALL, &[4], 0, 0);
-    let [x, b, c] = [&base.x, &base.b, &base.c].map(|tensor| tensor.cast(DType::F16));
     let aligned = Placement::default();
     let declined = [
         (Case::random(Model::new(1, 40, 128, 1), &[4], 0, 0), aligned, "multiple of 16, not 40"),
-        (Case { x, b, c, ..base.clone() }, aligned, "bf16, not f16"),
         (base.clone(), Placement { margin: 4, ..aligned }, "`x` needs dense rows"),
         (Case::random(SMALL, &[4], 1, 0), Placement { slot_gap: 1, ..aligned }, "`layer` needs"),
     ];
@@ -103,6 +101,6 @@ fn the_tuned_kernel_says_why_it_declines_and_is_never_replaced_when_forced() {
     let plan = call.op().unwrap().plan(&stream).unwrap();
     assert_eq!(
         (plan.kernels().collect::<Vec<_>>(), plan.declined()),
-        (vec!["ssd_hopper_128"], None)
+        (vec![if sm() == 90 { "ssd_hopper_128" } else { "ssd_mma_128" }], None)
     );
 }

@@ -2,11 +2,11 @@
 
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::harness::{Random, plans};
-use ferromamba::{Card, DType, Device, Stream, Tier};
+use ferromamba::{Card, DType, Tier};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::support::{cases, seeded_stream, stream};
+use crate::support::{cases, seeded_stream_of, sm, stream_of, stream_on};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 
@@ -87,10 +87,15 @@ fn build(model: Model, activations: DType, rows: &[Row], options: &Options) -> C
 }
 
 /// Runs a case twice, with different schedules on the emulator.
-fn check(case: &Case, placement: Placement, tier: Tier, seed: u64) -> Result<(), TestCaseError> {
-    let outcome = case.run(&seeded_stream(seed), placement, Some(tier))?;
+fn check(
+    case: &Case,
+    placement: Placement,
+    (sm, tier): (u32, Tier),
+    seed: u64,
+) -> Result<(), TestCaseError> {
+    let outcome = case.run(&seeded_stream_of(sm, seed), placement, Some(tier))?;
     case.verify(&outcome).map_err(|error| TestCaseError::fail(error.to_string()))?;
-    prop_assert_eq!(case.run(&seeded_stream(!seed), placement, Some(tier))?, outcome);
+    prop_assert_eq!(case.run(&seeded_stream_of(sm, !seed), placement, Some(tier))?, outcome);
     Ok(())
 }
 
@@ -101,13 +106,14 @@ proptest! {
     fn the_tuned_kernel_is_right_and_repeatable(
         groups in 1..3usize,
         heads_per_group in 1..5usize,
+        (sm, activations) in (select(vec![sm(), sm(), 86]), select(&[DType::BF16, DType::F16])),
         rows in rows(330),
         options in options(),
         (margin, slot_gap, wide_indices) in (0..3usize, 0..3usize, any::<bool>()),
     ) {
-        let case = build(Model::new(groups * heads_per_group, 64, 128, groups), DType::BF16, &rows, &options);
+        let case = build(Model::new(groups * heads_per_group, 64, 128, groups), activations, &rows, &options);
         let placement = Placement { margin: 8 * margin, slot_gap: 8 * slot_gap, wide_indices };
-        check(&case, placement, Tier::Tuned, options.seed)?;
+        check(&case, placement, (sm, Tier::Tuned), options.seed)?;
     }
 
     #[test]
@@ -122,7 +128,7 @@ proptest! {
         (margin, slot_gap, wide_indices) in (0..4usize, 0..4usize, any::<bool>()),
     ) {
         let case = build(Model::new(groups * heads_per_group, headdim, dstate, groups), activations, &rows, &options);
-        check(&case, Placement { margin, slot_gap, wide_indices }, Tier::General, options.seed)?;
+        check(&case, Placement { margin, slot_gap, wide_indices }, (sm(), Tier::General), options.seed)?;
     }
 }
 
@@ -136,15 +142,22 @@ fn every_published_shape_takes_the_tuned_kernel() {
             Some(random.normal(DType::F32, &case.x.shape[1..], 1.0, 1.0)),
         );
         case.state_indices[3] = -1;
-        case.verify(&super::run(&case, Tier::Tuned)).unwrap();
+        for (sm, dtype) in
+            [(90, DType::BF16), (90, DType::F16), (86, DType::BF16), (120, DType::F16)]
+        {
+            let case = case.clone().cast(dtype);
+            case.verify(
+                &case.run(&stream_of(sm), Placement::default(), Some(Tier::Tuned)).unwrap(),
+            )
+            .unwrap();
+        }
     }
 }
 
 #[test]
 fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
     // The fewest SMs with which each split is the best for some number of items.
-    let emulated = || Device::emulating(Card::sm(90).unwrap().multiprocessors(12), 0).unwrap();
-    let stream = if cfg!(feature = "gpu") { stream() } else { Stream::new(&emulated()).unwrap() };
+    let stream = stream_on(Card::sm(90).unwrap().multiprocessors(12));
     let run = |case: &Case, expected: [u32; 2]| {
         let mut call = case.upload(&stream, Placement::default()).unwrap();
         let plan = call.op().unwrap().plan(&stream).unwrap();
@@ -182,6 +195,17 @@ fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
         let outcome = run(&split, expected);
         split.verify(&outcome).unwrap();
         assert_eq!(outcome, run(&whole, [1, 1]));
+    }
+}
+
+#[test]
+fn rows_far_longer_than_the_rest_leave_no_item_undone() {
+    for sm in [90, 86] {
+        let stream = stream_on(Card::sm(sm).unwrap().multiprocessors(8));
+        let (heads, mut lengths) = (stream.device().info().multiprocessors / 4, vec![3; 13]);
+        (lengths[4], lengths[9]) = (500, 400);
+        let case = Case::random(Model::new(heads, 16, 64, 1), &lengths, 0, 0);
+        case.verify(&case.run(&stream, Placement::default(), Some(Tier::Tuned)).unwrap()).unwrap();
     }
 }
 

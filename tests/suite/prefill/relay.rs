@@ -4,13 +4,14 @@ use ferromamba::harness::ssd::{Case, Model, Outcome, Placement};
 use ferromamba::harness::{HostTensor, plans};
 use ferromamba::{Card, DType, Device, Stream};
 
-use crate::support::stream;
+use crate::support::stream_of;
 
 /// Runs a case with its bits free to differ, on a device that has room for clusters of eight.
 #[track_caller]
 fn relayed(case: &Case, parts: u32, seed: u64) -> Outcome {
     let emulated = || Device::emulating(Card::sm(90).unwrap().multiprocessors(32), seed).unwrap();
-    let stream = if cfg!(feature = "gpu") { stream() } else { Stream::new(&emulated()).unwrap() };
+    let stream =
+        if cfg!(feature = "gpu") { stream_of(90) } else { Stream::new(&emulated()).unwrap() };
     let mut call = case.upload(&stream, Placement::default()).unwrap();
     assert!(!plans::prefill_relays(&call.op().unwrap().plan(&stream).unwrap()));
     let plan = call.op().unwrap().batch_invariant(false).plan(&stream).unwrap();

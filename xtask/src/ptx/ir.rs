@@ -86,8 +86,11 @@ impl<'a> Items<'a> {
     /// the kernel may have.
     pub fn select(&self, entry: &Entry, target: Target) -> Result<String> {
         let Entry { name, threads, params_bytes, params_align, .. } = entry;
-        let resident_blocks =
-            if target == Target::Sm80 { entry.sm80_resident_blocks } else { entry.resident_blocks };
+        let resident_blocks = if target == entry.targets[0] {
+            entry.resident_blocks
+        } else {
+            entry.other_resident_blocks
+        };
         let kernel = format!("@{name}");
         let source =
             self.by_name.get(kernel.as_str()).with_context(|| format!("the IR lacks {name}"))?;

@@ -19,6 +19,8 @@ use crate::machine::scratch;
 use crate::tools;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
+/// Each build is assembled for those of these compute capabilities that get it.
+const CARDS: [(u32, u32); 6] = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)];
 
 /// Builds the kernels whose `target/name` contains `filter`, unless their input is unchanged. With
 /// `check`, compares with the shipped PTX instead of replacing it.
@@ -52,10 +54,10 @@ pub fn build(sh: &Shell, check: bool, filter: &str) -> Result<()> {
         let ptx = retarget(&ptx, target);
         let file = scratch().join(format!("kernels/{}/{}.ptx", target.name(), entry.name));
         sh.write_file(&file, &ptx)?;
-        // Hopper runs the kernels that have no build of its own too.
-        let hoppers = (entry.targets == [Target::Sm80]).then_some(Target::Sm90);
-        for card in [target].into_iter().chain(hoppers) {
-            ptxas::check(&sh, &ptxas, &file, entry, card)?;
+        for card in CARDS.into_iter().filter(|&card| entry.target_on(card) == Some(target)) {
+            let own = format!("sm_{}{}", card.0, card.1);
+            let arch = if target == Target::Sm90a { target.name() } else { &own };
+            ptxas::check(&sh, &ptxas, &file, entry, arch)?;
         }
         if entry.name == entry::PROBE_BARRIER.entry.name {
             check_barrier_is_single(&ptx)?;

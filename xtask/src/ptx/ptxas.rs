@@ -5,24 +5,23 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ferromamba_kernels::entry::Entry;
-use ferromamba_kernels::isa::target::Target;
 use regex::Regex;
 use xshell::{Shell, cmd};
 
 /// The heading of what [`check`] prints.
 pub const HEADING: &str =
-    "kernel                     for     registers  spill bytes  local bytes  shared bytes";
+    "kernel                         for     registers  spill bytes  local bytes  shared bytes";
 
-/// Writes a cubin for `card` beside the PTX, prints its report, and fails if that has a problem.
-pub fn check(sh: &Shell, ptxas: &Path, ptx: &Path, entry: &Entry, card: Target) -> Result<()> {
-    let (arch, name) = (card.name(), entry.name);
+/// Writes a cubin for `arch` beside the PTX, prints its report, and fails if that has a problem.
+pub fn check(sh: &Shell, ptxas: &Path, ptx: &Path, entry: &Entry, arch: &str) -> Result<()> {
+    let name = entry.name;
     let cubin = ptx.with_extension(format!("{arch}.cubin"));
     let output = cmd!(sh, "{ptxas} -v -arch={arch} {ptx} -o {cubin}").ignore_status().output()?;
     let log = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "it is not valid for {arch}:\n{log}");
     let report = Report::parse(&log, entry)?;
-    println!("{name:<26} {arch:<7} {report}");
-    ensure!(report.problems().is_empty(), "{}", report.problems().join("; "));
+    println!("{name:<30} {arch:<7} {report}");
+    ensure!(report.problems().is_empty(), "on {arch}, {}", report.problems().join("; "));
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ferromamba::cache::{ReplayConfig, StateCache};
-use ferromamba::fp8::Linear;
+use ferromamba::fp8::{Linear, LinearConfig};
 use ferromamba::harness::accuracy::{self, Measured};
 use ferromamba::harness::fp8::LinearCase;
 use ferromamba::harness::ssd::{Case, Model, Placement};
@@ -27,13 +27,13 @@ pub fn run(stream: &Stream) -> Result<()> {
 
 fn linear(stream: &Stream, ceilings: &Ceilings, shape @ [m, n, k]: [usize; 3]) -> Result<()> {
     say!("\nFP8 linear layer from bf16: {m} tokens, {k} features to {n}")?;
-    let case = LinearCase::normal(stream, shape)?;
+    let case = LinearCase::normal(stream, LinearConfig::new(shape[1], shape[2]), shape[0])?;
     let layer = Linear::new(stream.device(), case.config.clone())?;
     let mut call = case.upload(stream, &layer, 0)?;
     launch(&call.plan(stream, &layer, false)?)?;
     report_errors(&case.verify_sample(&call.outcome(stream)?)?)?;
 
-    report_time(&bench::products::measure(stream, "linear", shape)?, ceilings)
+    report_time(&bench::products::measure(stream, "linear", shape, DType::BF16)?, ceilings)
 }
 
 fn launch(plan: &Plan<'_>) -> Result<()> {
@@ -100,8 +100,11 @@ fn speculate(stream: &Stream, ceilings: &Ceilings) -> Result<()> {
             step.pool.row_mut(step.state_indices[row] as usize).copy_from_slice(&state.bytes);
         }
     }
-    let (timed, _) =
-        bench::decode::replay(stream, Shape { model, batch, state: DType::I8 }, DRAFTED)?;
+    let (timed, _) = bench::decode::replay(
+        stream,
+        Shape { model, batch, state: DType::I8, activations: DType::BF16 },
+        DRAFTED,
+    )?;
     report_time(&timed, ceilings)
 }
 

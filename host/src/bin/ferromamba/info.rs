@@ -6,6 +6,7 @@ use ferromamba::cache::{
 };
 use ferromamba::fp8::{Linear, LinearConfig, QuantFp8, Scaling};
 use ferromamba::harness::conv::ConvCase;
+use ferromamba::harness::dense::DenseCase;
 use ferromamba::harness::fp8::{LinearCase, Producer, QuantizeCase};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::harness::{HostTensor, delta};
@@ -36,6 +37,10 @@ pub fn run(stream: &Stream) -> Result<()> {
         let mut call = Case::random(model, &[2], 0, 0).upload(stream, Placement::default())?;
         show("ssd_prefill", &format!("{model} ({name})"), call.op()?.plan(stream))?;
     }
+    let mut call = Case::random(MODELS[0].1, &[2], 0, 0)
+        .cast(DType::F16)
+        .upload(stream, Placement::default())?;
+    show("ssd_prefill", &format!("{}, f16", MODELS[0].1), call.op()?.plan(stream))?;
     show_decode(stream)?;
     show_delta(stream)?;
 
@@ -65,15 +70,12 @@ fn show_decode(stream: &Stream) -> Result<()> {
         let mut cache = StateCache::new(stream, &config)?;
         show("replay, INT8", &shape, operands.replay(cache.layer_mut(0)?)?.plan(stream))?;
     }
-    for width in [4, 6] {
-        let case = ConvCase::random(&ConvConfig::new(1024, width), &[1], 0, 0);
-        let (mut cache, mut call) =
-            (case.upload_pool(stream, &case.cache_config())?, case.upload(stream, 0)?);
-        let shape = format!("1024 channels, {width} taps");
-        show("conv_prefill", &shape, call.prefill(cache.layer_mut(0)?)?.plan(stream))?;
-        show("conv_update", &shape, call.update(cache.layer_mut(0)?, None)?.plan(stream))?;
-    }
-    Ok(())
+    let case = ConvCase::random(&ConvConfig::new(1024, 4), &[1], 0, 0);
+    let (mut cache, mut call) =
+        (case.upload_pool(stream, &case.cache_config())?, case.upload(stream, 0)?);
+    let shape = "1024 channels, 4 taps";
+    show("conv_prefill", shape, call.prefill(cache.layer_mut(0)?)?.plan(stream))?;
+    show("conv_update", shape, call.update(cache.layer_mut(0)?, None)?.plan(stream))
 }
 
 fn show_delta(stream: &Stream) -> Result<()> {
@@ -97,6 +99,13 @@ fn show_delta(stream: &Stream) -> Result<()> {
             shape,
             operands.decode(slots.view(), cache.layer_mut(0)?)?.plan(stream),
         )?;
+        let ring = ReplayConfig::new(key_heads);
+        let mut cache = StateCache::new(stream, &case.cache_config(1).replay(ring))?;
+        show(
+            &format!("{rule}_replay"),
+            shape,
+            operands.replay(slots.view(), cache.layer_mut(0)?)?.plan(stream),
+        )?;
     }
     Ok(())
 }
@@ -109,7 +118,6 @@ fn show_fp8(stream: &Stream) -> Result<()> {
         ("quantize", "per tensor", QuantFp8::new(Scaling::PerTensor), Producer::Plain),
         ("quantize", "per token", QuantFp8::new(Scaling::PerToken), Producer::Plain),
         ("quantize", "groups of 128", groups, Producer::Plain),
-        ("quantize", "groups of 512", QuantFp8::new(Scaling::PerGroup(512)), Producer::Plain),
         (
             "rms_norm",
             "groups of 128",
@@ -122,13 +130,17 @@ fn show_fp8(stream: &Stream) -> Result<()> {
         let mut call = QuantizeCase::new(quant, producer, x(4096)).upload(stream, 0)?;
         show(op, &format!("64 x 4096, {scaling}"), call.op()?.plan(stream))?;
     }
-    for [m, n, k] in [[1, 4096, 1024], [64, 4096, 1024], [1024, 4096, 1024], [64, 100, 1000]] {
-        let case = LinearCase::random(LinearConfig::new(n, k), m, 0)?;
-        let layer = Linear::new(stream.device(), case.config.clone())?;
+    for sizes @ [m, n, k] in [[1, 4096, 1024], [64, 4096, 1024], [1024, 4096, 1024]] {
+        let shape = format!("{m} x {n} x {k}");
+        for (op, weight_only) in [("linear", false), ("weight-only", true)] {
+            let case = LinearCase::random(LinearConfig::new(n, k).weight_only(weight_only), m, 0)?;
+            let layer = Linear::new(stream.device(), case.config.clone())?;
+            show(op, &shape, case.upload(stream, &layer, 0)?.plan(stream, &layer, false))?;
+        }
         show(
-            "linear",
-            &format!("{m} x {n} x {k}"),
-            case.upload(stream, &layer, 0)?.plan(stream, &layer, false),
+            "dense",
+            &shape,
+            DenseCase::random(DType::BF16, sizes, false).upload(stream)?.op(None).plan(stream),
         )?;
     }
     Ok(())

@@ -89,7 +89,7 @@ impl Arguments {
             None => demo::run(&stream)?,
             Some(Command::Info) => info::run(&stream)?,
             Some(Command::Check { files }) => return check::run(&stream, &files),
-            Some(Command::Bench(arguments)) => arguments.run(&stream)?,
+            Some(Command::Bench(arguments)) => arguments.run(&stream, self.sm)?,
             Some(Command::Drift { recurrence }) => drift(&stream, &recurrence)?,
             Some(Command::Profile) => profile::run(&stream)?,
             Some(Command::Generate(arguments)) => arguments.run(&stream)?,

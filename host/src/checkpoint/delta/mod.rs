@@ -20,7 +20,7 @@ impl Checkpoint {
         Ok(self.delta_architecture()?.layers)
     }
 
-    /// Uploads the mixer of one of [`Self::delta_layers`]. Floats of any type become bf16, except `A_log` and
+    /// Uploads the mixer of one of [`Self::delta_layers`]. Floats of any type get the options' `dtype`, except `A_log` and
     /// `dt_bias`, which are kept in f32. The option `fp8` leaves the gates' small projections as they are.
     pub fn delta_mixer(
         &self,
@@ -62,16 +62,17 @@ impl Checkpoint {
             stack.iter().map(|(name, cut)| (format!("{prefix}{name}"), cut.clone())).collect()
         };
         let floats = |stack, rank, dtype| self.stack_floats(stream, &named(stack), rank, dtype);
-        let projection = |stack, fp8| self.projection(stream, &named(stack), None, 1.0, fp8);
+        let projection =
+            |stack, fp8| self.projection(stream, &named(stack), None, 1.0, (fp8, common.dtype));
         let projections = tensors.projections.iter().enumerate();
         let weights = DeltaWeights {
             projections: projections
                 .map(|(index, stack)| projection(stack, options.fp8 && index == 0))
                 .collect::<Result<_>>()?,
-            conv_weight: floats(&tensors.conv_weight, 2, DType::BF16)?,
+            conv_weight: floats(&tensors.conv_weight, 2, common.dtype)?,
             a_log: floats(&tensors.a_log, 1, DType::F32)?,
             dt_bias: floats(&tensors.dt_bias, 1, DType::F32)?,
-            norm_weight: floats(&tensors.norm_weight, 1, DType::BF16)?,
+            norm_weight: floats(&tensors.norm_weight, 1, common.dtype)?,
             out_proj: projection(&tensors.out_proj, options.fp8)?,
         };
         DeltaMixer::new(stream.device(), DeltaConfig { common, ..architecture.mixer }, weights)

@@ -104,9 +104,7 @@ impl Groups {
 
 impl Group {
     fn scheme(&self) -> Result<Scheme, Problem> {
-        let (Some(weights), Some(activations)) = (&self.weights, &self.input_activations) else {
-            return Err("a scheme must have both `weights` and `input_activations`: weight-only ones are not supported".into());
-        };
+        let weights = self.weights.as_ref().ok_or("a scheme must have `weights`")?;
         if self.output_activations.is_some() {
             return Err("`output_activations` is not supported".into());
         }
@@ -117,6 +115,9 @@ impl Group {
                 blocks("block_structure", weights.block_structure.as_deref().unwrap_or_default())?
             }
             other => return Err(unsupported("weights", other)),
+        };
+        let Some(activations) = &self.input_activations else {
+            return Ok(Scheme { weights: Some(scaling), weight_only: true, ..Scheme::default() });
         };
         let has_blocks = scaling == WeightScaling::Block;
         // As in vLLM, dynamic activations are by group with blocks, and otherwise by token.

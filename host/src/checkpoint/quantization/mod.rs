@@ -30,6 +30,7 @@ pub struct Scheme {
     pub activation_bound: Option<f32>,
     pub default_bound: Option<f32>,
     pub ue8m0: bool,
+    pub weight_only: bool,
 }
 
 #[derive(Debug)]
@@ -144,6 +145,7 @@ impl Keys {
             activation_bound: self.activation_scale_ub,
             default_bound: is_fbgemm.then_some(FBGEMM_BOUND),
             ue8m0: one_of("scale_fmt", &self.scale_fmt, &["float", "ue8m0"])? == Some(1),
+            weight_only: false,
         };
         let ignored = self.ignored_layers.into_iter().chain(self.modules_to_not_convert).flatten();
         Ok(Method::Uniform(scheme, ignored.collect()))

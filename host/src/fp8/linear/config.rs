@@ -36,6 +36,8 @@ pub struct LinearConfig {
     pub activation_scaling: Scaling,
     /// Whether activations' group scales are rounded up to powers of two.
     pub ue8m0: bool,
+    /// Whether activations are multiplied as they are, and not quantised.
+    pub weight_only: bool,
     /// Whether a row's bits must not depend on the rest of the batch.
     pub batch_invariant: bool,
 }
@@ -51,6 +53,7 @@ impl LinearConfig {
             weight_scaling: WeightScaling::Block,
             activation_scaling: Scaling::PerGroup(BLOCK),
             ue8m0: false,
+            weight_only: false,
             batch_invariant: false,
         }
     }
@@ -68,6 +71,11 @@ impl LinearConfig {
     /// Rounds activations' group scales up to powers of two.
     pub fn ue8m0(self, ue8m0: bool) -> Self {
         Self { ue8m0, ..self }
+    }
+
+    /// Leaves the activations in their own type, which must be the output's. Their scaling must be left as it is.
+    pub fn weight_only(self, weight_only: bool) -> Self {
+        Self { weight_only, ..self }
     }
 
     /// Makes a row's bits independent of the rest of the batch, at some cost for few tokens.
@@ -96,6 +104,22 @@ impl LinearConfig {
             output_dtype,
             "be one of {ACTIVATIONS:?}"
         );
+        if self.weight_only {
+            require!(
+                input_dtype == output_dtype,
+                "input_dtype",
+                input_dtype,
+                "be {output_dtype} in a weight-only layer"
+            );
+            let is_default = scaling == Scaling::PerGroup(BLOCK);
+            require!(
+                is_default,
+                "activation_scaling",
+                scaling,
+                "be left as it is in a weight-only layer"
+            );
+            require!(!self.ue8m0, "ue8m0", true, "be false in a weight-only layer");
+        }
         let is_static_on_blocks =
             scaling == Scaling::Static && self.weight_scaling == WeightScaling::Block;
         require!(

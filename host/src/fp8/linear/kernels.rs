@@ -10,7 +10,10 @@ use crate::runtime::driver::card;
 use crate::runtime::plan::{Verdict, decline_unless};
 use crate::{DType, Error, Plan, Result};
 
-const OPERANDS: [&str; 2] = ["x.codes", "weight.codes"];
+/// What every kernel needs of a card.
+fn runs_on(capability: (u32, u32)) -> Verdict {
+    card::target_on(&GEMM_GENERAL.entry, capability).map(drop)
+}
 
 /// For any size, stride and alignment, on Ampere and newer. It multiplies in f32, without the
 /// tensor cores, and is batch-invariant.
@@ -24,7 +27,6 @@ impl LinearKernel for GeneralKernel {
     }
 
     fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-        let runs_on = |capability| card::target_on(&GEMM_GENERAL.entry, capability).map(drop);
         compute_capability.map_or(Ok(()), runs_on)
     }
 
@@ -41,7 +43,7 @@ impl LinearKernel for GeneralKernel {
 
 /// Defines a kernel that takes the best of some of the tuned ones' choices.
 macro_rules! tuned_kernel {
-    ($kernel:ident, |$own:pat_param| $name:expr, |$call:ident| $choices:expr) => {
+    ($kernel:ident, $needs_wgmma:literal, |$own:pat_param| $name:expr, |$call:ident| $choices:expr) => {
         impl LinearKernel for $kernel {
             fn name(&self) -> String {
                 let $own = self;
@@ -49,10 +51,15 @@ macro_rules! tuned_kernel {
             }
 
             fn is_supported(&self, compute_capability: Option<(u32, u32)>) -> Verdict {
-                compute_capability.map_or(Ok(()), gemm::tuned_runs_on)
+                compute_capability
+                    .map_or(Ok(()), if $needs_wgmma { gemm::wgmma_runs_on } else { runs_on })
             }
 
             fn can_implement(&self, config: &LinearConfig) -> Verdict {
+                decline_unless!(
+                    !($needs_wgmma && config.weight_only),
+                    "it takes only quantised activations"
+                );
                 tuned_takes(config)
             }
 
@@ -71,7 +78,9 @@ macro_rules! tuned_kernel {
 #[non_exhaustive]
 pub struct PersistentKernel {}
 
-tuned_kernel!(PersistentKernel, |_| "the persistent kernel", |call| Choice::wide(DType::F8E4M3));
+tuned_kernel!(PersistentKernel, true, |_| "the persistent kernel", |call| Choice::wide(
+    DType::F8E4M3
+));
 
 /// For few tokens on Hopper: operands swapped for up to 32, K split over a cluster and summed in a
 /// fixed order, and for the fewest tokens the quantiser fused in. The split follows the batch, so it is
@@ -80,13 +89,15 @@ tuned_kernel!(PersistentKernel, |_| "the persistent kernel", |call| Choice::wide
 #[non_exhaustive]
 pub struct SwapAbKernel {}
 
-tuned_kernel!(SwapAbKernel, |_| "the swap-AB kernel", |call| Choice::narrow_for(&call.problem));
+tuned_kernel!(SwapAbKernel, true, |_| "the swap-AB kernel", |call| Choice::narrow_for(
+    &call.problem
+));
 
-/// Whichever of those two the cost model prefers for each call.
+/// Whichever of those two the cost model prefers for each call, or where they cannot run, of their twins on `mma`.
 pub(super) struct FasterKernel;
 
-tuned_kernel!(FasterKernel, |_| "the tuned kernels", |call| {
-    Choice::all_for(&call.problem, call.config.batch_invariant)
+tuned_kernel!(FasterKernel, false, |_| "the tuned kernels", |call| {
+    Choice::all_for(&call.problem, call.config.batch_invariant, call.device().info())
 });
 
 /// One choice, whatever the call.
@@ -94,7 +105,7 @@ tuned_kernel!(FasterKernel, |_| "the tuned kernels", |call| {
 pub(crate) struct ForcedKernel(pub Choice);
 
 #[cfg(feature = "cli")]
-tuned_kernel!(ForcedKernel, |ForcedKernel(choice)| choice, |call| std::iter::once(*choice));
+tuned_kernel!(ForcedKernel, false, |ForcedKernel(choice)| choice, |call| std::iter::once(*choice));
 
 fn plan_best<'a>(
     kernel: &impl LinearKernel,
@@ -104,9 +115,12 @@ fn plan_best<'a>(
     let source = call.unquantized.as_ref().and_then(|(source, _)| *source);
     let choice = Choice::best(choices, &call.problem, source.as_ref(), call.device().info());
     check(kernel, call, || {
-        let is_invariant = matches!(choice, Choice::Wide { .. });
+        let is_invariant = choice.is_batch_invariant();
         decline_unless!(is_invariant || !call.config.batch_invariant, "it is not batch-invariant");
-        gemm::tuned_reaches(&call.problem, OPERANDS)
+        gemm::tuned_reaches(
+            &call.problem,
+            [if call.config.weight_only { "x" } else { "x.codes" }, "weight.codes"],
+        )
     })?;
     let fused = source.filter(|source| choice.fuses(source, call.problem.m));
     let launch = choice.launch(call.device(), call.problem, fused)?;

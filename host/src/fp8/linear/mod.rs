@@ -29,7 +29,7 @@ use crate::{DType, Device, Error, Plan, Result, Stream, View, ViewMut};
 /// The parts of a workspace start on multiples of this.
 const PART_ALIGN_BYTES: usize = 256;
 
-/// `out = x · weightᵀ + bias`, with both operands in FP8. It holds the layer's choice of kernels
+/// `out = x · weightᵀ + bias`, with both operands in FP8, or only the weight. It holds the layer's choice of kernels
 /// but no weights, so layers of one shape can share it.
 pub struct Linear {
     config: LinearConfig,
@@ -40,8 +40,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// The layer with the built-in kernels: [`SwapAbKernel`](super::SwapAbKernel) or
-    /// [`PersistentKernel`](super::PersistentKernel), whichever should be faster for a call, and
+    /// The layer with the built-in kernels: whichever of the card's tuned ones should be faster for a call, and
     /// [`GeneralKernel`] for what those cannot take.
     pub fn new(device: &Device, config: LinearConfig) -> Result<Self> {
         Self::with_kernels(
@@ -82,6 +81,9 @@ impl Linear {
 
     /// The workspace that [`Self::plan`] needs for up to `tokens` rows.
     pub fn workspace_bytes(&self, tokens: usize) -> Result<usize> {
+        if self.config.weight_only {
+            return Ok(0);
+        }
         Ok(self.workspace_parts(tokens)?.1 + self.config.quant().workspace_bytes())
     }
 
@@ -109,6 +111,15 @@ impl Linear {
         let x = x.as_matrix("x")?;
         let [m, _] = extents("x", &x, ["tokens", "k"])?;
         let unquantized = planner.array("x", x, [m, config.k as u32], &[config.input_dtype])?;
+        if config.weight_only {
+            let problem = self.bind_rest(&mut planner, weights, (unquantized, m), out)?;
+            return self.dispatch(LinearCall {
+                config: config.clone(),
+                planner,
+                problem,
+                unquantized: None,
+            });
+        }
         let is_fusable =
             ACTIVATIONS.contains(&unquantized.dtype) && has_aligned_rows(&unquantized, 16);
         let source =
@@ -196,6 +207,12 @@ impl Linear {
         out: ViewMut<'a>,
         stream: &'a Stream,
     ) -> Result<Plan<'a>> {
+        require!(
+            !self.config.weight_only,
+            "x",
+            format_args!("codes"),
+            "not be quantised for a weight-only layer"
+        );
         let mut planner = Planner::new(stream);
         let problems = self.bind(&mut planner, weights, x, out)?;
         let mut plans = problems.into_iter().map(|problem| {
@@ -218,9 +235,38 @@ impl Linear {
         x: Quantized<'a>,
         out: ViewMut<'a>,
     ) -> Result<Vec<gemm::Problem>> {
-        let LinearConfig { activation_scaling, output_dtype, .. } = self.config;
+        let codes = x.codes.as_matrix("x.codes")?;
+        let shape @ [m, _] =
+            [extents("x.codes", &codes, ["tokens", "k"])?[0], self.config.k as u32];
+        let activations = planner.array("x.codes", codes, shape, CODES)?;
+        let whole = self.bind_rest(planner, weights, (activations, m), out)?;
+        let ranges =
+            bind_scales(planner, "x.scales", x.scales, self.config.activation_scaling, shape)?;
+        let of_range = |(rows, activation_scales): (std::ops::Range<u32>, _)| {
+            let [activations, out] =
+                [whole.activations, whole.out].map(|all| from_row(all, rows.start));
+            gemm::Problem { activations, activation_scales, out, m: rows.end - rows.start, ..whole }
+        };
+        Ok(ranges.into_iter().map(of_range).collect())
+    }
+
+    /// The product of `m` rows of activations, with no scales for them.
+    fn bind_rest<'a>(
+        &self,
+        planner: &mut Planner<'a>,
+        weights: Weights<'a>,
+        (activations, m): (Array<2>, u32),
+        out: ViewMut<'a>,
+    ) -> Result<gemm::Problem> {
+        let LinearConfig { activation_scaling, output_dtype, weight_only, .. } = self.config;
         let is_stray = weights.input_scale.is_some() && activation_scaling != Scaling::Static;
         require!(!is_stray, "input_scale", activation_scaling, "go with static activations");
+        require!(
+            !weight_only || weights.input_scale_ub.is_none(),
+            "input_scale_ub",
+            format_args!("one"),
+            "be absent in a weight-only layer"
+        );
         let takes_bound = matches!(activation_scaling, Scaling::PerToken | Scaling::PerGroup(_));
         require!(
             weights.input_scale_ub.is_none() || takes_bound,
@@ -228,14 +274,11 @@ impl Linear {
             activation_scaling,
             "go with per-token or per-group activations"
         );
-        let codes = x.codes.as_matrix("x.codes")?;
-        let [m, _] = extents("x.codes", &codes, ["tokens", "k"])?;
         let (n, k) = (self.config.n as u32, self.config.k as u32);
         let (block_scales, channel_scales) =
             self.bind_weight_scales(planner, weights.weight.scales)?;
-        let ranges = bind_scales(planner, "x.scales", x.scales, activation_scaling, [m, k])?;
-        let whole = gemm::Problem {
-            activations: planner.array("x.codes", codes, [m, k], CODES)?,
+        Ok(gemm::Problem {
+            activations,
             activation_scales: Array::ABSENT,
             weights: planner.array("weight.codes", weights.weight.codes, [n, k], CODES)?,
             block_scales,
@@ -250,13 +293,7 @@ impl Linear {
             m,
             n,
             k,
-        };
-        let of_range = |(rows, activation_scales): (std::ops::Range<u32>, _)| {
-            let [activations, out] =
-                [whole.activations, whole.out].map(|all| from_row(all, rows.start));
-            gemm::Problem { activations, activation_scales, out, m: rows.end - rows.start, ..whole }
-        };
-        Ok(ranges.into_iter().map(of_range).collect())
+        })
     }
 
     /// The scales by block and by channel, of which one is absent.

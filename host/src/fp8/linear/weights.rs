@@ -39,6 +39,8 @@ pub struct LinearParams {
     pub input_scale_ub: Option<Tensor>,
     /// As in [`LinearConfig`].
     pub ue8m0: bool,
+    /// As in [`LinearConfig`].
+    pub weight_only: bool,
 }
 
 impl LinearParams {
@@ -51,6 +53,7 @@ impl LinearParams {
             input_scale: None,
             input_scale_ub: None,
             ue8m0: false,
+            weight_only: false,
         }
     }
 
@@ -79,6 +82,7 @@ impl LinearParams {
     /// and otherwise static if there is an input scale, and per-token if not.
     pub fn config(&self) -> LinearConfig {
         let activations = match (self.weight_scaling, &self.input_scale) {
+            _ if self.weight_only => Scaling::PerGroup(BLOCK),
             (WeightScaling::Block, _) => Scaling::PerGroup(BLOCK),
             (_, Some(_)) => Scaling::Static,
             (_, None) => Scaling::PerToken,
@@ -87,5 +91,6 @@ impl LinearParams {
         LinearConfig::new(extent(0), extent(1))
             .scaling(self.weight_scaling, activations)
             .ue8m0(self.ue8m0)
+            .weight_only(self.weight_only)
     }
 }

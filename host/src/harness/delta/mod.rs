@@ -14,8 +14,8 @@ pub use on_device::Operands;
 use super::ssd::Model;
 use super::{HostTensor, Random};
 use crate::DType::{BF16, F32};
-use crate::Tier;
 use crate::cache::{CacheConfig, Recurrence};
+use crate::{DType, Tier};
 
 /// Some tokens and the rule that they go through. The names are those of [`crate::delta::Prefill`].
 #[derive(Clone, Debug)]
@@ -69,6 +69,16 @@ impl Case {
             [&self.q, &self.k, &self.v, &self.gate, &self.beta].map(|all| all.rows(tokens.clone()));
         let (a_log, dt_bias) = (self.a_log.clone(), self.dt_bias.clone());
         Self { q, k, v, gate, beta, a_log, dt_bias, ..*self }
+    }
+
+    /// The same with activations of another type.
+    pub fn cast(self, dtype: DType) -> Self {
+        if dtype == self.k.dtype {
+            return self;
+        }
+        let [q, k, v, gate, beta] =
+            [&self.q, &self.k, &self.v, &self.gate, &self.beta].map(|all| all.cast(dtype));
+        Self { q, k, v, gate, beta, ..self }
     }
 
     /// The same with only one head.

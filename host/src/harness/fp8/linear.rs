@@ -12,17 +12,22 @@ use crate::harness::accuracy::{Bound, Comparison, Measured};
 use crate::harness::host_tensor::round_to;
 use crate::harness::plans::{Choice, every_kernel};
 use crate::harness::{HostTensor, Random};
-use crate::{DType, Plan, Stream, Tensor};
+use crate::{DType, Device, Plan, Stream, Tensor};
 
 /// A kernel that makes one choice, whatever the call.
 pub fn forced_kernel(choice: Choice) -> Box<dyn LinearKernel> {
     Box::new(ForcedKernel(choice))
 }
 
-/// Every built-in kernel, forced.
-pub fn kernel_variants() -> Vec<Box<dyn LinearKernel>> {
+/// Every built-in kernel that a device has for a layer, forced.
+pub fn kernel_variants(device: &Device, config: &LinearConfig) -> Vec<Box<dyn LinearKernel>> {
     let general: Box<dyn LinearKernel> = Box::new(GeneralKernel::default());
-    every_kernel(DType::F8E4M3).into_iter().map(forced_kernel).chain([general]).collect()
+    let activations = if config.weight_only { config.input_dtype } else { DType::F8E4M3 };
+    every_kernel(device, [activations, DType::F8E4M3])
+        .into_iter()
+        .map(forced_kernel)
+        .chain([general])
+        .collect()
 }
 
 #[derive(Clone, Debug)]
@@ -100,18 +105,17 @@ impl LinearCase {
     }
 
     /// A block-scaled call on standard normal values, as the peers' benchmark has.
-    pub fn normal(stream: &Stream, [m, n, k]: [usize; 3]) -> crate::Result<Self> {
-        let mut random = Random::new(0);
+    pub fn normal(stream: &Stream, config: LinearConfig, m: usize) -> crate::Result<Self> {
+        let (&LinearConfig { n, k, input_dtype, .. }, mut random) = (&config, Random::new(0));
         let weight = random.normal(DType::BF16, &[n, k], 0.0, 1.0).upload(stream)?;
         let weight = HostQuantized::download(
             stream,
             LinearParams::quantize(stream, weight.view())?.weight.view(),
         )?;
-        let config = LinearConfig::new(n, k);
         let quantize = QuantizeCase::new(
             config.quant(),
             Producer::Plain,
-            random.normal(DType::BF16, &[m, k], 0.0, 1.0),
+            random.normal(input_dtype, &[m, k], 0.0, 1.0),
         );
         let (activations, _) = quantize.run(stream, 0, None)?;
         Ok(Self {
@@ -162,6 +166,7 @@ impl LinearCase {
         Ok(LinearOnDevice {
             params: LinearParams {
                 ue8m0: self.config.ue8m0,
+                weight_only: self.config.weight_only,
                 weight: self.weight.upload(stream)?,
                 weight_scaling: self.config.weight_scaling,
                 bias: self.bias.as_ref().map(|bias| bias.upload(stream)).transpose()?,
@@ -183,13 +188,15 @@ impl LinearCase {
 
     /// Runs the layer on `x`, and checks that quantised activations give the same bits.
     pub fn run(&self, stream: &Stream, layer: &Linear, margin: usize) -> Result<HostTensor> {
-        let [whole, product] = [false, true].map(|is_quantized| {
+        let run = |is_quantized| {
             let mut call = self.upload(stream, layer, margin)?;
             call.plan(stream, layer, is_quantized)?.launch()?;
             call.outcome(stream)
-        });
-        let whole = whole?;
-        super::verify_exact("the output from quantised activations", &product?, &whole)?;
+        };
+        let whole = run(false)?;
+        if !self.config.weight_only {
+            super::verify_exact("the output from quantised activations", &run(true)?, &whole)?;
+        }
         Ok(whole)
     }
 
@@ -198,7 +205,10 @@ impl LinearCase {
         let LinearConfig { n, k, weight_scaling, activation_scaling, .. } = self.config;
         let activations: Vec<Vec<f64>> = rows
             .iter()
-            .map(|&row| self.activations.row(activation_scaling, row).collect())
+            .map(|&row| match self.config.weight_only {
+                true => self.x.values(row * k..(row + 1) * k).map(f64::from).collect(),
+                false => self.activations.row(activation_scaling, row).collect(),
+            })
             .collect();
         let values: Vec<f64> =
             (0..=255).map(|code| crate::F8E4M3::from_bits(code).to_f64()).collect();

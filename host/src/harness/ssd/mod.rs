@@ -145,6 +145,15 @@ impl Case {
         Self { x, dt, b, c, z: self.z.as_ref().map(|z| z.rows(tokens)), ..self.clone() }
     }
 
+    /// The same with activations of another type.
+    pub fn cast(self, dtype: DType) -> Self {
+        if dtype == self.x.dtype {
+            return self;
+        }
+        let [x, dt, b, c] = [&self.x, &self.dt, &self.b, &self.c].map(|all| all.cast(dtype));
+        Self { x, dt, b, c, z: self.z.map(|z| z.cast(dtype)), ..self }
+    }
+
     /// A cache of one layer like the pool.
     pub fn cache_config(&self) -> CacheConfig {
         let Model { heads, headdim, dstate, .. } = self.model();

@@ -87,6 +87,9 @@ impl DeviceInfo {
     #[cfg(all(feature = "cli", feature = "cuda"))]
     pub(crate) fn posing_as(self, card: Card) -> Self {
         let (major, minor) = card.compute_capability;
+        if card.compute_capability == self.compute_capability {
+            return self;
+        }
         Self {
             name: format!("{} as sm_{major}{minor}", self.name),
             compute_capability: card.compute_capability,

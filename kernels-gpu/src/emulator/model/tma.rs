@@ -131,6 +131,23 @@ pub fn copy_word(to: u32, word: u32) {
     });
 }
 
+pub fn commit_words() {
+    machine::with(|machine| {
+        let thread = machine.thread();
+        thread.groups_of_words.push_back(mem::take(&mut thread.words));
+    });
+}
+
+pub fn wait_for_words(pending: usize) {
+    machine::with(|machine| {
+        while machine.thread().groups_of_words.len() > pending {
+            for (to, word) in machine.thread().groups_of_words.pop_front().unwrap_or_default() {
+                machine.peer(machine.rank()).shared.write(to, word);
+            }
+        }
+    });
+}
+
 /// Makes this thread's words a load that counts on `barrier`, and gives their size.
 pub fn count_words_on(barrier: u32) -> u32 {
     machine::with(|machine| {

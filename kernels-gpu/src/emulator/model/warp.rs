@@ -3,12 +3,13 @@
 use core::array;
 
 use super::shared;
-use crate::emulator::machine::{self, Machine, Meeting, require};
+use crate::emulator::machine::{self, Machine, Meeting, Operands, require};
+use crate::isa::e4m3;
 
 /// Waits for the warp. The last lane to arrive runs `complete`. Gives the round's parity.
-pub fn meet(
+pub fn meet<const WORDS: usize>(
     instruction: &'static str,
-    operands: [u32; 4],
+    operands: [u32; WORDS],
     complete: impl FnOnce(&mut Machine),
 ) -> usize {
     let (parity, wait) = machine::with(|machine| {
@@ -21,7 +22,7 @@ pub fn meet(
         );
         warp.instruction = instruction;
         let parity = warp.attendance.round as usize % 2;
-        warp.operands[parity][lane] = operands;
+        warp.operands[parity][lane][..WORDS].copy_from_slice(&operands);
         let wait = machine.arrive(Meeting::Warp(index), 32);
         if wait.is_none() {
             machine.warps[index].instruction = "";
@@ -36,26 +37,26 @@ pub fn meet(
 }
 
 /// Gives `pick` every lane's operands, and this lane's index.
-fn exchange<R>(
+fn exchange<R, const WORDS: usize>(
     instruction: &'static str,
-    operands: [u32; 4],
-    pick: impl FnOnce(&[[u32; 4]; 32], usize) -> R,
+    operands: [u32; WORDS],
+    pick: impl FnOnce(&Operands, usize) -> R,
 ) -> R {
     let parity = meet(instruction, operands, |_| ());
     machine::with(|m| pick(&m.warps[m.current / 32].operands[parity], m.current % 32))
 }
 
 pub fn converge(instruction: &'static str) {
-    meet(instruction, [0; 4], |_| ());
+    meet(instruction, [], |_| ());
 }
 
 pub fn gather(instruction: &'static str, value: u32) -> [u32; 32] {
-    exchange(instruction, [value, 0, 0, 0], |all, _| all.map(|operands| operands[0]))
+    exchange(instruction, [value], |all, _| all.map(|operands| operands[0]))
 }
 
 /// The hardware's choice is fixed but unspecified, so this one is not lane 0.
 pub fn elect() -> u32 {
-    exchange("elect", [0; 4], |_, lane| u32::from(lane == 5))
+    exchange("elect", [], |_, lane| u32::from(lane == 5))
 }
 
 fn half_of(word: u32, index: usize) -> u32 {
@@ -63,7 +64,7 @@ fn half_of(word: u32, index: usize) -> u32 {
 }
 
 pub fn load_matrices(row_address: u32, transposed: bool) -> [u32; 4] {
-    exchange("ldmatrix", shared::load(row_address), |rows, lane| {
+    exchange("ldmatrix", shared::load::<[u32; 4]>(row_address), |rows, lane| {
         array::from_fn(|matrix| {
             let at = |pair: usize| {
                 let (row, column) = if transposed { (pair, lane / 4) } else { (lane / 4, pair) };
@@ -82,7 +83,7 @@ pub fn store_matrices(row_address: u32, matrices: [u32; 4]) {
 }
 
 pub fn transpose(pair: u32) -> u32 {
-    exchange("movmatrix", [pair, 0, 0, 0], |all, lane| {
+    exchange("movmatrix", [pair], |all, lane| {
         let at = |row: usize| half_of(all[4 * row + lane / 8][0], lane / 4);
         at(2 * (lane % 4)) | at(2 * (lane % 4) + 1) << 16
     })
@@ -96,25 +97,34 @@ pub fn f16_terms(word: u32) -> [f32; 2] {
     bytemuck::cast::<u32, [half::f16; 2]>(word).map(f32::from)
 }
 
-pub fn tf32_terms(word: u32) -> [f32; 2] {
-    [f32::from_bits(word & !0x1fff), 0.0]
+pub fn tf32_terms(word: u32) -> [f32; 1] {
+    [f32::from_bits(word & !0x1fff)]
+}
+
+pub fn e4m3_terms(word: u32) -> [f32; 4] {
+    word.to_le_bytes().map(e4m3::decode)
 }
 
 /// `terms` gives the values in one register.
-pub fn mma(sums: [f32; 4], a: [u32; 4], b: [u32; 2], terms: impl Fn(u32) -> [f32; 2]) -> [f32; 4] {
-    let quad = |all: &[[u32; 4]; 32], index: usize| -> [[u32; 4]; 4] {
-        array::from_fn(|i| all[4 * index + i])
+pub fn mma<const EACH: usize>(
+    sums: [f32; 4],
+    a: [u32; 4],
+    b: [u32; 2],
+    terms: impl Fn(u32) -> [f32; EACH],
+) -> [f32; 4] {
+    // A row's registers, in the order of K.
+    let row = |all: &Operands, index: usize, registers: [usize; 2]| {
+        registers.map(|j| [0, 1, 2, 3].map(|i| terms(all[4 * index + i][j])))
     };
-    let rows = exchange("mma", a, |all, lane| quad(all, lane / 4));
-    let columns = exchange("mma", [b[0], b[1], 0, 0], |all, lane| {
-        [0, 1].map(|i| quad(all, 2 * (lane % 4) + i))
+    let (rows, columns) = exchange("mma", [a[0], a[1], a[2], a[3], b[0], b[1]], |all, lane| {
+        (
+            [0, 1].map(|i| row(all, lane / 4, [i, i + 2])),
+            [0, 1].map(|i| row(all, 2 * (lane % 4) + i, [4, 5])),
+        )
     });
-    let widen = |word: u32, half: usize| terms(word)[half % 2];
     array::from_fn(|i| {
-        let term = |k: usize| {
-            let (owner, register) = (k % 8 / 2, k / 8);
-            widen(rows[owner][2 * register + i / 2], k) * widen(columns[i % 2][owner][register], k)
-        };
-        sums[i] + (0..16).map(term).sum::<f32>()
+        let [row, column] =
+            [&rows[i / 2], &columns[i % 2]].map(|own| own.as_flattened().as_flattened());
+        sums[i] + row.iter().zip(column).map(|(a, b)| a * b).sum::<f32>()
     })
 }

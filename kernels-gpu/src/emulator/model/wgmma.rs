@@ -2,7 +2,8 @@
 //!
 //! Starting a product takes the accumulator's values away and leaves a *ticket*, a signalling NaN,
 //! in each register. The product is computed when it is waited for, and `settle` trades the tickets
-//! for the result. So a kernel that touches an accumulator too early gets NaN or an error.
+//! for the result. So a kernel that touches an accumulator too early gets NaN or an error. Sums of e4m3 are in
+//! f32, which is more exact than the hardware.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::vec;
@@ -11,6 +12,7 @@ use std::vec::Vec;
 use super::{shared, warp};
 use crate::emulator::machine::{self, Machine, require};
 use crate::isa::e4m3;
+use crate::isa::element::Kind;
 
 const TICKET_MARK: u32 = 0x7f90_0000;
 const TICKET_NUMBER: u32 = 0x000f_ffff;
@@ -21,14 +23,6 @@ pub enum A {
     Registers([u32; 4]),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Bf16,
-    Bf16TransposedB,
-    /// Summed in f32, which is more exact than the hardware.
-    E4m3,
-}
-
 #[derive(Clone, Copy)]
 struct Product {
     ticket: u32,
@@ -36,6 +30,7 @@ struct Product {
     a: A,
     b: u64,
     kind: Kind,
+    transposes_b: bool,
     add: bool,
 }
 
@@ -81,7 +76,7 @@ pub fn commit() {
     });
 }
 
-pub fn issue(d: &mut [f32], a: A, b: u64, kind: Kind, add: bool) {
+pub fn issue(d: &mut [f32], a: A, (b, transposes_b): (u64, bool), kind: Kind, add: bool) {
     with_queue(|queue| {
         let ticket = queue.ticket_in(d).unwrap_or_else(|| {
             require!(queue.fenced, "a wgmma starts with no wgmma.fence before it");
@@ -91,12 +86,20 @@ pub fn issue(d: &mut [f32], a: A, b: u64, kind: Kind, add: bool) {
             d.fill(f32::from_bits(ticket));
             ticket
         });
-        queue.products.push_back(Product { ticket, group: queue.groups, a, b, kind, add });
+        queue.products.push_back(Product {
+            ticket,
+            group: queue.groups,
+            a,
+            b,
+            kind,
+            transposes_b,
+            add,
+        });
     });
 }
 
 pub fn wait(pending: usize) {
-    warp::meet("wgmma.wait_group", [0; 4], |machine| {
+    warp::meet("wgmma.wait_group", [], |machine| {
         let is_due = |queue: &Queue| {
             queue.products.front().is_some_and(|product| product.group + pending < queue.groups)
         };
@@ -117,7 +120,8 @@ pub fn settle(d: &mut [f32]) {
 }
 
 fn widen(kind: Kind, bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(if kind == Kind::E4m3 { 1 } else { 2 }).map(|element| match *element {
+    bytes.chunks_exact(if kind == Kind::E4m3 { 1 } else { 2 }).map(move |element| match *element {
+        [low, high] if kind == Kind::F16 => half::f16::from_le_bytes([low, high]).into(),
         [low, high] => f32::from_le_bytes([0, 0, low, high]),
         _ => e4m3::decode(element[0]),
     })
@@ -136,7 +140,7 @@ fn run_next(machine: &mut Machine) {
     let first = machine.current / 32 * 32;
     let next = |lane: usize| machine.threads[first + lane].products.products.pop_front();
     let products: Vec<Product> = (0..32).filter_map(next).collect();
-    let Product { ticket, b, kind, add, .. } = products[0];
+    let Product { ticket, b, kind, transposes_b, add, .. } = products[0];
     let agrees = |other: &&Product| (other.ticket, other.b, other.add) == (ticket, b, add);
     require!(products.iter().filter(agrees).count() == 32, "the lanes' wgmma operands differ");
     let columns = 2 * machine.thread().products.accumulators[&ticket].len();
@@ -167,7 +171,7 @@ fn run_next(machine: &mut Machine) {
 
     let mut b_by_k = vec![0.0; depth * columns];
     for index in 0..2 * columns {
-        let (first, stride, piece) = if kind == Kind::Bf16TransposedB {
+        let (first, stride, piece) = if transposes_b {
             let (k, n) = (index % 16, index / 16 * 8);
             (k * columns + n, 1, piece(machine, b, n / 64, k, n % 64 * 2))
         } else {

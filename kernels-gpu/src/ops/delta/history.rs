@@ -16,8 +16,9 @@ use crate::abi::{DType, Recurrence};
 use crate::isa::{math, memory, thread, warp};
 use crate::recurrence::THREADS;
 use crate::recurrence::fold::tuned::{Slab, decayed};
-use crate::recurrence::lanes::{StoredSlab, half_start, seat};
+use crate::recurrence::lanes::{StoredSlab, half_start};
 use crate::recurrence::ring::Ring;
+use crate::tile::fragment::seat;
 use crate::tile::global::unpack;
 use crate::tile::{Smem, scalar, shared_layout, unrolled};
 

@@ -12,6 +12,7 @@
 //! A key has `dstate` elements and a value `headdim`, and a key head is a *group*. Each row of S needs
 //! only its own element of v, so the rows can be shared out freely.
 
+pub mod gdn_replay;
 pub mod general;
 pub mod history;
 pub(crate) mod plain;

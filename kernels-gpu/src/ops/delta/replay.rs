@@ -1,4 +1,5 @@
-//! The replay and verify steps, for heads of 128 x 128. A block takes one head, or in a small batch one strip.
+//! The replay and verify steps, for heads of 128 x 128 and whatever [`gdn_replay`](super::gdn_replay) does not take.
+//! A block takes one head, or in a small batch one strip.
 //!
 //! It stages the [`history`] and the new `tokens`, and passes a barrier. Each warp then forms its slabs of the
 //! state in registers, reads them with the tokens, and stores them if the step flushes.
@@ -16,11 +17,12 @@ use crate::abi::{Array, Cursor, Cursors, DType, Recurrence};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, sync, warp};
 use crate::recurrence::fold::tuned::store_slab;
-use crate::recurrence::lanes::{LaneRows, SLABS, Strip, seat};
+use crate::recurrence::lanes::{LaneRows, SLABS, Strip};
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::Ring;
 use crate::recurrence::step::{Form, Work};
 use crate::recurrence::{STRIP, WARPS, codes, prefetch_rows};
+use crate::tile::fragment::seat;
 use crate::tile::global::{pack, unpack};
 use crate::tile::{Smem, shared_layout};
 

@@ -15,8 +15,8 @@ use super::{DIM, Problem, RUNS, inverse_length};
 use crate::abi::Array;
 use crate::isa::{math, memory, thread, warp};
 use crate::recurrence::fold::tuned::Slab;
-use crate::recurrence::lanes::{quad, seat};
 use crate::recurrence::ring::Ring;
+use crate::tile::fragment::{quad, seat};
 use crate::tile::global::{Fetched, unpack};
 use crate::tile::{Smem, reduce, scalar, shared_layout, unrolled};
 
@@ -148,13 +148,8 @@ impl Smem<Staged> {
             (a + b) + (c + d)
         });
         let score = |index: u32| warp::shuffle_f32(own, 4 * index + seat());
-        let of_key = inverse_length(score(seat()));
-        Weights {
-            scores: core::array::from_fn(|s| [score(s as u32), score(PASS_TOKENS + s as u32)]),
-            of_key,
-            of_correction: problem.beta_scale * scalar::sigmoid(beta) * of_key,
-            of_query: inverse_length(squares) * problem.scale,
-        }
+        let scores = core::array::from_fn(|s| [score(s as u32), score(PASS_TOKENS + s as u32)]);
+        Weights::new(problem, scores, [score(seat()), squares], beta)
     }
 
     /// For each of the lane's two rows of a slab, its product with token `seat`'s two vectors.
@@ -182,6 +177,19 @@ pub(super) struct Weights {
 }
 
 impl Weights {
+    /// Given the sums of the squares of the token's key and of its query, and its raw β.
+    #[inline(always)]
+    pub fn new(
+        problem: &Problem,
+        scores: [[f32; 2]; TOKENS],
+        squares: [f32; 2],
+        beta: f32,
+    ) -> Self {
+        let [of_key, of_query] = squares.map(inverse_length);
+        let of_correction = problem.beta_scale * scalar::sigmoid(beta) * of_key;
+        Self { scores, of_key, of_correction, of_query: of_query * problem.scale }
+    }
+
     /// The x and the outputs of token `seat` of `len`, in the lane's two rows.
     #[inline(always)]
     pub fn solve(&self, mut reads: [[f32; 2]; 2], v: [f32; 2], len: u32) -> [[f32; 2]; 2] {

@@ -8,12 +8,14 @@
 //! sum is scaled and added to an f32 total on its own. Per-tensor and per-token scales are the same
 //! thing with strides of 0.
 //!
-//! The same kernels multiply bf16, with no scales. A block is then 64 deep, which is as many bytes,
+//! The same kernels multiply bf16 or f16, with no scales. A block is then 64 deep, which is as many bytes,
 //! and the tensor cores keep the total.
 //!
-//! [`wide`] is for many tokens, [`narrow`] for few, and [`general`] for what TMA cannot address.
+//! On Hopper, [`wide`] is for many tokens and [`narrow`] for few. [`mma`] is for other cards, and for 16-bit
+//! activations with e4m3 weights. [`general`] takes any alignment.
 
 pub mod general;
+pub mod mma;
 pub mod narrow;
 mod operand;
 pub mod wide;
@@ -22,9 +24,10 @@ pub use operand::Operand;
 
 use super::fp8::BLOCK;
 use crate::abi::{Array, DType};
+use crate::isa::element::Element;
 use crate::isa::tensor_map::{Swizzle, TensorMapSpec};
 use crate::isa::thread::{self, WARP};
-use crate::isa::wgmma::{Accumulator, Element};
+use crate::isa::wgmma::Accumulator;
 use crate::isa::{math, memory};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
@@ -239,15 +242,13 @@ impl<const TOKENS: usize> ScaleSource<TOKENS> {
                 && (TOKENS >= WARP as usize || token < TOKENS as u32)
             {
                 // SAFETY: the block is in range, and the token was clamped.
-                unsafe {
-                    memory::copy_async::<1>(to.tokens().at(token).address(), self.tokens[turn])
-                };
+                unsafe { memory::copy_word(to.tokens().at(token).address(), self.tokens[turn]) };
             }
             self.tokens[turn] += problem.activation_scales.stride_bytes[1];
         }
         if lane < 2 && problem.block_scales.is_present() {
             // SAFETY: the block is in range, and the row was clamped.
-            unsafe { memory::copy_async::<1>(to.weights().at(lane).address(), self.weights) };
+            unsafe { memory::copy_word(to.weights().at(lane).address(), self.weights) };
         }
         self.weights += problem.block_scales.stride_bytes[1];
         full.arrive_after_copies();

@@ -189,6 +189,8 @@ fn run<const IS_SHARD: bool, const ONE_UNIT: bool>(
     }
     sync::grid_dependency_wait();
 
+    // Read after the branches, it would take a register.
+    let mode = problem.mode;
     let values = if own.row >= problem.rows {
         [[0.0; 8]; UNITS]
     } else if matches!(producer, Producer::RmsNorm | Producer::SiluMul)
@@ -198,7 +200,7 @@ fn run<const IS_SHARD: bool, const ONE_UNIT: bool>(
     } else {
         produce::<IS_SHARD, ONE_UNIT>(problem, own, Recipe { producer, dtype, is_static: false })
     };
-    match problem.mode {
+    match mode {
         Mode::Unquantized if producer.is_norm() => {
             own.store_floats(&problem.out, dtype, &values);
         }
@@ -210,7 +212,7 @@ fn run<const IS_SHARD: bool, const ONE_UNIT: bool>(
 }
 
 #[inline(always)]
-fn combine<const IS_SHARD: bool>(
+fn combine<const IS_SHARD: bool, const ONE_UNIT: bool>(
     problem: &Problem,
     own: Units,
     recipe: Recipe,
@@ -227,7 +229,10 @@ fn combine<const IS_SHARD: bool>(
         return values;
     }
     let second = own.load(&problem.second, if IS_SHARD { 4 } else { 16 });
-    own.each_unit(|unit| {
+    // Blackwell has no registers for the zeros of units that are skipped.
+    let is_blackwell = target::has(Target::Sm90) && !target::has(Target::Sm90a);
+    let skips = ONE_UNIT || !(is_blackwell && recipe.producer == Producer::GatedNorm);
+    Units { units: if skips { own.units } else { MAX_UNITS }, ..own }.each_unit(|unit| {
         let (x, second) =
             (unpack_eight(recipe.dtype, x[unit]), unpack_eight(recipe.dtype, second[unit]));
         for i in 0..8 {
@@ -247,7 +252,7 @@ fn produce<const IS_SHARD: bool, const ONE_UNIT: bool>(
     recipe: Recipe,
 ) -> [[f32; 8]; UNITS] {
     if !recipe.producer.is_norm() {
-        return combine::<IS_SHARD>(problem, own, recipe);
+        return combine::<IS_SHARD, ONE_UNIT>(problem, own, recipe);
     }
     if recipe.producer.gates_last() {
         return norm_each_head(problem, own, recipe);
@@ -258,10 +263,10 @@ fn produce<const IS_SHARD: bool, const ONE_UNIT: bool>(
             16,
         )
     };
-    // They are loaded as soon as there are registers for them. Before Hopper, a shuffle takes more.
+    // They are loaded as soon as there are registers for them. Only Hopper has them during the sum.
     let weights = ONE_UNIT.then(load_weights);
-    let mut values = combine::<IS_SHARD>(problem, own, recipe);
-    let weights = weights.or_else(|| target::has(Target::Sm90).then(load_weights));
+    let mut values = combine::<IS_SHARD, ONE_UNIT>(problem, own, recipe);
+    let weights = weights.or_else(|| target::has(Target::Sm90a).then(load_weights));
     let mut squares = [0.0; UNITS];
     for i in 0..8 * UNITS {
         squares[i / 8] = math::fma(values[i / 8][i % 8], values[i / 8][i % 8], squares[i / 8]);

@@ -6,13 +6,14 @@
 //! y = (S C + D x) silu(z)
 //! ```
 //!
-//! [`hopper`] is tuned for the common shape and [`general`] takes any. Both get their work from
-//! [`schedule`](crate::recurrence::schedule), which reads and checks the batch's layout on the device. [`decode`] is the same
-//! recurrence for a few tokens.
+//! [`hopper`] and [`mma`] are tuned for the common shapes, and [`general`] takes any. All get their work from
+//! [`schedule`](crate::recurrence::schedule), which reads and checks the batch's layout on the device.
+//! [`decode`] is the same recurrence for a few tokens.
 
 pub mod decode;
 pub mod general;
 pub mod hopper;
+pub mod mma;
 
 use crate::abi::{Array, Pool};
 use crate::isa::math;
@@ -20,6 +21,10 @@ use crate::recurrence::Sizes;
 use crate::recurrence::schedule::Packing;
 use crate::recurrence::step::OverSlots;
 use crate::tile::scalar;
+
+/// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there
+/// keeps the running sum small enough for f32 to tell its neighbours apart.
+const LOG_DECAY_FLOOR: f32 = -64.0;
 
 /// One call's arguments. A kernel may assume that every array has the shape given here.
 #[repr(C)]

@@ -19,22 +19,22 @@
 use core::ops::Range;
 
 use crate::abi::{DType, Pool};
+use crate::isa::element::{Bf16, F16, Half};
 use crate::isa::{math, memory, thread, warp};
 use crate::recurrence::Sizes;
 use crate::recurrence::codes::{self, RowScale};
 use crate::recurrence::dither::{Dither, Key, to_neighbour};
-use crate::recurrence::lanes::{
-    self, LaneRows, StoredSlab, Strip, half_start, quad, run_start, seat,
-};
+use crate::recurrence::lanes::{self, LaneRows, StoredSlab, Strip, half_start, run_start};
 use crate::recurrence::overflow::Peak;
 use crate::recurrence::ring::History;
+use crate::tile::fragment::{quad, seat};
 use crate::tile::reduce::amax_of_eight;
-use crate::tile::{scalar, unrolled};
+use crate::tile::unrolled;
 
 /// A lane's two rows of a slab.
 pub type Slab<const RUNS: usize> = [[[f32; 8]; RUNS]; 2];
 
-/// Stores some slabs of a strip of `source`, with a history of at least one bf16 entry folded in, in
+/// Stores some slabs of a strip of `source`, with a history of at least one entry folded in, in
 /// `destination`. It shows each slab to `inspect` first, with its index.
 ///
 /// # Safety
@@ -74,8 +74,16 @@ pub unsafe fn fold<const RUNS: usize>(
         let mut slab = decayed(dtype, &stored, history.decay);
         let (own_row, mut first_entry) = (strip.own_row(sizes) + first_row, 0);
         while warp::opaque(first_entry) < history.count {
+            let first = warp::opaque(first_entry);
             // SAFETY: the history has entries from this one on, and the row is in range.
-            unsafe { add_entries(&mut slab, dtype, history, warp::opaque(first_entry), own_row) };
+            unsafe {
+                match history.ring.dtype {
+                    DType::F16 => {
+                        add_entries::<F16, RUNS>(&mut slab, dtype, history, first, own_row)
+                    }
+                    _ => add_entries::<Bf16, RUNS>(&mut slab, dtype, history, first, own_row),
+                }
+            };
             first_entry += 16;
         }
         let dither = || Dither::new(key, pool.layer, destination);
@@ -129,12 +137,13 @@ pub fn decayed<const RUNS: usize>(
 }
 
 /// Adds 16 entries. Their weighted x goes in as a bf16 and its residue, which is as good as f32.
-/// An 8-bit state is too coarse to need the residue.
+/// An 8-bit state is too coarse to need the residue. Both factors go in as tf32 for f16, whose range is too small,
+/// and for GDN, whose entries cancel one another under a repeated key.
 ///
 /// # Safety
 /// As for [`fold`].
 #[inline(always)]
-unsafe fn add_entries<const RUNS: usize>(
+unsafe fn add_entries<E: Half, const RUNS: usize>(
     slab: &mut Slab<RUNS>,
     dtype: DType,
     history: &History,
@@ -144,19 +153,26 @@ unsafe fn add_entries<const RUNS: usize>(
     let entry = |i: usize| first_entry + 2 * seat() + [0, 1, 8, 9][i];
     // Past the last entry the weights are 0, so that one is read again. It is cheaper than not reading.
     let live = |i: usize| entry(i).min(history.count - 1);
-    let (mut rounded, mut residue) = ([0; 4], [0; 4]);
+    // For two products: the residue and the rest, or in tf32 eight entries each.
+    let mut x = [[0; 4]; 2];
+    let is_delta = history.ring.recurrence.is_delta();
     unrolled::<2>(|half| {
         let weighted = |i: usize| {
+            let at = history.ring.x(live(i), row);
             // SAFETY: the entry is live, and the two rows are in range.
-            let x = unsafe { memory::load(history.ring.x(live(i), row)) };
-            let (weight, [upper, lower]) =
-                (warp::shuffle_f32(history.weight, entry(i)), math::unpack_bf16(x));
+            let [upper, lower] =
+                unsafe { if is_delta { memory::load(at) } else { E::unpack(memory::load(at)) } };
+            let weight = warp::shuffle_f32(history.weight, entry(i));
             [upper * weight, lower * weight]
         };
         let (first, second) = (weighted(2 * half), weighted(2 * half + 1));
         for row in 0..2 {
-            [rounded[2 * half + row], residue[2 * half + row]] =
-                scalar::bf16_with_residue([first[row], second[row]]);
+            let pair = [first[row], second[row]];
+            if E::IS_F16 || is_delta {
+                [x[half][row], x[half][2 + row]] = pair.map(math::round_tf32);
+            } else {
+                [x[1][2 * half + row], x[0][2 * half + row]] = Bf16::with_residue(pair);
+            }
         }
     });
 
@@ -168,17 +184,25 @@ unsafe fn add_entries<const RUNS: usize>(
         let offset = u64::from(2 * run_start(dtype, run, 0));
         // SAFETY: the entries are live, and have this run.
         let b: [[u32; 2]; 4] = rows.map(|row| unsafe { memory::load(row + offset) });
-        for left in 0..4 {
-            let b = [0, 2]
-                .map(|i| lanes::transpose_halves(b[i][left / 2], b[i + 1][left / 2])[left % 2]);
+        unrolled::<4>(|left| {
             let right = left + 4;
-            let sums =
+            let mut sums =
                 [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]];
-            let sums =
-                if codes::is_scaled(dtype) { sums } else { warp::mma_m16n8k16(sums, residue, b) };
+            unrolled::<2>(|product| {
+                if E::IS_F16 || is_delta {
+                    let b =
+                        [0, 1].map(|i| E::unpack(b[2 * product + i][left / 2])[left % 2].to_bits());
+                    sums = warp::mma_m16n8k8_tf32(sums, x[product], b);
+                } else if product == 1 || !codes::is_scaled(dtype) {
+                    let b = [0, 2].map(|i| {
+                        lanes::transpose_halves(b[i][left / 2], b[i + 1][left / 2])[left % 2]
+                    });
+                    sums = E::mma(sums, x[product], b);
+                }
+            });
             [slab[0][run][left], slab[0][run][right], slab[1][run][left], slab[1][run][right]] =
-                warp::mma_m16n8k16(sums, rounded, b);
-        }
+                sums;
+        });
     });
 }
 

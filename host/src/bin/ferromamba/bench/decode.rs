@@ -31,6 +31,7 @@ pub struct Shape {
     pub model: Model,
     pub batch: usize,
     pub state: DType,
+    pub activations: DType,
 }
 
 pub fn names(small: bool) -> Vec<String> {
@@ -64,9 +65,8 @@ pub fn state_type(name: &str) -> Result<DType> {
 pub fn parse(op: &str, text: &str) -> Result<Measure> {
     let [model, batch, state] = shape::parts(text, "MODEL/BATCH/STATE")?;
     let [batch] = shape::sizes(batch, "b{rows}")?;
-    let shape =
-        Shape { model: shape::model(model, [batch, DRAFTED])?, batch, state: state_type(state)? };
-    let is_coded = shape.state.size_bytes() == 1;
+    let (model, dtype) = (shape::model(model, [batch, DRAFTED])?, state_type(state)?);
+    let is_coded = dtype.size_bytes() == 1;
     ensure!(is_coded || !op.starts_with("state_"), "the state must be int8 or fp8, not `{state}`");
     let measure: fn(&Stream, Shape) -> Result<Timed> = match op {
         "decode" => plain,
@@ -76,7 +76,9 @@ pub fn parse(op: &str, text: &str) -> Result<Measure> {
         "state_dequantize" => |stream, shape| convert(stream, shape, false),
         _ => commit,
     };
-    Ok(Box::new(move |stream| measure(stream, shape)))
+    Ok(Box::new(move |stream, activations| {
+        measure(stream, Shape { model, batch, state: dtype, activations })
+    }))
 }
 
 /// Sets of rows with slots of their own, in one cache. To keep the reference cheap, all rows have
@@ -102,14 +104,16 @@ impl Shape {
     }
 
     fn sets(self, stream: &Stream, tokens: usize, ring: Option<ReplayConfig>) -> Result<Sets> {
-        let (Self { model, batch, state }, count) =
+        let (Self { model, batch, state, activations }, count) =
             (self, timing::set_count(stream, self.batch * self.state_bytes()));
         let mut config =
             CacheConfig::new(1, count * batch, [model.heads, model.headdim, model.dstate])
                 .dtype(state);
-        config.replay = ring;
-        let (row, mut cache) =
-            (Case::random(model, &[WINDOW + tokens], 0, 0), StateCache::new(stream, &config)?);
+        config.replay = ring.map(|ring| ring.dtype(activations));
+        let (row, mut cache) = (
+            Case::random(model, &[WINDOW + tokens], 0, 0).cast(activations),
+            StateCache::new(stream, &config)?,
+        );
         let stored = Stored::round(&row.pool, state);
         let first = cache.allocate()?;
         stored.write_to(stream, cache.layer_mut(0)?)?;
@@ -252,8 +256,14 @@ fn convert(stream: &Stream, shape: Shape, times_quantize: bool) -> Result<Timed>
 fn commit(stream: &Stream, shape: Shape) -> Result<Timed> {
     let (Shape { model, batch, .. }, mut sets) = (shape, shape.sets(stream, DRAFTED, None)?);
     let of_set = |slots: &Vec<i32>| {
-        let records =
-            Records::new(stream, sets.cache.config(), batch, DRAFTED, model.groups, DType::BF16)?;
+        let records = Records::new(
+            stream,
+            sets.cache.config(),
+            batch,
+            DRAFTED,
+            model.groups,
+            shape.activations,
+        )?;
         Ok((records, Tensor::from_slice(stream, &[batch], slots)?))
     };
     let mut steps = sets.slots.iter().map(of_set).collect::<Result<Vec<_>>>()?;

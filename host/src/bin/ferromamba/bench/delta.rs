@@ -74,24 +74,25 @@ pub fn parse(op: &str, text: &str) -> Result<Measure> {
         };
         ensure!(heads.is_multiple_of(groups), "{groups} key heads do not divide {heads} heads");
         shape::limit(&[rows, heads, DIM, DIM.max(3 * tokens)])?;
-        Ok(Layer { recurrence, model: Model::new(heads, DIM, DIM, groups) })
+        Ok(move |dtype| Layer { recurrence, model: Model::new(heads, DIM, DIM, groups), dtype })
     };
     let Some((_, form, tokens)) = STEPS.into_iter().find(|step| step.0 == op) else {
         let [model, rows] = shape::parts(text, "MODEL/BATCH")?;
-        let (layer, lengths) =
-            (layer(model, ssd::batch(rows)?)?, ssd::lengths(rows, ssd::batch(rows)?));
-        return Ok(Box::new(move |stream| layer.time_prefill(stream, &lengths)));
+        let batch = ssd::Batch::parse(rows)?;
+        let (layer, lengths) = (layer(model, batch.extents())?, batch.lengths());
+        return Ok(Box::new(move |stream, dtype| layer(dtype).time_prefill(stream, &lengths)));
     };
     let [model, batch, state] = shape::parts(text, "MODEL/BATCH/STATE")?;
     let ([batch], state) = (shape::sizes(batch, "b{rows}")?, state_type(state)?);
     let layer = layer(model, [batch, tokens])?;
-    Ok(Box::new(move |stream| layer.time_step(stream, form, [batch, tokens], state)))
+    Ok(Box::new(move |stream, dtype| layer(dtype).time_step(stream, form, [batch, tokens], state)))
 }
 
 #[derive(Clone, Copy)]
 struct Layer {
     recurrence: Recurrence,
     model: Model,
+    dtype: DType,
 }
 
 /// Copies of a call's tensors. Every slot starts with the same state.
@@ -116,7 +117,7 @@ impl Layer {
                 Random::new(1).uniform(DType::F32, &case.a_log.shape, |u| (0.5 + 1.5 * u).ln());
             case.lower_bound = Some(-5.0);
         }
-        case
+        case.cast(self.dtype)
     }
 
     fn decays(self) -> usize {
@@ -190,11 +191,11 @@ impl Layer {
         let (bytes, mut config) =
             (batch * (row_bytes + tokens * self.token_bytes()), case.cache_config(batch * each));
         config.replay = (form == Form::Replay)
-            .then(|| ReplayConfig::new(groups).window(WINDOW).max_tokens(tokens));
+            .then(|| ReplayConfig::new(groups).window(WINDOW).max_tokens(tokens).dtype(self.dtype));
         let mut sets = Sets::new(stream, &case, config.dtype(state), bytes)?;
         let layers = sets.operands.len();
         let mut records =
-            Records::new(stream, sets.cache.config(), batch, tokens, groups, DType::BF16)?;
+            Records::new(stream, sets.cache.config(), batch, tokens, groups, self.dtype)?;
         let table =
             Tensor::from_slice(stream, &[batch, each], &Random::new(0).permutation(batch * each))?;
         let (slots, counts) = (

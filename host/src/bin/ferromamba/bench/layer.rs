@@ -35,7 +35,11 @@ pub fn parse(text: &str) -> Result<Measure> {
     ensure!(["bf16", "fp8"].contains(&weights), "the weights must be bf16 or fp8, not `{weights}`");
     let (config, is_fp8) =
         (MixerConfig::new(hidden, [heads, headdim, dstate], groups), weights == "fp8");
-    Ok(Box::new(move |stream| measure(stream, (&config, model), is_fp8, batch)))
+    Ok(Box::new(move |stream, dtype| {
+        let mut config = config.clone();
+        config.dtype = dtype;
+        measure(stream, (&config, model), is_fp8, batch)
+    }))
 }
 
 /// The type of state that goes with the weights'.
@@ -94,7 +98,7 @@ fn verify(
 ) -> Result<()> {
     let (ids, hidden) = (vec![0; tokens], mixers[0].config().hidden);
     let (mut batcher, step) = admit(stream, mixers, state, (rows, &ids))?;
-    let x = Random::new(0).normal(DType::BF16, &[2 * tokens, hidden], 0.0, 1.0);
+    let x = Random::new(0).normal(mixers[0].config().dtype, &[2 * tokens, hidden], 0.0, 1.0);
     let mut out = HostTensor { bytes: Vec::new(), ..x.clone() };
     for start in [0, tokens] {
         let step: Vec<_> = step.iter().map(|&row| (row, x.rows(start..start + tokens))).collect();
@@ -124,7 +128,7 @@ impl<'a> Stack<'a> {
         let ids = vec![0; tokens];
         let (batcher, step) = admit(stream, mixers, state, (rows, &ids))?;
         let x = Random::new(0).normal(
-            DType::BF16,
+            mixers[0].config().dtype,
             &[rows * tokens, mixers[0].config().hidden],
             0.0,
             1.0,

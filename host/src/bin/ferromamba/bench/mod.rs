@@ -11,8 +11,8 @@ pub mod ssd;
 mod sweep;
 
 use anyhow::{Context, Result, bail, ensure};
-use ferromamba::Stream;
 use ferromamba::harness::{probe, timing};
+use ferromamba::{DType, Stream};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
@@ -32,13 +32,16 @@ pub struct Arguments {
     /// For products, time each likely tile and split against the cost model's estimate.
     #[arg(long)]
     each: bool,
+    /// Use activations of f16, and not of bf16.
+    #[arg(long)]
+    f16: bool,
     /// Which shapes `gemm_sweep` draws.
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
 
-/// Checks an op's result, and times it.
-type Measure = Box<dyn Fn(&Stream) -> Result<Timed>>;
+/// Checks an op's result for activations of a type, and times it.
+type Measure = Box<dyn Fn(&Stream, DType) -> Result<Timed>>;
 /// Makes one from an op's name and a shape.
 type Parse = fn(&str, &str) -> Result<Measure>;
 
@@ -100,7 +103,8 @@ impl Ceilings {
 
 #[derive(Serialize)]
 struct Record<'a> {
-    op: &'a str,
+    /// With `@` and each of `--sm` and `--f16`.
+    op: String,
     shape: &'a str,
     us: f64,
     floor_us: Option<f64>,
@@ -109,15 +113,26 @@ struct Record<'a> {
 }
 
 impl Benchmark {
-    fn record(&self, stream: &Stream, ceilings: Option<&Ceilings>) -> Result<Record<'_>> {
+    fn record(
+        &self,
+        stream: &Stream,
+        (dtype, ending): (DType, &str),
+        ceilings: Option<&Ceilings>,
+    ) -> Result<Record<'_>> {
         let (Self { op, shape, measure }, rounded) = (self, |us: f64| (us * 100.0).round() / 100.0);
-        let Some(ceilings) = ceilings else {
-            let tried = products::try_each(stream, op, shape)?;
-            return Ok(Record { op, shape, us: rounded(tried[0].us), floor_us: None, tried });
+        let record = |us, floor_us, tried| Record {
+            op: format!("{op}{ending}"),
+            shape,
+            us: rounded(us),
+            floor_us,
+            tried,
         };
-        let timed = measure(stream)?;
-        let floor_us = ceilings.floor_us(&timed).map(rounded);
-        Ok(Record { op, shape, us: rounded(timed.us), floor_us, tried: Vec::new() })
+        let Some(ceilings) = ceilings else {
+            let tried = products::try_each(stream, op, shape, dtype)?;
+            return Ok(record(tried[0].us, None, tried));
+        };
+        let timed = measure(stream, dtype)?;
+        Ok(record(timed.us, ceilings.floor_us(&timed).map(rounded), Vec::new()))
     }
 }
 
@@ -179,7 +194,10 @@ impl Arguments {
         Ok(benchmarks)
     }
 
-    pub fn run(&self, stream: &Stream) -> Result<()> {
+    /// `sm` is the card whose kernels are forced, if any.
+    pub fn run(&self, stream: &Stream, sm: Option<u32>) -> Result<()> {
+        let (dtype, of_type) = if self.f16 { (DType::F16, "@f16") } else { (DType::BF16, "") };
+        let ending = sm.map(|sm| format!("@sm{sm}")).unwrap_or_default() + of_type;
         let info = stream.device().info();
         let benchmarks = self.select(info.is_emulator)?;
         if self.list {
@@ -188,7 +206,7 @@ impl Arguments {
         let ceilings = (!self.each).then(|| Ceilings::measure(stream)).transpose()?;
         let (progress, mut records) = (ProgressBar::new(benchmarks.len() as u64), Vec::new());
         for benchmark in progress.wrap_iter(benchmarks.iter()) {
-            match benchmark.record(stream, ceilings.as_ref()) {
+            match benchmark.record(stream, (dtype, &ending), ceilings.as_ref()) {
                 Ok(record) => {
                     progress.suspend(|| if self.json { Ok(()) } else { record.say() })?;
                     records.push(record);

@@ -37,26 +37,38 @@ pub fn parse(op: &str, text: &str) -> Result<Measure> {
             "{groups} groups do not divide {channels} channels"
         );
         shape::limit(&[tokens, channels])?;
-        return Ok(Box::new(move |stream| norm(stream, [tokens, channels], channels / groups)));
+        return Ok(Box::new(move |stream, dtype| {
+            norm(stream, dtype, [tokens, channels], channels / groups)
+        }));
     }
     let ([channels, rows], is_prefill) =
         (shape::parts(text, "CHANNELS/BATCH")?, op == "conv_prefill");
     let [channels] = shape::sizes(channels, "c{channels}")?;
-    let batch =
-        if is_prefill { ssd::batch(rows)? } else { [shape::sizes::<1>(rows, "b{rows}")?[0], 1] };
-    shape::limit(&[batch[0], batch[1] + WIDTH, channels])?;
-    let lengths = ssd::lengths(rows, batch);
-    Ok(Box::new(move |stream| conv(stream, channels, &lengths, is_prefill)))
+    let rows = if is_prefill {
+        rows.into()
+    } else {
+        format!("{}x1", shape::sizes::<1>(rows, "b{rows}")?[0])
+    };
+    let batch = ssd::Batch::parse(&rows)?;
+    let [rows, tokens] = batch.extents();
+    shape::limit(&[rows, tokens + WIDTH, channels])?;
+    let (config, lengths) =
+        (move |dtype| ConvConfig::new(channels, WIDTH).dtype(dtype), batch.lengths());
+    Ok(Box::new(move |stream, dtype| conv(stream, &config(dtype), &lengths, is_prefill)))
 }
 
-fn conv(stream: &Stream, channels: usize, lengths: &[usize], is_prefill: bool) -> Result<Timed> {
-    let (batch, tokens) = (lengths.len(), lengths.iter().sum::<usize>());
+fn conv(
+    stream: &Stream,
+    config: &ConvConfig,
+    lengths: &[usize],
+    is_prefill: bool,
+) -> Result<Timed> {
+    let (channels, batch, tokens) = (config.channels, lengths.len(), lengths.iter().sum::<usize>());
     let count = timing::set_count(
         stream,
         channels * if is_prefill { 4 * tokens } else { 2 * (WIDTH + 1) * batch },
     );
-    let mut case =
-        ConvCase::random(&ConvConfig::new(channels, WIDTH), lengths, (count - 1) * batch, 0);
+    let mut case = ConvCase::random(config, lengths, (count - 1) * batch, 0);
     let mut cache = case.upload_pool(stream, &case.cache_config())?;
     let mut sets = Vec::new();
     for slots in Random::new(0).permutation(count * batch).chunks(batch) {
@@ -80,11 +92,12 @@ fn conv(stream: &Stream, channels: usize, lengths: &[usize], is_prefill: bool) -
 
 fn norm(
     stream: &Stream,
+    dtype: DType,
     shape @ [tokens, channels]: [usize; 2],
     group_size: usize,
 ) -> Result<Timed> {
     let (case, bytes) =
-        (NormCase::random(DType::BF16, shape, group_size, 0), 2 * channels * (3 * tokens + 1));
+        (NormCase::random(dtype, shape, group_size, 0), 2 * channels * (3 * tokens + 1));
     let mut sets = (0..timing::set_count(stream, bytes))
         .map(|_| case.upload(stream))
         .collect::<Result<Vec<_>, _>>()?;

@@ -1,7 +1,7 @@
 //! The benchmarks of the matrix products, with the values of `peers/fp8_peers.py`.
 
 use anyhow::{Result, ensure};
-use ferromamba::fp8::Linear;
+use ferromamba::fp8::{Linear, LinearConfig};
 use ferromamba::harness::dense::{DenseCase, DenseOnDevice};
 use ferromamba::harness::fp8::{LinearCase, LinearOnDevice, forced_kernel};
 use ferromamba::harness::plans::{Choice, likely_choices};
@@ -26,6 +26,7 @@ pub fn names(small: bool, seed: u64) -> Vec<String> {
         ("linear", grid(&[1, 16, 128, 4096], &NK)),
         ("gemm_sweep", sweep::shapes(seed)),
         ("gemm_bf16", grid(&[1, 64, 512, 2048], &BF16_NK)),
+        ("linear_weight_only", grid(&[1, 64, 2048], &NK[..2])),
     ];
     let names = |(op, shapes): (&'static str, Vec<_>)| {
         let shapes = if small { vec![[16, 128, 256]] } else { shapes };
@@ -41,11 +42,11 @@ fn sizes(text: &str) -> Result<[usize; 3]> {
 
 pub fn parse(op: &str, text: &str) -> Result<Measure> {
     let (op, shape) = (op.to_owned(), sizes(text)?);
-    Ok(Box::new(move |stream| measure(stream, &op, shape)))
+    Ok(Box::new(move |stream, dtype| measure(stream, &op, shape, dtype)))
 }
 
-pub fn measure(stream: &Stream, op: &str, shape: [usize; 3]) -> Result<Timed> {
-    let mut product = Product::checked(stream, op, shape)?;
+pub fn measure(stream: &Stream, op: &str, shape: [usize; 3], dtype: DType) -> Result<Timed> {
+    let mut product = Product::checked(stream, op, shape, dtype)?;
     let us = timing::time_sustained(stream, product.sets(), product.launcher(stream, None)?)?;
     Ok(product.timed(us))
 }
@@ -60,12 +61,18 @@ pub struct Tried {
 
 /// Times the choices that the cost model thinks likely, its own first. To be quick they run in bursts, and
 /// only the first is checked.
-pub fn try_each(stream: &Stream, op: &str, text: &str) -> Result<Vec<Tried>> {
-    ensure!(op.starts_with("gemm") || op == "linear", "only the products have choices to try");
-    ensure!(stream.device().info().compute_capability == (9, 0), "only Hopper has choices to try");
+pub fn try_each(stream: &Stream, op: &str, text: &str, dtype: DType) -> Result<Vec<Tried>> {
+    ensure!(
+        op.starts_with("gemm") || op.starts_with("linear"),
+        "only the products have choices to try"
+    );
     let shape = sizes(text)?;
-    let mut product = Product::checked(stream, op, shape)?;
-    let operands = if op == "gemm_bf16" { DType::BF16 } else { DType::F8E4M3 };
+    let mut product = Product::checked(stream, op, shape, dtype)?;
+    let operands = match op {
+        "gemm_bf16" => [dtype; 2],
+        "linear_weight_only" => [dtype, DType::F8E4M3],
+        _ => [DType::F8E4M3; 2],
+    };
     let (sets, bytes) = (product.sets(), product.timed(0.0).bytes);
     let try_one = |(choice, estimate_us): (Choice, f32)| {
         let us =
@@ -84,23 +91,30 @@ enum Product {
 type Launcher<'a> = Box<dyn FnMut(usize) -> ferromamba::Result<()> + 'a>;
 
 impl Product {
-    fn new(stream: &Stream, op: &str, shape: [usize; 3]) -> Result<Self> {
+    fn new(stream: &Stream, op: &str, shape: [usize; 3], dtype: DType) -> Result<Self> {
         let copies = |bytes| 0..timing::sustained_set_count(stream, bytes);
         if op == "gemm_bf16" {
-            let case = DenseCase::random(DType::BF16, shape, false);
+            let case = DenseCase::random(dtype, shape, false);
             let sets =
                 copies(case.x.bytes.len() + case.weight.bytes.len()).map(|_| case.upload(stream));
             return Ok(Self::Bf16 { sets: sets.collect::<Result<_, _>>()?, case });
         }
-        let case = Box::new(LinearCase::normal(stream, shape)?);
+        let config = LinearConfig::new(shape[1], shape[2])
+            .dtype(dtype)
+            .weight_only(op == "linear_weight_only");
+        let case = Box::new(LinearCase::normal(stream, config, shape[0])?);
         let layer = Linear::new(stream.device(), case.config.clone())?;
         let sets = copies(case.input_bytes()).map(|_| case.upload(stream, &layer, 0));
-        Ok(Self::Fp8 { sets: sets.collect::<Result<_, _>>()?, case, is_quantized: op != "linear" })
+        Ok(Self::Fp8 {
+            sets: sets.collect::<Result<_, _>>()?,
+            case,
+            is_quantized: op.starts_with("gemm"),
+        })
     }
 
     /// The same, once a call has given the right result.
-    fn checked(stream: &Stream, op: &str, shape: [usize; 3]) -> Result<Self> {
-        let mut product = Self::new(stream, op, shape)?;
+    fn checked(stream: &Stream, op: &str, shape: [usize; 3], dtype: DType) -> Result<Self> {
+        let mut product = Self::new(stream, op, shape, dtype)?;
         product.launcher(stream, None)?(0)?;
         match &product {
             Self::Fp8 { case, sets, .. } => _ = case.verify_sample(&sets[0].outcome(stream)?)?,
@@ -146,7 +160,13 @@ impl Product {
         let (input_bytes, [m, k], n, width) = match self {
             Self::Fp8 { case, is_quantized, .. } => {
                 let wider_input = if *is_quantized { 0 } else { case.x.len() };
-                (case.input_bytes() + wider_input, [case.tokens(), case.config.k], case.config.n, 1)
+                let width = 1 + usize::from(case.config.weight_only);
+                (
+                    case.input_bytes() + wider_input,
+                    [case.tokens(), case.config.k],
+                    case.config.n,
+                    width,
+                )
             }
             Self::Bf16 { case: DenseCase { x, weight, .. }, .. } => {
                 (x.bytes.len() + weight.bytes.len(), [x.shape[0], x.shape[1]], weight.shape[0], 2)

@@ -1,10 +1,10 @@
 //! The quantisers' benchmarks: the shapes and values of `peers/fp8_peers.py`.
 
 use anyhow::Result;
+use ferromamba::Stream;
 use ferromamba::fp8::{QuantFp8, ScaleLayout, Scaling};
 use ferromamba::harness::fp8::{Producer, QuantizeCase};
 use ferromamba::harness::{Random, timing};
-use ferromamba::{DType, Stream};
 
 use super::{Measure, Timed, shape};
 
@@ -41,18 +41,17 @@ pub fn parse(op: &str, text: &str) -> Result<Measure> {
         ops().into_iter().find(|own| own.0 == op).expect("it is one of `names`");
     let [m, k] = shape::sizes(text, "{rows}x{columns}")?;
     shape::limit(&[m, k])?;
-    let measure = move |stream: &Stream| {
+    let measure = move |stream: &Stream, dtype| {
         let mut random = Random::new(0);
         let (producer, width, weight_bytes) = match values {
             Values::Plain => (Producer::Plain, k, 0),
             Values::SiluMul => (Producer::SiluMul, 2 * k, 0),
             Values::RmsNorm => {
-                let weight = random.normal(DType::BF16, &[k], 1.0, 0.125);
+                let weight = random.normal(dtype, &[k], 1.0, 0.125);
                 (Producer::RmsNorm { weight, epsilon: 1e-6, residual: None }, k, 2 * k)
             }
         };
-        let case =
-            QuantizeCase::new(quant, producer, random.normal(DType::BF16, &[m, width], 0.0, 1.0));
+        let case = QuantizeCase::new(quant, producer, random.normal(dtype, &[m, width], 0.0, 1.0));
         let input_bytes = case.x.bytes.len() + weight_bytes;
         let count = timing::sustained_set_count(stream, input_bytes);
         let mut sets = (0..count).map(|_| case.upload(stream, 0)).collect::<Result<Vec<_>, _>>()?;

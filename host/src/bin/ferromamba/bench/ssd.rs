@@ -31,27 +31,44 @@ pub fn names(small: bool) -> Vec<String> {
         .map(|model| of(model, &["1x512", "1x2048", "1x8192", "1x32768", "8x2048", "ragged64"]));
     let others =
         OTHER_MODELS.into_iter().chain([SHARD]).map(|model| of(model, &["1x8192", "8x2048"]));
-    main.into_iter().chain(others).flatten().collect()
+    let one_long = of(Model::new(32, 64, 128, 2), &["1x8192+63x128"]);
+    main.into_iter().chain(others).chain([one_long]).flatten().collect()
 }
 
-/// A batch's rows, and the most tokens in one.
-pub fn batch(text: &str) -> Result<[usize; 2]> {
-    let ragged = shape::sizes(text, "ragged{rows}").map(|[rows]| [rows, 1013]);
-    ragged.or_else(|_| shape::sizes(text, "{rows}x{tokens}"))
-}
+/// A batch, as groups of rows that `+` parts.
+pub struct Batch(Vec<(bool, [usize; 2])>);
 
-/// Each row's tokens, given the [`batch`] of `text`.
-pub fn lengths(text: &str, [rows, tokens]: [usize; 2]) -> Vec<usize> {
-    (0..rows)
-        .map(|row| if text.starts_with("ragged") { 17 + 389 * row % 997 } else { tokens })
-        .collect()
+impl Batch {
+    pub fn parse(text: &str) -> Result<Self> {
+        let group = |text| {
+            let ragged = shape::sizes(text, "ragged{rows}").map(|[rows]| (true, [rows, 1013]));
+            ragged.or_else(|_| Ok((false, shape::sizes(text, "{rows}x{tokens}")?)))
+        };
+        text.split('+').map(group).collect::<Result<_>>().map(Self)
+    }
+
+    /// Its rows, and a bound on their mean tokens.
+    pub fn extents(&self) -> [usize; 2] {
+        let groups = || self.0.iter().map(|&(_, extents)| extents);
+        let rows: usize = groups().map(|[rows, _]| rows).sum();
+        [rows, groups().map(|[own, tokens]| (own * tokens).div_ceil(rows)).sum()]
+    }
+
+    /// Each row's tokens.
+    pub fn lengths(&self) -> Vec<usize> {
+        let of_group = |&(is_ragged, [rows, tokens]): &(bool, [usize; 2])| {
+            (0..rows).map(move |row| if is_ragged { 17 + 389 * row % 997 } else { tokens })
+        };
+        self.0.iter().flat_map(of_group).collect()
+    }
 }
 
 pub fn parse(text: &str) -> Result<Measure> {
     let [model, rows] = shape::parts(text, "MODEL/BATCH")?;
-    let (model, lengths) = (shape::model(model, batch(rows)?)?, lengths(rows, batch(rows)?));
-    let measure = move |stream: &Stream| {
-        let case = Case::random(model, &lengths, 0, 0);
+    let batch = Batch::parse(rows)?;
+    let (model, lengths) = (shape::model(model, batch.extents())?, batch.lengths());
+    let measure = move |stream: &Stream, dtype| {
+        let case = Case::random(model, &lengths, 0, 0).cast(dtype);
         let mut call = case.upload(stream, Placement::default())?;
         call.op()?.batch_invariant(false).plan(stream)?.launch()?;
         let sample = [0, model.heads / 3, model.heads / 2, model.heads - 1];

@@ -3,49 +3,36 @@
 //! S is on the left of its products, so their results are transposed: a column for each token. A lane's two rows
 //! are neighbours in the head, so that they share an access to v and to the outputs.
 
-use super::square::{self, Square, column, from_fn, row};
-use super::{CHUNK, Layout, Order, Params, Place, STEPS, Stage};
+use super::{Layout, Params, STEPS, Stage};
 use crate::abi::Pool;
+use crate::isa::element::{Bf16, Half};
 use crate::isa::target::{self, Target};
 use crate::isa::wgmma::{self, RegisterAccumulator};
 use crate::isa::{math, memory, thread, warp};
 use crate::ops::delta::{DIM, Problem};
 use crate::recurrence::accumulator::{Rows, each_pair};
-use crate::recurrence::lanes::{quad, seat};
-use crate::tile::fragment::{self, Fragment, Seat};
+use crate::recurrence::conveyor::{CHUNK, Order, Place};
+use crate::tile::fragment::{self, Fragment, Seat, quad, seat};
 use crate::tile::pipeline::Turn;
-use crate::tile::{Smem, product, scalar, unrolled};
+use crate::tile::square::{self, BY_TOKEN, Square, column, from_fn, row, token_of};
+use crate::tile::{Smem, product, unrolled};
 
 const STATE: usize = 8 * STEPS;
 type State = [f32; STATE];
 
-/// The elements of a [`Square`] that are in the lane's first row: one for each of its four tokens.
-const BY_TOKEN: [usize; 4] = [0, 1, 4, 5];
-
-/// Which of those tokens an element is for.
-#[inline(always)]
-fn token_of(element: usize) -> usize {
-    element / 4 * 2 + element % 2
-}
-
 impl<const STAGES: usize> Smem<Layout<STAGES>> {
     #[inline(always)]
-    pub(super) fn carry<const IS_KDA: bool>(self, params: &Params, warp: u32) {
+    pub(super) fn carry<E: Half, const IS_KDA: bool>(self, params: &Params, warp: u32) {
         let Params { problem, segments, .. } = params;
         let (mut count, mut state, seat) = (0, [0.0; STATE], Seat::in_warp(warp));
         let pool_of = |slot: u32| Pool {
-            states: if slot < Order::IN_WORKSPACE {
-                problem.pool.states
-            } else {
-                segments.workspace
-            },
+            states: if slot < Order::ASIDE { problem.pool.states } else { segments.workspace },
             ..problem.pool
         };
         loop {
             count = warp::uniform(count);
-            self.full().wait(Turn::after(count));
-            let notes = self.stage(Turn::after(count)).notes;
-            let (place, order) = (notes.place().load(), notes.order().load());
+            self.conveyor().full().wait(Turn::after(count));
+            let (place, order) = self.conveyor().read(Turn::after(count));
             let row = place.first_row + 16 * warp + 2 * quad();
             let (rows, own_row) = (|pool| Rows::<1> { pool, row, seat, exist: true }, row % DIM);
             match warp::uniform(order.source) {
@@ -63,17 +50,15 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
                     });
                 }
                 // SAFETY: the loader's orders come from the schedule, which checked them.
-                slot => unsafe {
-                    rows(&pool_of(slot)).load(&mut state, slot & !Order::IN_WORKSPACE)
-                },
+                slot => unsafe { rows(&pool_of(slot)).load(&mut state, slot & !Order::ASIDE) },
             }
             // With no tokens, the products would turn a stored -0 into +0.
             if warp::uniform(place.len) == 0 {
-                self.empty().of(Turn::after(count)).arrive_as_warp();
+                self.conveyor().empty().of(Turn::after(count)).arrive_as_warp();
             } else {
                 let turns = (Turn::after(count), warp::uniform(order.chunks));
                 // SAFETY: as for the load.
-                unsafe { self.stretch::<IS_KDA>(problem, (&mut state, own_row), turns, place) };
+                unsafe { self.stretch::<E, IS_KDA>(problem, (&mut state, own_row), turns, place) };
             }
             count += order.chunks;
             let slot = warp::uniform(order.destination);
@@ -82,9 +67,9 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
                 let rows = Rows::<1> { pool: &pool, row, seat, exist: true };
                 // SAFETY: as for the load.
                 unsafe {
-                    rows.store(&state, slot & !Order::IN_WORKSPACE)
+                    rows.store(&state, slot & !Order::ASIDE)
                         .report(problem.packing.status, order.batch_row);
-                    if slot < Order::IN_WORKSPACE {
+                    if slot < Order::ASIDE {
                         rows.note_replaced(slot);
                     }
                 }
@@ -98,7 +83,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
     /// # Safety
     /// As for [`super::run`], with those chunks in range.
     #[inline(always)]
-    unsafe fn stretch<const IS_KDA: bool>(
+    unsafe fn stretch<E: Half, const IS_KDA: bool>(
         self,
         problem: &Problem,
         (state, own_row): (&mut State, u32),
@@ -110,7 +95,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             out.at([place.start + column(0), place.first_row / DIM, 0]) + u64::from(2 * own_row);
         loop {
             let stage = self.stage(turn);
-            let (residuals, by_query) = stage.read::<IS_KDA>(state, own_row);
+            let (residuals, by_query) = stage.read::<E, IS_KDA>(state, own_row);
             let (done, is_last) = (turn, chunks == 1);
             stage.update(state, residuals, || {
                 let sums =
@@ -120,14 +105,14 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
                     if column(i) < place.outputs {
                         let to = address + u64::from(column(i) - column(0)) * token_bytes;
                         // SAFETY: the token is the chunk's, and the lane's rows are aligned.
-                        unsafe { memory::store(to, math::pack_bf16([sums[i], sums[i + 2]])) };
+                        unsafe { memory::store(to, E::pack([sums[i], sums[i + 2]])) };
                     }
                 });
                 // The last chunk waits for its own stage again, which spares the loop a branch.
                 turn = if is_last { turn } else { turn.next() };
-                self.full().wait(turn);
+                self.conveyor().full().wait(turn);
             });
-            self.empty().of(done).arrive_as_warp();
+            self.conveyor().empty().of(done).arrive_as_warp();
             if is_last {
                 return;
             }
@@ -139,10 +124,14 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
 impl Stage {
     /// Gives Rᵀ and the outputs' first term, and decays S.
     #[inline(always)]
-    fn read<const IS_KDA: bool>(self, state: &mut State, own_row: u32) -> (Fragment, Square) {
+    fn read<E: Half, const IS_KDA: bool>(
+        self,
+        state: &mut State,
+        own_row: u32,
+    ) -> (Fragment, Square) {
         let Self { tiles, notes } = self;
         let rounded: [Fragment; STEPS] =
-            core::array::from_fn(|step| fragment::to_bf16(state, step));
+            core::array::from_fn(|step| fragment::round::<Bf16, _>(state, step));
         let of_gdn = [notes.decays().offset(0).load(); 4];
         let mut decay = || {
             unrolled::<STEPS>(|step| {
@@ -163,20 +152,17 @@ impl Stage {
             let mut sums = [[0.0; 8]; 2];
             unrolled::<STEPS>(|step| {
                 let right = [tiles.keys(), tiles.queries()].map(|all| all.right(step as u32));
-                sums = [0, 1].map(|i| square::add_bf16(sums[i], rounded[step], right[i]));
+                sums = [0, 1].map(|i| square::add::<Bf16>(sums[i], rounded[step], right[i]));
             });
             decay();
             sums
         };
         let [of_key, of_query, betas] =
             [0, 1, 2].map(|kind| notes.scales().at(kind).at(seat()).load());
-        let values = BY_TOKEN.map(|i| tiles.values().at::<u32>(column(i), own_row).load());
-        let residuals = from_fn(|i| {
-            let (token, row) = (token_of(i), i / 2 % 2);
-            betas[token]
-                * math::fma(by_key[i], of_key[token], math::unpack_bf16(values[token])[row])
-        });
-        (square::to_bf16(residuals), from_fn(|i| by_query[i] * of_query[token_of(i)]))
+        let values = square::from_pairs::<E>(tiles.values().pairs(own_row));
+        let residuals =
+            from_fn(|i| betas[token_of(i)] * math::fma(by_key[i], of_key[token_of(i)], values[i]));
+        (square::round::<Bf16>(residuals), from_fn(|i| by_query[i] * of_query[token_of(i)]))
     }
 
     /// Adds `Rᵀ W` to S.
@@ -192,7 +178,7 @@ impl Stage {
         }
         unrolled::<STEPS>(|step| {
             let right = self.tiles.updates().transposed(step as u32);
-            let sums = square::add_bf16(from_fn(|i| state[8 * step + i]), residuals, right);
+            let sums = square::add::<Bf16>(from_fn(|i| state[8 * step + i]), residuals, right);
             unrolled::<8>(|i| state[8 * step + i] = sums[i]);
         });
         meanwhile()
@@ -203,15 +189,14 @@ impl Stage {
 #[inline(always)]
 fn add_mixed(sums: Square, residuals: Fragment, [a, c, b, d]: Fragment) -> Square {
     let (mix, probe) = ([a, b, c, d], math::fma_bf16x2(residuals[2], residuals[3], 0));
-    if !warp::any(scalar::not_finite_bf16(math::fma_bf16x2(residuals[0], residuals[1], probe)) != 0)
-    {
-        return square::add_bf16(sums, residuals, mix);
+    if !warp::any(Bf16::not_finite(math::fma_bf16x2(residuals[0], residuals[1], probe)) != 0) {
+        return square::add::<Bf16>(sums, residuals, mix);
     }
     // M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out, and counted.
     const ONES: u32 = 0x3f80_3f80;
-    let summing = square::to_bf16(from_fn(|i| if column(i) <= row(i) { 1.0 } else { 0.0 }));
-    let bad = residuals.map(scalar::not_finite_bf16);
-    let counts = square::add_bf16([0.0; 8], bad.map(|bad| bad & ONES), summing);
+    let summing = square::round::<Bf16>(from_fn(|i| if column(i) <= row(i) { 1.0 } else { 0.0 }));
+    let bad = residuals.map(Bf16::not_finite);
+    let counts = square::add::<Bf16>([0.0; 8], bad.map(|bad| bad & ONES), summing);
     let sums = from_fn(|i| if counts[i] > 0.0 { f32::NAN } else { sums[i] });
-    square::add_bf16(sums, [0, 1, 2, 3].map(|i| residuals[i] & !bad[i]), mix)
+    square::add::<Bf16>(sums, [0, 1, 2, 3].map(|i| residuals[i] & !bad[i]), mix)
 }

@@ -5,17 +5,17 @@
 
 use core::f32::consts::LOG2_E;
 
-use super::square::{self, Square, by_column, column, diagonal, from_fn, row};
-use super::tiles::Matrix;
-use super::{Layout, Order, Place, STEPS, Stage};
+use super::{Layout, STEPS, Stage};
+use crate::isa::element::{Bf16, F16, Half};
 use crate::isa::target::{self, Target};
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, sync, warp};
 use crate::ops::delta::{DIM, Problem, inverse_length};
-use crate::recurrence::lanes::{quad, seat};
-use crate::tile::fragment::Fragment;
+use crate::recurrence::conveyor::Place;
+use crate::tile::fragment::{Fragment, quad, seat};
 use crate::tile::global::Fetched;
-use crate::tile::pipeline::Turn;
+use crate::tile::matrix::Matrix;
+use crate::tile::square::{self, Square, by_column, column, diagonal, from_fn, row, running_sums};
 use crate::tile::{Smem, reduce, scalar, unrolled};
 
 /// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there keeps the
@@ -30,51 +30,34 @@ const GATE_UNIT: f32 = 1.0 / 1024.0;
 
 impl<const STAGES: usize> Smem<Layout<STAGES>> {
     #[inline(always)]
-    pub(super) fn make_chunks<const IS_KDA: bool>(
+    pub(super) fn make_chunks<E: Half, const IS_KDA: bool>(
         self,
         problem: &Problem,
-        mut count: u32,
-        makers: u32,
+        among: [u32; 2],
     ) {
-        loop {
-            let turn = Turn::after(warp::uniform(count));
-            // Loads end in any order, so without this the last lap's could pass for this one's.
-            self.empty().wait_previous_lap(turn);
-            self.loaded().wait(turn);
-            let stage = self.stage(turn);
-            let (Place { start, len, first_row, .. }, order) =
-                (stage.notes.place().load(), stage.notes.order().load());
-            if warp::uniform(len) > 0 {
-                let head = first_row / DIM;
-                // SAFETY: only the place's tokens are read, which the schedule checked.
-                let (betas, gates) = unsafe {
-                    (
-                        [0, 2].map(|i| problem.beta.fetch_if(row(i) < len, [start + row(i), head])),
-                        [0, 2].map(|i| {
-                            problem
-                                .gate
-                                .fetch_if(!IS_KDA && row(i) < len, [start + row(i), head, 0])
-                        }),
-                    )
-                };
-                if IS_KDA {
-                    stage.make_for_kda(problem, len, betas)
-                } else {
-                    stage.make_for_gdn(problem, len, betas, gates)
-                }
-                if warp::uniform(stage.notes.drops_values().load()) != 0 {
-                    unrolled::<STEPS>(|step| stage.tiles.values().store(step as u32, [0; 4]));
-                }
-                if target::has(Target::Sm90a) {
-                    sync::fence_async_proxy();
-                }
+        self.conveyor().make_each(among, |turn, Place { start, len, first_row, .. }| {
+            let (stage, head) = (self.stage(turn), first_row / DIM);
+            // SAFETY: only the place's tokens are read, which the schedule checked.
+            let (betas, gates) = unsafe {
+                (
+                    [0, 2].map(|i| problem.beta.fetch_if(row(i) < len, [start + row(i), head])),
+                    [0, 2].map(|i| {
+                        problem.gate.fetch_if(!IS_KDA && row(i) < len, [start + row(i), head, 0])
+                    }),
+                )
+            };
+            if IS_KDA {
+                stage.make_for_kda::<E>(problem, len, betas)
+            } else {
+                stage.make_for_gdn::<E>(problem, len, betas, gates)
             }
-            self.full().of(turn).arrive_as_warp();
-            if warp::uniform(order.source) == Order::STOP {
-                return;
+            if warp::uniform(stage.notes.drops_values().load()) != 0 {
+                unrolled::<STEPS>(|step| stage.tiles.values().store(step as u32, [0; 4]));
             }
-            count += makers;
-        }
+            if target::has(Target::Sm90a) {
+                sync::fence_async_proxy();
+            }
+        });
     }
 }
 
@@ -93,22 +76,19 @@ fn significand(of_key: f32) -> f32 {
     f32::from_bits(of_key.to_bits() & (f32::MIN_POSITIVE.to_bits() - 1) | ONE)
 }
 
-/// Each token's sum with those before it.
+/// From f16, in place.
 #[inline(always)]
-fn running_sums(mut values: [f32; 2]) -> [f32; 2] {
-    unrolled::<3>(|level| {
-        let earlier =
-            values.map(|value| warp::shuffle_f32(value, thread::lane().wrapping_sub(4 << level)));
-        values =
-            [0, 1].map(|i| if quad() >= 1 << level { values[i] + earlier[i] } else { values[i] });
+fn round_to_bf16(matrix: Matrix) {
+    let steps: [Fragment; STEPS] = core::array::from_fn(|step| matrix.left(step as u32));
+    unrolled::<STEPS>(|step| {
+        matrix.store(step as u32, square::round::<Bf16>(square::widen::<F16>(steps[step])))
     });
-    [values[0], values[1] + warp::shuffle_f32(values[0], WARP - 1)]
 }
 
 impl Stage {
     /// `K Kᵀ` and `Q Kᵀ` as they came, and the inverse lengths of the keys and of the queries.
     #[inline(always)]
-    fn raw_scores(self) -> ([Square; 2], [[f32; 2]; 2]) {
+    fn raw_scores<E: Half>(self) -> ([Square; 2], [[f32; 2]; 2]) {
         let (mut sums, keys, queries) = ([[0.0; 8]; 3], self.tiles.keys(), self.tiles.queries());
         unrolled::<STEPS>(|step| {
             let [[k, q], [right_k, right_q]] = [
@@ -116,19 +96,30 @@ impl Stage {
                 [keys, queries].map(|all| all.right(step as u32)),
             ];
             sums = [
-                square::add_bf16(sums[0], k, right_k),
-                square::add_bf16(sums[1], q, right_k),
-                square::add_bf16(sums[2], q, right_q),
+                square::add::<E>(sums[0], k, right_k),
+                square::add::<E>(sums[1], q, right_k),
+                square::add::<E>(sums[2], q, right_q),
             ];
         });
         ([sums[0], sums[1]], [0, 2].map(|i| diagonal(sums[i]).map(inverse_length)))
     }
 
     #[inline(always)]
-    fn make_for_gdn(self, problem: &Problem, len: u32, betas: [Fetched; 2], gates: [Fetched; 2]) {
+    fn make_for_gdn<E: Half>(
+        self,
+        problem: &Problem,
+        len: u32,
+        betas: [Fetched; 2],
+        gates: [Fetched; 2],
+    ) {
         let (alpha, bias) =
             (self.notes.alpha().load(), self.notes.biases().offset::<f32>(0).load());
-        let ([of_keys, of_queries], [of_key, of_query]) = self.raw_scores();
+        let ([of_keys, of_queries], [of_key, of_query]) = self.raw_scores::<E>();
+        if E::IS_F16 {
+            round_to_bf16(self.tiles.keys());
+            round_to_bf16(self.tiles.queries());
+            warp::sync();
+        }
         let betas = activate(problem, betas);
         let sums = running_sums([0, 1].map(|i| {
             let g =
@@ -155,23 +146,23 @@ impl Stage {
             problem.scale,
         );
         let to_end = by_column([0, 1].map(|i| of_key[i] * math::exp2(total - sums[i])));
-        let weights = [0, 2, 4, 6]
-            .map(|i| scalar::bf16_with_residue([i, i + 1].map(|i| inverse[i] * to_end[i])));
+        let weights =
+            [0, 2, 4, 6].map(|i| Bf16::with_residue([i, i + 1].map(|i| inverse[i] * to_end[i])));
         let [rounded, residue] = [0, 1].map(|part| weights.map(|pair| pair[part]));
         self.store_updates(self.tiles.keys(), |keys| {
-            square::add_bf16(square::add_bf16([0.0; 8], residue, keys), rounded, keys)
+            square::add::<Bf16>(square::add::<Bf16>([0.0; 8], residue, keys), rounded, keys)
         });
     }
 
     #[inline(always)]
-    fn make_for_kda(self, problem: &Problem, len: u32, betas: [Fetched; 2]) {
+    fn make_for_kda<E: Half>(self, problem: &Problem, len: u32, betas: [Fetched; 2]) {
         let alpha = self.notes.alpha().load();
-        let ([_, of_queries], lengths @ [of_key, of_query]) = self.raw_scores();
+        let ([_, of_queries], lengths @ [of_key, of_query]) = self.raw_scores::<E>();
         // Under a steep decay an output is little but this term, so it takes no rounded factor.
         let own_scores = diagonal(of_queries);
         let own_scores = [0, 1].map(|t| own_scores[t] * of_key[t] * of_query[t]);
 
-        let summing = square::to_f16(from_fn(|i| {
+        let summing = square::round::<F16>(from_fn(|i| {
             if column(i) <= row(i) && column(i) < len { GATE_UNIT } else { 0.0 }
         }));
         let (mut all_scores, mut probes, mut step) = ([[0.0; 8]; 2], [0.0; 2], 0);
@@ -182,13 +173,13 @@ impl Stage {
             let g = log_decays(
                 problem,
                 alpha,
-                from_fn(|i| square::from_bf16(gates)[i] + biases[i / 4 * 2 + i % 2]),
+                from_fn(|i| square::widen::<E>(gates)[i] + biases[i / 4 * 2 + i % 2]),
             );
             // The floor hides a NaN, which would spoil earlier tokens' sums.
             unrolled::<8>(|i| probes[i / 2 % 2] += g[i]);
-            let g = square::to_f16(from_fn(|i| g[i].max(KDA_FLOOR / GATE_UNIT)));
-            let sums = square::add_f16([SHIFT as f32; 8], summing, square::transposed(g));
-            self.decay_step(step, sums, lengths, &mut all_scores);
+            let g = square::round::<F16>(from_fn(|i| g[i].max(KDA_FLOOR / GATE_UNIT)));
+            let sums = square::add::<F16>([SHIFT as f32; 8], summing, square::transposed(g));
+            self.decay_step::<E>(step, sums, lengths, &mut all_scores);
             step += 1;
         }
         let betas = activate(problem, betas);
@@ -198,7 +189,7 @@ impl Stage {
         }));
 
         let [of_keys, of_queries] = all_scores;
-        let inverse = square::to_f16(self.invert_and_mix(
+        let inverse = square::round::<F16>(self.invert_and_mix(
             from_fn(|i| of_keys[i] * betas[i / 2 % 2]),
             from_fn(|i| if column(i) == row(i) { own_scores[i / 2 % 2] } else { of_queries[i] }),
             of_key,
@@ -206,25 +197,32 @@ impl Stage {
         ));
         warp::sync();
         self.store_updates(self.tiles.updates(), |to_end| {
-            square::add_f16([0.0; 8], inverse, to_end)
+            square::add::<F16>([0.0; 8], inverse, to_end)
         });
     }
 
     /// Normalises and decays a step's keys and queries in place, given `SHIFT + G` and their inverse lengths. It adds
     /// to their scores, and leaves `K̂ ⊙ exp(Λ - G)` in f16 where W will be.
     #[inline(always)]
-    fn decay_step(self, step: u32, sums: Square, lengths: [[f32; 2]; 2], scores: &mut [Square; 2]) {
+    fn decay_step<E: Half>(
+        self,
+        step: u32,
+        sums: Square,
+        lengths: [[f32; 2]; 2],
+        scores: &mut [Square; 2],
+    ) {
         const UNSHIFT: u32 = ((127 - SHIFT) << 7) * 0x1_0001;
         const NEGATIVE_ZEROS: u32 = 0x8000_8000;
         let readers = [self.tiles.keys(), self.tiles.queries()];
         let unit = [0, 1].map(|which| {
-            let raw = square::from_bf16(readers[which].left(step));
+            let raw = square::widen::<E>(readers[which].left(step));
             from_fn(|i| raw[i] * lengths[which][i / 2 % 2])
         });
         let decays = from_fn(|i| math::exp2(sums[i]));
         let earlier = from_fn(|i| unit[0][i] * math::exp2(-sums[i]));
-        let later = unit.map(|unit| square::to_bf16(from_fn(|i| unit[i] * decays[i])));
-        *scores = [0, 1].map(|i| square::add_bf16(scores[i], later[i], square::to_bf16(earlier)));
+        let later = unit.map(|unit| square::round::<Bf16>(from_fn(|i| unit[i] * decays[i])));
+        *scores = [0, 1]
+            .map(|i| square::add::<Bf16>(scores[i], later[i], square::round::<Bf16>(earlier)));
         unrolled::<2>(|which| {
             readers[which].store(
                 step,
@@ -234,7 +232,7 @@ impl Stage {
 
         let totals = [2, 3, 6, 7].map(|i| warp::shuffle_f32(decays[i], WARP - 4 + seat()));
         let to_end = from_fn(|i| earlier[i] * totals[i / 4 * 2 + i % 2]);
-        self.tiles.updates().store(step, square::to_f16(to_end));
+        self.tiles.updates().store(step, square::round::<F16>(to_end));
         if quad() == 0 {
             let totals = totals.map(|total| total * math::unpack_bf16(UNSHIFT)[0]);
             self.notes.decays().at(step).at(seat()).store(totals);
@@ -253,11 +251,13 @@ impl Stage {
     ) -> Square {
         let inverse = square::transposed_inverse(of_keys);
         let causal =
-            square::to_f16(from_fn(|i| if column(i) <= row(i) { of_queries[i] } else { 0.0 }));
-        let mix = square::add_f16([0.0; 8], causal, square::to_f16(inverse));
+            square::round::<F16>(from_fn(
+                |i| if column(i) <= row(i) { of_queries[i] } else { 0.0 },
+            ));
+        let mix = square::add::<F16>([0.0; 8], causal, square::round::<F16>(inverse));
         let by_row = of_key.map(|own| math::reciprocal(significand(own)));
         let scales = by_column(by_row.map(|own| own * scale));
-        let [a, b, c, d] = square::to_bf16(from_fn(|i| mix[i] * scales[i]));
+        let [a, b, c, d] = square::round::<Bf16>(from_fn(|i| mix[i] * scales[i]));
         self.notes.mix().at(thread::lane()).store([a, c, b, d]);
         from_fn(|i| inverse[i] * by_row[i / 2 % 2])
     }
@@ -267,7 +267,7 @@ impl Stage {
     fn store_updates(self, keys: Matrix, multiply: impl Fn(Fragment) -> Square) {
         let keys: [Fragment; STEPS] = core::array::from_fn(|step| keys.transposed(step as u32));
         unrolled::<STEPS>(|step| {
-            self.tiles.updates().store(step as u32, square::to_bf16(multiply(keys[step])))
+            self.tiles.updates().store(step as u32, square::round::<Bf16>(multiply(keys[step])))
         });
     }
 

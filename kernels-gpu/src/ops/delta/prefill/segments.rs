@@ -9,11 +9,11 @@
 //! | [`join`] | turns each Z into the state at its segment's end |
 //! | the prefill again | runs each later segment from there |
 
-use super::{CHUNK, Order};
 use crate::abi::Array;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync};
 use crate::ops::delta::DIM;
+use crate::recurrence::conveyor::{CHUNK, Order, Task};
 use crate::recurrence::schedule::Sequence;
 use crate::tile::{Smem, shared_layout, unrolled};
 
@@ -55,14 +55,7 @@ impl Segments {
     /// What the `index`th of those does with a sequence.
     #[inline(always)]
     pub(super) fn task(&self, index: u32, sequence: &Sequence) -> Task {
-        let (tokens, source) = (sequence.tokens(), sequence.source.unwrap_or(Order::ZERO));
-        let whole = Task {
-            start: tokens.start,
-            end: u32::MAX,
-            source,
-            result: Order::NONE,
-            is_first: true,
-        };
+        let (tokens, whole @ Task { source, .. }) = (sequence.tokens(), Task::whole(sequence));
         if self.count == 1 {
             return whole;
         }
@@ -71,7 +64,7 @@ impl Segments {
             true => tokens.start + chunks * segment / self.count * CHUNK,
             false => whole.end,
         };
-        let slot = |matrix: u32| Order::IN_WORKSPACE | (sequence.row * self.matrices() + matrix);
+        let slot = |matrix: u32| Order::ASIDE | (sequence.row * self.matrices() + matrix);
         let (segment, source, result) = match (self.are_joined, index) {
             (false, 0) => (0, source, slot(0)),
             (false, _) => {
@@ -80,27 +73,10 @@ impl Segments {
             }
             (true, _) => (index + 1, slot((2 * index).saturating_sub(1)), Order::NONE),
         };
-        Task {
-            start: bound(segment),
-            end: bound(segment + 1),
-            source,
-            result,
-            is_first: segment == 0,
-        }
+        // After a first segment's, a result is all that a task gives.
+        let silent_until = if result != Order::NONE && segment > 0 { u32::MAX } else { 0 };
+        Task { start: bound(segment), end: bound(segment + 1), silent_until, source, result }
     }
-}
-
-/// An item's share of a sequence: the chunks that start in `start..end`.
-#[derive(Clone, Copy)]
-pub(super) struct Task {
-    pub start: u32,
-    pub end: u32,
-    /// As an [`Order`]'s.
-    pub source: u32,
-    /// The workspace's slot for the state after them, or [`Order::NONE`].
-    pub result: u32,
-    /// Whether it is the first segment.
-    pub is_first: bool,
 }
 
 /// Warps in a block of [`join`], and its rows of a head.

@@ -6,8 +6,8 @@ use core::ops::Range;
 
 use super::{Layout, Params};
 use crate::abi::{Array, DType};
+use crate::isa::element::Element;
 use crate::isa::thread::{self, WARP};
-use crate::isa::wgmma::Element;
 use crate::isa::{math, memory, sync, warp};
 use crate::ops::fp8::scale::{Rule, encode_eight};
 use crate::ops::gemm::{Problem, depth, is_scaled};
@@ -35,7 +35,7 @@ pub enum Fusion {
     None,
     /// They are [`Source::x`], quantised by groups.
     Quantize,
-    /// They are its gated norm, rounded to bf16, and quantised if the weights are.
+    /// They are its gated norm, rounded to its type, and quantised if the weights are.
     Norm,
 }
 
@@ -43,11 +43,11 @@ pub enum Fusion {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
-    /// `[m, k]` of 16 bits, and for a norm of bf16.
+    /// `[m, k]` of 16 bits.
     pub x: Array<2>,
     /// A norm's gate, like `x`.
     pub gate: Array<2>,
-    /// A norm's weight: `[k]` of bf16.
+    /// A norm's weight: `[k]` of that type.
     pub weight: Array<1>,
     /// Columns that a norm takes each mean over.
     pub group: u32,
@@ -102,15 +102,15 @@ shared_layout! {
 
 /// A norm's `h`.
 #[inline(always)]
-fn gated(loaded: [[u32; 4]; 2]) -> [f32; 8] {
-    let [x, gate] = loaded.map(|bits| unpack_eight(DType::BF16, bits));
+fn gated(dtype: DType, loaded: [[u32; 4]; 2]) -> [f32; 8] {
+    let [x, gate] = loaded.map(|bits| unpack_eight(dtype, bits));
     array::from_fn(|i| x[i] * scalar::silu(gate[i]))
 }
 
 impl Smem<Sums> {
     /// Works out every `inverse_rms`. All the fused warps call this.
     #[inline(always)]
-    fn measure(self, Params { problem, source, .. }: &Params, warp: u32) {
+    fn measure(self, Params { problem, source, .. }: &Params, warp: u32, dtype: DType) {
         const IN_FLIGHT: usize = 5;
         const LANES: u32 = NORM_UNIT / 8;
         const AT_ONCE: u32 = WARPS * WARP / LANES;
@@ -125,7 +125,7 @@ impl Smem<Sums> {
                 loaded[turn] = source.fetch(problem, [token, k], true);
             });
             unrolled::<IN_FLIGHT>(|turn| {
-                let (h, mut sum) = (gated(loaded[turn]), 0.0);
+                let (h, mut sum) = (gated(dtype, loaded[turn]), 0.0);
                 for i in 0..8 {
                     sum = math::fma(h[i], h[i], sum);
                 }
@@ -167,7 +167,7 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         params: &Params,
         k_blocks: Range<u32>,
         warp: u32,
-        is_norm: bool,
+        (is_norm, dtype): (bool, DType),
     ) {
         let (Params { problem, source, .. }, lanes) = (params, depth::<E>() / 8);
         let (token, own_k) = (thread::lane() / lanes, thread::lane() % lanes * 8);
@@ -183,21 +183,18 @@ impl<E: Element, const TOKENS: usize, const FEATURES: usize, const STAGES: usize
         let mut k_block = k_blocks.start + warp;
         let mut next = load(k_block);
         if is_norm {
-            sums.measure(params, warp);
+            sums.measure(params, warp, dtype);
         }
         while k_block < k_blocks.end {
             let ((loaded, weights), turn) = (next, Turn::after(k_block - k_blocks.start));
-            let (bits, dtype) = if is_norm {
+            let bits = if is_norm {
                 let group =
                     (token.min(problem.m - 1) * problem.k + k_block * depth::<E>()) / source.group;
-                let (h, weights) = (gated(loaded), unpack_eight(DType::BF16, weights));
+                let (h, weights) = (gated(dtype, loaded), unpack_eight(dtype, weights));
                 let inverse_rms = sums.inverse_rms().at(group).load();
-                (
-                    pack_eight(DType::BF16, array::from_fn(|i| h[i] * inverse_rms * weights[i])),
-                    DType::BF16,
-                )
+                pack_eight(dtype, array::from_fn(|i| h[i] * inverse_rms * weights[i]))
             } else {
-                (loaded[0], source.x.dtype)
+                loaded[0]
             };
             let values = unpack_eight(dtype, bits);
             k_block += WARPS;

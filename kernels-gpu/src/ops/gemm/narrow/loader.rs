@@ -3,8 +3,8 @@
 use core::ops::Range;
 
 use super::{Layout, Params};
+use crate::isa::element::Element;
 use crate::isa::tensor_map::TensorMap;
-use crate::isa::wgmma::Element;
 use crate::isa::{tma, warp};
 use crate::ops::gemm::{Corner, Problem, ScaleSource, depth};
 use crate::tile::pipeline::Turn;

@@ -27,8 +27,10 @@ use super::{
     Corner, DECK, Operand, Operands, Problem, ScaleSource, Scales, add_scaled, block_products,
     depth, is_scaled, suits_scales,
 };
+use crate::abi::DType;
+use crate::isa::element::{Element, Kind};
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::{Accumulator, Element};
+use crate::isa::wgmma::Accumulator;
 use crate::isa::{math, mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};
@@ -160,7 +162,15 @@ pub unsafe fn run<
     } else if const { is_scaled::<E>() } && warp == math_warps + 1 {
         shared.load_scales(problem, source, count);
     } else if is_fused && warp > math_warps + 1 {
-        shared.make_activations(params, k_blocks, warp - math_warps - 2, is_norm);
+        let make = |dtype| {
+            shared.make_activations(params, k_blocks, warp - math_warps - 2, (is_norm, dtype))
+        };
+        // A norm's time goes with the length of its code, so each type has its own.
+        match (E::KIND, params.source.x.dtype) {
+            (_, dtype) if !is_norm => make(dtype),
+            (Kind::F16, _) | (Kind::E4m3, DType::F16) => make(DType::F16),
+            _ => make(DType::BF16),
+        }
     }
     let outputs = Outputs::new::<TOKENS, FEATURES>(problem, corner, rank, split);
     if warp < math_warps {

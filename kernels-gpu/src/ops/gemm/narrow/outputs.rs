@@ -4,8 +4,8 @@ use core::ops::Range;
 
 use super::{Layout, MAX_SPLIT, Post, decks};
 use crate::abi::Array;
+use crate::isa::element::Element;
 use crate::isa::thread::{self, WARPGROUP};
-use crate::isa::wgmma::Element;
 use crate::isa::{math, memory, sync};
 use crate::ops::gemm::{Corner, Problem};
 use crate::tile::Smem;

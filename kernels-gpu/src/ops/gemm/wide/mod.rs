@@ -22,9 +22,10 @@ use super::{
     Corner, DECK, MAX_SPANS, Operand, Operands, Problem, ScaleSource, Scales, add_scaled,
     block_products, depth, is_scaled, suits_scales,
 };
+use crate::isa::element::Element;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::{Accumulator, Element};
+use crate::isa::wgmma::Accumulator;
 use crate::isa::{mbarrier, sync, tma, warp, wgmma};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::{Barrier, Turn};

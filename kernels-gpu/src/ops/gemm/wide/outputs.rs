@@ -6,7 +6,7 @@
 
 use super::{Layout, MAX_DECKS, Params};
 use crate::abi::DType;
-use crate::isa::wgmma::Element;
+use crate::isa::element::{Element, Kind};
 use crate::isa::{math, memory, sync, thread, tma, warp};
 use crate::ops::gemm::{Corner, Problem};
 use crate::tile::fragment::{self, Seat};
@@ -78,13 +78,17 @@ impl<
         corner: Corner,
         warp: u32,
     ) {
-        let is_plain = problem.out.dtype == DType::BF16
-            && !problem.channel_scales.is_present()
-            && !problem.bias.is_present();
-        if is_plain {
-            return unrolled::<BOXES>(|index| {
-                self.fill_box(sums, first + index, warp, |_, pair| math::pack_bf16(pair))
-            });
+        let is_plain = !problem.channel_scales.is_present() && !problem.bias.is_present();
+        let fill_plain = |dtype| {
+            unrolled::<BOXES>(|index| {
+                self.fill_box(sums, first + index, warp, |_, pair| pack(dtype, pair))
+            })
+        };
+        // Operands of 16 bits have the outputs' type.
+        match (E::KIND, problem.out.dtype) {
+            (Kind::F16, _) | (Kind::E4m3, DType::F16) if is_plain => return fill_plain(DType::F16),
+            _ if is_plain => return fill_plain(DType::BF16),
+            _ => {}
         }
         let seat = Seat::in_warp(warp);
         unrolled::<BOXES>(|index| {

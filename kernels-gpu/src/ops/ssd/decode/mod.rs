@@ -3,7 +3,6 @@
 //! Warps work alone, with no barrier. `plain` and [`replay`] are tuned, and [`general`] takes any
 //! shape.
 
-mod base;
 pub mod general;
 mod outputs;
 pub(crate) mod plain;

@@ -2,20 +2,16 @@
 
 use super::{Step, Work};
 use crate::abi::DType;
+use crate::isa::element::Half;
 use crate::isa::{math, memory, thread};
 use crate::ops::ssd::Problem;
-use crate::recurrence::THREADS;
-use crate::recurrence::lanes::{SLABS, seat};
+use crate::recurrence::base::{Outputs, Parking};
+use crate::tile::fragment::seat;
 use crate::tile::global::{pack_eight, unpack_eight};
 use crate::tile::{Smem, scalar, unrolled};
 
 /// The lane's eight values of x, for tokens or entries `2 * seat` and the next.
 pub type Inputs = [[u32; 4]; 2];
-/// For each slab, the lane's two rows for tokens `2 * seat` and the next.
-pub type Outputs = [[f32; 4]; SLABS];
-/// Where a block's inputs, and then its outputs, wait while their registers are needed.
-pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
-
 /// The lane's inputs, in shared memory while the base state has the registers.
 pub struct ParkedInputs([Smem<[u32; 4]>; 2]);
 
@@ -34,41 +30,12 @@ impl ParkedInputs {
     }
 }
 
-/// The lane's outputs, in shared memory while a fold has the registers.
-pub struct Parked(Smem<Parking>);
-
-impl Parked {
-    #[inline(always)]
-    pub fn new(y: Outputs) -> Self {
-        let parked = Self(Smem::whole());
-        unrolled::<SLABS>(|slab| parked.slab(slab as u32).store(y[slab]));
-        parked
-    }
-
-    #[inline(always)]
-    fn slab(&self, slab: u32) -> Smem<[f32; 4]> {
-        self.0.at(slab).at(thread::index())
-    }
-
-    /// Adds to one slab's outputs, with a factor for each of the two tokens.
-    #[inline(always)]
-    pub fn add(&self, slab: u32, values: [f32; 4], factors: [f32; 2]) {
-        let y = self.slab(slab).load();
-        self.slab(slab).store([0, 1, 2, 3].map(|i| math::fma(values[i], factors[i % 2], y[i])));
-    }
-
-    #[inline(always)]
-    pub fn get(self) -> Outputs {
-        core::array::from_fn(|slab| self.slab(slab as u32).load())
-    }
-}
-
 /// Adds `D x`. `skip` is the head's first D.
 ///
 /// # Safety
 /// The problem must be as its fields say, with the head and the row in range.
 #[inline(always)]
-pub unsafe fn add_skip(
+pub unsafe fn add_skip<E: Half>(
     y: &mut Outputs,
     problem: &Problem,
     [head, own_row]: [u32; 2],
@@ -81,7 +48,7 @@ pub unsafe fn add_skip(
         _ => core::array::from_fn(|row| unsafe { problem.d.float([head, own_row + row as u32]) }),
     };
     unrolled::<2>(|next| {
-        let x = unpack_eight(DType::BF16, x[next]);
+        let x = unpack_eight(DType::of::<E>(), x[next]);
         for row in 0..8 {
             let own = &mut y[row / 2][2 * (row % 2) + next];
             *own = math::fma(d[row], x[row], *own);
@@ -94,7 +61,12 @@ pub unsafe fn add_skip(
 /// # Safety
 /// As for [`run`](super::replay::run), with `work` the step's and the rest in range.
 #[inline(always)]
-pub unsafe fn store(step: &Step, work: Work, [head, own_row, first_slab]: [u32; 3], y: &Outputs) {
+pub unsafe fn store<E: Half>(
+    step: &Step,
+    work: Work,
+    [head, own_row, first_slab]: [u32; 3],
+    y: &Outputs,
+) {
     let problem = &step.problem;
     unrolled::<2>(|next| {
         let t = 2 * seat() + next as u32;
@@ -103,13 +75,13 @@ pub unsafe fn store(step: &Step, work: Work, [head, own_row, first_slab]: [u32; 
             let mut values: [f32; 8] = core::array::from_fn(|row| y[row / 2][2 * (row % 2) + next]);
             if problem.z.is_present() {
                 // SAFETY: the token is the row's, and its rows are in range and aligned.
-                let z = unpack_eight(DType::BF16, unsafe { memory::load(problem.z.at(at)) });
+                let z = unpack_eight(DType::of::<E>(), unsafe { memory::load(problem.z.at(at)) });
                 for row in 0..8 {
                     values[row] *= scalar::silu(z[row]);
                 }
             }
             let (address, packed @ [a, b, c, d]) =
-                (problem.out.at(at), pack_eight(DType::BF16, values));
+                (problem.out.at(at), pack_eight(DType::of::<E>(), values));
             if step.splits_strips {
                 let [even, odd] = if first_slab < 2 { [a, b] } else { [c, d] };
                 let own = if first_slab.is_multiple_of(2) { even } else { odd };

@@ -1,4 +1,4 @@
-//! The replay and verify steps for bf16, with a dstate of 64, 128 or 256. They never form the state. With
+//! The replay and verify steps, with a dstate of 64, 128 or 256. They never form the state. With
 //! `e[t]` the decay over the new tokens up to `t`, and the history's `weight` and `decay`:
 //!
 //! ```text
@@ -11,30 +11,32 @@
 //! Operands go straight into registers: see `lanes` for who loads what. Its time goes in waiting for
 //! memory, so every load starts as soon as its address is known. In a small batch a strip has a warp
 //! for each slab, which repeats the rest of the work.
+//!
+//! In f16, what has f32's range stays out of f16: C meets the base state as bf16, and x its weights as tf32.
 
-use core::ops::Range;
-
-use super::base::{BaseState, Vector, slab_times};
-use super::outputs::{self, Inputs, Outputs, Parked, ParkedInputs};
-use super::{Form, PASS_TOKENS, Step, Work};
-use crate::abi::{Array, Cursor, Cursors, DType, Recurrence};
+use super::outputs::{self, Inputs, ParkedInputs};
+use super::{PASS_TOKENS, Step, Work};
+use crate::abi::{Array, DType, Recurrence};
+use crate::isa::element::{Bf16, Element, Half};
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::ops::ssd::Problem;
-use crate::recurrence::codes;
+use crate::recurrence::base::{BaseState, Outputs, Parked, Parking, slab_times};
 use crate::recurrence::fold::tuned::fold;
-use crate::recurrence::lanes::{
-    LaneRows, SLABS, Strip, half_start, quad, run_start, seat, transpose_halves,
-};
-use crate::recurrence::prefetch_rows;
+use crate::recurrence::lanes::{LaneRows, SLABS, Strip, transpose_halves};
 use crate::recurrence::ring::{History, Ring};
+use crate::recurrence::share::Share;
+use crate::recurrence::vectors::{self, Vector, scores, to_bf16, weigh};
 use crate::recurrence::warp_index;
-use crate::tile::{scalar, unrolled};
+use crate::tile::fragment::{quad, seat};
+use crate::tile::scalar;
 
 /// What the rings and the records hold.
-const ENTRIES: (Recurrence, DType) = (Recurrence::Mamba2, DType::BF16);
+const fn entries<E: Half>() -> (Recurrence, DType) {
+    (Recurrence::Mamba2, DType::of::<E>())
+}
 
 /// The block's shared memory.
-pub type Shared = outputs::Parking;
+pub type Shared = Parking;
 
 /// The kernel, for the state type whose discriminant is `STATE` and a dstate of `32 * RUNS`. The grid
 /// has a warp for each strip or slab of each of the packing's `rows()`.
@@ -43,10 +45,10 @@ pub type Shared = outputs::Parking;
 /// The step must be as its fields say, with this kernel's sizes and types, and rows and states that
 /// are dense and aligned to 16 bytes.
 #[inline(always)]
-pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
+pub unsafe fn run<E: Half, const STATE: u32, const RUNS: usize>(step: &Step) {
     let (problem, sizes, dtype) =
         (&step.problem, &step.problem.sizes, const { DType::of_state(STATE) });
-    let (item, Part { row, strip, slabs }) = (warp_index(), Part::of(step, warp_index()));
+    let (item, Share { row, strip, slabs }) = (warp_index(), Share::of(step, warp_index()));
     let (head, own_row) = (strip.head, strip.own_row(sizes));
     let group = head / sizes.heads_per_group;
 
@@ -55,7 +57,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
         // range.
         unsafe {
             step.prefetch_inputs(row, head, strip.start);
-            prefetch_slot::<RUNS>(step, slot, strip, dtype);
+            Share::prefetch_slot::<RUNS>(step, (slot, dtype), strip, entries::<E>());
         }
     }
     sync::grid_dependency_wait();
@@ -83,20 +85,26 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let rates = unsafe { step.fetch_rates(work, head) };
     let token = |array: &Array<3>, t: u32, head: u32| array.at([work.start + t, head, 0]);
     // SAFETY: only the rows of the work's tokens are read.
-    let c =
-        unsafe { load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group)) };
+    let load_c = |group| unsafe {
+        vectors::load::<RUNS>(dtype, quad() < work.len, token(&problem.c, quad(), group))
+    };
+    let c = load_c(group);
     // SAFETY: the same for B.
-    let b =
-        unsafe { load_vector::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group)) };
+    let b = unsafe {
+        vectors::load::<RUNS>(dtype, quad() < work.len, token(&problem.b, quad(), group))
+    };
     // SAFETY: the same for x.
     let x = unsafe {
         load_inputs(0, work.len, |t| token(&problem.x, t, head) + u64::from(2 * own_row))
     };
     // SAFETY: the work's slot and the strip exist, and are aligned.
-    let base = unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
+    let fetch_base = || unsafe { BaseState::fetch(lane_rows, dtype, slabs.clone()) };
+    // In f16, the widest state has no registers until B is done with.
+    let base = (!E::IS_F16 || RUNS * dtype.size_bytes() < 32).then(fetch_base);
 
     let cursor = page.cursor;
-    let ring = Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, ENTRIES);
+    let ring =
+        Ring::new(&step.appended, step.page_index(work), cursor.start, sizes, head, entries::<E>());
     // SAFETY: the ring is the work's, and its cursor inside it.
     let history_steps = unsafe { ring.fetch_steps(cursor.live) };
     // SAFETY: the same entries.
@@ -123,7 +131,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let x = ParkedInputs::new(x);
     let decays = Decays::new(a, own_step);
     let mixed = weigh(
-        scores(&c, &b),
+        scores::<E, RUNS>(&c, &b),
         [0, 1].map(|i| if 2 * seat() + i as u32 <= quad() { decays.mix[i] } else { 0.0 }),
     );
 
@@ -132,7 +140,13 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let step_or_decay =
         if step.is_linear() { warp::shuffle_f32(own_step, 0) } else { decays.through_quad };
     // A flush adds the base state's part later.
-    let (mut y, c) = if flushes { ([[0.0; 4]; SLABS], c) } else { base.times(c) };
+    let (mut y, c) = if flushes {
+        ([[0.0; 4]; SLABS], c)
+    } else {
+        base.unwrap_or_else(fetch_base).times(to_bf16::<E, RUNS>(c))
+    };
+    // There were no registers to keep it unrounded.
+    let c = if E::IS_F16 { load_c(warp::opaque(group)) } else { c };
     // SAFETY: the head is in range.
     let skip = unsafe { problem.d.fetch_if(true, [head, 0]) };
     let is_new = step.is_linear() && thread::lane() == cursor.live;
@@ -140,23 +154,25 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
     let decay = if step.is_linear() { 1.0 } else { step_or_decay };
     let history = || History::of_steps(ring, cursor.live, a, history_steps);
     // SAFETY: the ring has this many live entries.
-    unsafe { add_history(&mut y, (ring, cursor.live), history, own_row, (dtype, &c), decay) };
+    unsafe {
+        add_history::<E, RUNS>(&mut y, (ring, cursor.live), history, own_row, (dtype, &c), decay)
+    };
     let x = x.get();
-    add_tokens(&mut y, &x, problem.packing.max_tokens == 1, mixed);
+    add_tokens::<E>(&mut y, &x, problem.packing.max_tokens == 1, mixed);
     // SAFETY: the head and the lane's rows are in range.
-    unsafe { outputs::add_skip(&mut y, problem, [head, own_row], skip.get(), &x) };
+    unsafe { outputs::add_skip::<E>(&mut y, problem, [head, own_row], skip.get(), &x) };
 
-    step.move_cursor(work, page, work.len.min(PASS_TOKENS), (ticket, Part::count(step)));
+    step.move_cursor(work, page, work.len.min(PASS_TOKENS), (ticket, Share::count(step)));
     if !flushes {
         // SAFETY: the work is the step's, and the rows are in range.
-        return unsafe { outputs::store(step, work, [head, own_row, slabs.start], &y) };
+        return unsafe { outputs::store::<E>(step, work, [head, own_row, slabs.start], &y) };
     }
     let history = |strip: Strip, page| {
-        let ring = Ring::new(&step.appended, page, cursor.start, sizes, strip.head, ENTRIES);
+        let ring = Ring::new(&step.appended, page, cursor.start, sizes, strip.head, entries::<E>());
         History::of_steps(ring, cursor.live + u32::from(step.is_linear()), a, history_steps)
     };
     // SAFETY: the work is this warp's, and flushes.
-    unsafe { flush::<RUNS>(step, dtype, (item, work), history, (y, decay)) };
+    unsafe { flush::<E, RUNS>(step, dtype, (item, work), history, (y, decay)) };
 }
 
 /// Folds the history into the base state, and stores the outputs once `y` has the base state's part.
@@ -166,7 +182,7 @@ pub unsafe fn run<const STATE: u32, const RUNS: usize>(step: &Step) {
 /// # Safety
 /// As for [`run`], with `item` the warp's index, and `work` its row's, which flushes.
 #[inline(always)]
-unsafe fn flush<const RUNS: usize>(
+unsafe fn flush<E: Half, const RUNS: usize>(
     step: &Step,
     dtype: DType,
     (item, work): (u32, Work),
@@ -175,25 +191,25 @@ unsafe fn flush<const RUNS: usize>(
 ) {
     let (Problem { pool, sizes, c, .. }, y) = (&step.problem, Parked::new(y));
     // Made afresh: there are no registers to keep them in.
-    let part = || Part::of(step, warp::opaque(item));
-    let (Part { strip, slabs, .. }, slot) = (part(), warp::opaque(work.source));
+    let share = || Share::of(step, warp::opaque(item));
+    let (Share { strip, slabs, .. }, slot) = (share(), warp::opaque(work.source));
     let (history, group) = (history(strip, slot), strip.head / sizes.heads_per_group);
     let add = |index, slab: &_| {
         let row = c.at([work.start + quad(), warp::opaque(group), 0]);
         // SAFETY: only the rows of the work's tokens are read.
-        let product =
-            slab_times(dtype, slab, unsafe { load_vector(dtype, quad() < work.len, row) });
+        let c = unsafe { vectors::load(dtype, quad() < work.len, row) };
+        let product = slab_times(dtype, slab, to_bf16::<E, RUNS>(c));
         y.add(index, product, base_decays(&history, decay));
     };
     // SAFETY: the work's slot and the strip exist, and a flush has an entry.
     let peak = unsafe {
         fold::<RUNS>((pool, sizes), dtype, (strip, slabs), [slot; 2], &history, step.dither, add)
     };
-    let Part { row, strip, slabs } = part();
+    let Share { row, strip, slabs } = share();
     peak.report(step.problem.packing.status, row);
     // SAFETY: the work is the step's, and the rows are in range.
     unsafe {
-        outputs::store(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get())
+        outputs::store::<E>(step, work, [strip.head, strip.own_row(sizes), slabs.start], &y.get())
     };
 }
 
@@ -201,55 +217,6 @@ unsafe fn flush<const RUNS: usize>(
 #[inline(always)]
 fn base_decays(history: &History, decay: f32) -> [f32; 2] {
     [0, 1].map(|i| history.decay * warp::shuffle_f32(decay, 4 * (2 * seat() + i)))
-}
-
-/// Asks L2 for what a strip will read of a slot.
-///
-/// # Safety
-/// As for [`run`], with the slot and the strip in range.
-#[inline(always)]
-unsafe fn prefetch_slot<const RUNS: usize>(step: &Step, slot: u32, strip: Strip, dtype: DType) {
-    let Problem { pool, sizes, .. } = &step.problem;
-    // SAFETY: the slot and the strip exist, and any cursor is clamped to the ring.
-    unsafe {
-        prefetch_rows(pool, sizes, slot, strip.head, strip.start..strip.end(sizes));
-        if codes::is_scaled(dtype) {
-            memory::prefetch(LaneRows::<RUNS>::new(pool, sizes, slot, strip, dtype).scales);
-        }
-        if step.form == Form::Replay && pool.pages.cursors == Cursors::Own {
-            let Cursor { start, live, .. } = pool.pages.likely_cursor(slot);
-            let ring = Ring::new(&pool.pages, slot, start, sizes, strip.head, ENTRIES);
-            memory::prefetch(ring.step(thread::lane().min(live)));
-            ring.prefetch::<RUNS>(live, strip.start);
-        }
-    }
-}
-
-/// What one warp takes.
-struct Part {
-    row: u32,
-    strip: Strip,
-    slabs: Range<u32>,
-}
-
-impl Part {
-    /// Warps that a row has.
-    #[inline(always)]
-    fn count(step: &Step) -> u32 {
-        Strip::count(&step.problem.sizes) * if step.splits_strips { SLABS as u32 } else { 1 }
-    }
-
-    #[inline(always)]
-    fn of(step: &Step, warp: u32) -> Self {
-        let (sizes, all) = (&step.problem.sizes, SLABS as u32);
-        let (item, slabs) = if step.splits_strips {
-            (warp / all, warp % all..warp % all + 1)
-        } else {
-            (warp, 0..all)
-        };
-        let strips = Strip::count(sizes);
-        Self { row: item / strips, strip: Strip::nth(sizes, item % strips), slabs }
-    }
 }
 
 /// The decays among the new tokens, as seen from token `quad`.
@@ -279,29 +246,6 @@ impl Decays {
     }
 }
 
-/// The lane's runs, for a state of `dtype`.
-///
-/// # Safety
-/// If it is `wanted`, `row` must be the address of a row of B or C.
-#[inline(always)]
-unsafe fn load_vector<const RUNS: usize>(dtype: DType, wanted: bool, row: u64) -> Vector<RUNS> {
-    let own = row + u64::from(2 * run_start(dtype, 0, seat()));
-    let mut vector = [[0; 4]; RUNS];
-    unrolled::<RUNS>(|run| {
-        let half = |half| own + u64::from(2 * half_start(dtype, run, half, 0));
-        // SAFETY: a row that is wanted has these runs, aligned.
-        vector[run] = unsafe {
-            if dtype == DType::F32 {
-                let [[a, b], [c, d]] = [0, 1].map(|i| memory::load_if(wanted, half(i)));
-                [a, b, c, d]
-            } else {
-                memory::load_if(wanted, half(0))
-            }
-        }
-    });
-    vector
-}
-
 /// # Safety
 /// `row` must give the address of the lane's x for each index below `count`.
 #[inline(always)]
@@ -313,54 +257,34 @@ unsafe fn load_inputs(first: u32, count: u32, row: impl Fn(u32) -> u64) -> Input
     })
 }
 
-/// `C[quad] · B[j]`, for `j` of `2 * seat` and the next.
-#[inline(always)]
-fn scores<const RUNS: usize>(c: &Vector<RUNS>, b: &Vector<RUNS>) -> [f32; 2] {
-    // The product's other eight rows would be idle, so they take half of the sum.
-    let mut sums = [[0.0; 4]; 2];
-    unrolled::<RUNS>(|run| {
-        let [c0, c1, c2, c3] = c[run];
-        for half in 0..2 {
-            sums[half] = warp::mma_m16n8k16(
-                sums[half],
-                [c0, c2, c1, c3],
-                [b[run][2 * half], b[run][2 * half + 1]],
-            );
-        }
-    });
-    [sums[0][0] + sums[1][2], sums[0][1] + sums[1][3]]
-}
-
-/// Scores times weights. A weight of 0 hides even a NaN.
-#[inline(always)]
-fn weigh(scores: [f32; 2], weights: [f32; 2]) -> [f32; 2] {
-    [0, 1].map(|i| if weights[i] == 0.0 { 0.0 } else { scores[i] * weights[i] })
-}
-
-/// Adds eight entries' x by their weights. Those go in as a bf16 and its residue, each in half of the
+/// Adds eight entries' x by their weights. With bf16, those go in as a bf16 and its residue, each in half of the
 /// product: a weight's error is the same in all of a head's outputs, so it would not average out.
 #[inline(always)]
-fn add_entries(y: &mut Outputs, x: Inputs, weights: [f32; 2]) {
-    let weights = scalar::bf16_with_residue(weights);
+fn add_entries<E: Half>(y: &mut Outputs, x: Inputs, weights: [f32; 2]) {
     for slab in 0..SLABS {
-        let [a, b] = transpose_halves(x[0][slab], x[1][slab]);
-        y[slab] = warp::mma_m16n8k16(y[slab], [a, b, a, b], weights);
+        y[slab] = if E::IS_F16 {
+            let [[a, b], [c, d]] = [0, 1].map(|next| E::unpack(x[next][slab]).map(f32::to_bits));
+            warp::mma_m16n8k8_tf32(y[slab], [a, b, c, d], weights.map(math::round_tf32))
+        } else {
+            let [a, b] = transpose_halves(x[0][slab], x[1][slab]);
+            Bf16::mma(y[slab], [a, b, a, b], Bf16::with_residue(weights))
+        };
     }
 }
 
 /// Adds the new tokens' x, by the weights that token `quad` gives them.
 #[inline(always)]
-fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
-    let probe = || (0..4).fold(0, |probe, i| math::fma_bf16x2(x[0][i], x[1][i], probe));
-    if is_lone || !warp::any(scalar::not_finite_bf16(probe()) != 0) {
-        return add_entries(y, *x, weights);
+fn add_tokens<E: Half>(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
+    let probe = || (0..4).fold(0, |probe, i| E::fma(x[0][i], x[1][i], probe));
+    if is_lone || !warp::any(E::not_finite(probe()) != 0) {
+        return add_entries::<E>(y, *x, weights);
     }
     // A weight of 0 would not hide this x from earlier tokens, so each gets a product without the later.
     let mut token = 0;
     while token < warp::opaque(PASS_TOKENS) {
         let own = |next: usize| 2 * seat() + next as u32;
         let (so_far, mut sums) = ([0, 1].map(|i| if own(i) <= token { x[i] } else { [0; 4] }), *y);
-        add_entries(&mut sums, so_far, weights);
+        add_entries::<E>(&mut sums, so_far, weights);
         for i in 0..4 * SLABS {
             y[i / 4][i % 4] =
                 if own(i % 2) == token { sums[i / 4][i % 4] } else { y[i / 4][i % 4] };
@@ -374,7 +298,7 @@ fn add_tokens(y: &mut Outputs, x: &Inputs, is_lone: bool, weights: [f32; 2]) {
 /// # Safety
 /// The ring must be live, with `count` live entries.
 #[inline(always)]
-unsafe fn add_history<const RUNS: usize>(
+unsafe fn add_history<E: Half, const RUNS: usize>(
     y: &mut Outputs,
     (ring, count): (Ring, u32),
     history: impl FnOnce() -> History,
@@ -384,7 +308,7 @@ unsafe fn add_history<const RUNS: usize>(
 ) {
     // SAFETY: only live entries are read.
     let load = |first: u32| unsafe {
-        let b = load_vector(dtype, first + quad() < count, ring.b(first + quad(), 0));
+        let b = vectors::load(dtype, first + quad() < count, ring.b(first + quad(), 0));
         (b, load_inputs(first, count, |entry| ring.x(entry, own_row)))
     };
     // The weights are worked out while the first entries are on their way.
@@ -395,7 +319,7 @@ unsafe fn add_history<const RUNS: usize>(
     }
     let mut add = |first: u32, (b, x): (Vector<RUNS>, Inputs)| {
         let weight = |next| decay * warp::shuffle_f32(history.weight, first + 2 * seat() + next);
-        add_entries(y, x, weigh(scores(c, &b), [weight(0), weight(1)]));
+        add_entries::<E>(y, x, weigh(scores::<E, RUNS>(c, &b), [weight(0), weight(1)]));
     };
     add(0, older);
     add(8, newer);
@@ -427,18 +351,8 @@ unsafe fn append<const RUNS: usize>(
         }
     }
     if let Some(b) = b.filter(|_| quad() < work.len) {
-        unrolled::<RUNS>(|run| {
-            let half = |half| ring.b(live + quad(), half_start(dtype, run, half, seat()));
-            // SAFETY: the ring has room for the token.
-            unsafe {
-                if dtype == DType::F32 {
-                    memory::store(half(0), [b[run][0], b[run][1]]);
-                    memory::store(half(1), [b[run][2], b[run][3]]);
-                } else {
-                    memory::store(half(0), b[run]);
-                }
-            }
-        });
+        // SAFETY: the ring has room for the token.
+        unsafe { vectors::store(dtype, ring.b(live + quad(), 0), b) };
     }
     if thread::lane() < work.len {
         // SAFETY: the ring has room for the token.

@@ -7,26 +7,31 @@ use core::array;
 
 use super::notes::{CarrierOrder, task, then};
 use super::{Layout, Params, STEPS, state};
-use crate::isa::wgmma::{Bf16, RegisterAccumulator};
-use crate::isa::{math, sync, warp};
+use crate::isa::element::Half;
+use crate::isa::wgmma::RegisterAccumulator;
+use crate::isa::{sync, warp};
+use crate::recurrence::accumulator::scale;
 use crate::tile::fragment::{self, Fragment, Seat};
 use crate::tile::pipeline::{Recipient, Turn};
+use crate::tile::unit::Unit;
 use crate::tile::{Smem, product, unrolled};
 
 /// What a thread reads of a stage.
 struct Inputs {
     order: CarrierOrder,
+    /// What the weights are counted in.
+    unit: Unit,
     x: [Fragment; STEPS],
     weights: [[u32; 4]; STEPS],
 }
 
-impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<PANELS, STAGES, WRITERS>>
+impl<E: Half, const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<E, PANELS, STAGES, WRITERS>>
 {
     #[inline(always)]
     pub(super) fn carry<const STATE: usize>(self, params: &Params, seat: Seat)
     where
-        [f32; STATE]: RegisterAccumulator<Bf16>,
+        [f32; STATE]: RegisterAccumulator<E>,
     {
         let (mut count, mut state, recipient) =
             (0, [0.0; STATE], Recipient::new(params.partition.sharers));
@@ -104,27 +109,26 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         seat: Seat,
     ) -> CarrierOrder
     where
-        [f32; STATE]: RegisterAccumulator<Bf16>,
+        [f32; STATE]: RegisterAccumulator<E>,
     {
         let mut inputs = self.read_inputs(Turn::after(*count), seat);
+        // S is counted in the last weights' unit, since the tensor cores add to it in place.
+        let mut unit = Unit::ONE;
         loop {
             *count = warp::uniform(*count);
             let (turn, writer, order) = (Turn::after(*count), Turn::after(*count), inputs.order);
             let (has_outputs, is_last) = (order.task == task::FULL, order.then != 0);
             self.consumed().wait_previous_lap(writer);
             if has_outputs {
-                self.copy_state(state, writer, seat);
+                self.copy_state((state, unit), writer, seat);
             }
-            unrolled::<16>(|sixteenth| {
-                for i in 0..STATE / 16 {
-                    state[sixteenth * (STATE / 16) + i] *= order.decay;
-                }
-            });
+            scale(state, order.decay * (unit.size * inputs.unit.inverse));
+            unit = inputs.unit;
             *decay *= order.decay;
             // Pairs `2i` and `2i + 1` are the same two tokens in the thread's two rows.
             let weighted: [Fragment; STEPS] = array::from_fn(|step| {
                 array::from_fn(|i| {
-                    weigh(
+                    weigh::<E>(
                         inputs.x[step][i],
                         inputs.weights[step][i & 2],
                         inputs.weights[step][i | 1],
@@ -162,6 +166,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
                 }
             }
             if is_last {
+                scale(state, unit.size);
                 return order;
             }
         }
@@ -170,7 +175,9 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     fn read_inputs(self, turn: Turn<STAGES>, seat: Seat) -> Inputs {
         let (x, notes) = (self.tiles().at(turn.stage()).x(), self.notes().at(turn.stage()));
+        let [size, inverse] = if E::IS_F16 { notes.unit().load() } else { [1.0; 2] };
         Inputs {
+            unit: Unit { size, inverse },
             order: notes.carrier_order().load(),
             x: array::from_fn(|step| x.at(0).load_transposed(seat, step as u32)),
             weights: array::from_fn(|step| {
@@ -182,14 +189,21 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     #[inline(always)]
     fn copy_state<const STATE: usize>(
         self,
-        state: &[f32; STATE],
+        (state, own_unit): (&[f32; STATE], Unit),
         writer: Turn<WRITERS>,
         seat: Seat,
     ) {
         let copy = self.desks().at(writer.stage()).state();
+        let units = Unit::of_rows::<E, STATE>(state);
+        if E::IS_F16 && seat.lane % 4 == 0 {
+            let sizes = self.units().at(writer.stage()).at(seat.lane / 8).at(seat.warp);
+            unrolled::<2>(|i| {
+                sizes.at(2 * i as u32 + seat.lane / 4 % 2).store(units[i].size * own_unit.size)
+            });
+        }
         unrolled::<16>(|step| {
             if step < PANELS * STEPS {
-                let fragment = fragment::to_bf16(state, step);
+                let fragment = fragment::round_in::<E, STATE>(units, state, step);
                 copy.at((step / STEPS) as u32).store_fragment(
                     seat,
                     (step % STEPS) as u32,
@@ -200,9 +214,9 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     }
 }
 
-/// Scales two tokens' x by their weights. With the residue, only the product is rounded to bf16.
+/// Scales two tokens' x by their weights. With the residue, only the product is rounded.
 #[inline(always)]
-fn weigh(x: u32, weight: u32, residue: u32) -> u32 {
+fn weigh<E: Half>(x: u32, weight: u32, residue: u32) -> u32 {
     const NEGATIVE_ZEROS: u32 = 0x8000_8000;
-    math::fma_bf16x2(x, weight, math::fma_bf16x2(x, residue, NEGATIVE_ZEROS))
+    E::fma(x, weight, E::fma(x, residue, NEGATIVE_ZEROS))
 }

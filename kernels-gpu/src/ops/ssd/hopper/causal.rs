@@ -3,28 +3,37 @@
 //! M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So the tensor cores'
 //! result is checked, and in the rare chunk whose X is not finite each warp works its share out again.
 
+use super::mix::Mixed;
 use super::writer::Sums;
 use super::{CHUNK, ChunkTile, STEPS};
-use crate::isa::wgmma::RegisterAccumulator;
+use crate::isa::element::Half;
+use crate::isa::wgmma::{self, RegisterAccumulator};
 use crate::isa::{math, warp};
 use crate::tile::fragment::{Fragment, Seat};
-use crate::tile::{Smem, product, scalar, unrolled};
+use crate::tile::{Smem, product, unrolled};
 
-/// `earlier` times each row's decay, plus the product. `m` has the rounded steps and then their residues.
+/// `earlier` times each row's decay, plus the product.
 #[inline(always)]
-pub fn add_product(
+pub fn add_product<E: Half>(
     (earlier, decays): (&Sums, [f32; 2]),
-    m: [Fragment; 2 * STEPS],
-    x: Smem<[ChunkTile; 1]>,
+    Mixed { steps: m, units }: Mixed,
+    x: Smem<[ChunkTile<E>; 1]>,
     seat: Seat,
-) -> Sums {
-    let decayed = |earlier: &Sums, i: usize| earlier[i] * decays[i / 2 % 2];
-    let mut y = *earlier;
-    for i in 0..y.len() {
-        y[i] = decayed(earlier, i);
+) -> Sums
+where
+    Sums: RegisterAccumulator<E>,
+{
+    // A product that has units is made apart, and added afterwards.
+    let first =
+        |earlier: &Sums, i: usize| if E::IS_F16 { 0.0 } else { earlier[i] * decays[i / 2 % 2] };
+    let mut y = if E::IS_F16 { wgmma::unset() } else { *earlier };
+    for i in 0..if E::IS_F16 { 0 } else { y.len() } {
+        y[i] = first(earlier, i);
     }
     product::start_from_registers(&mut y, m, |y, m, i| {
-        y.registers_by_shared::<1>(m, x.n_major(i % STEPS as u32), true)
+        if i < Mixed::count::<E>() as u32 {
+            y.registers_by_shared::<1>(m, x.n_major(i % STEPS as u32), i > 0 || !E::IS_F16)
+        }
     })
     .wait::<0>();
     // One bad value spoils its whole column, so one of the thread's two rows shows it.
@@ -37,13 +46,16 @@ pub fn add_product(
         let mut group = 0;
         y = *earlier;
         while group < warp::opaque(8) {
-            let sums = [0, 1, 2, 3].map(|i| decayed(&y, i));
-            let sums = careful_product(sums, &m, x.at(0).load_columns(seat, group), seat);
+            let sums = [0, 1, 2, 3].map(|i| first(&y, i));
+            let sums = careful_product::<E>(sums, &m, x.at(0).load_columns(seat, group), seat);
             for i in 0..y.len() {
                 y[i] = if i + 4 < y.len() { y[i + 4] } else { sums[i % 4] };
             }
             group += 1;
         }
+    }
+    for i in 0..if E::IS_F16 { y.len() } else { 0 } {
+        y[i] = math::fma(y[i], units[i / 2 % 2].size, earlier[i] * decays[i / 2 % 2]);
     }
     y
 }
@@ -51,7 +63,7 @@ pub fn add_product(
 /// Adds eight columns of the product. Each is NaN from its first token that is not finite, and before that
 /// it has the sums of `wgmma`, in the same order.
 #[inline(always)]
-fn careful_product(
+fn careful_product<E: Half>(
     mut sums: [f32; 4],
     m: &[Fragment; 2 * STEPS],
     mut x: [u32; 2 * STEPS],
@@ -59,7 +71,7 @@ fn careful_product(
 ) -> [f32; 4] {
     let mut first_bad = CHUNK;
     unrolled::<{ 2 * STEPS }>(|pair| {
-        let bad = scalar::not_finite_bf16(x[pair]);
+        let bad = E::not_finite(x[pair]);
         let token = seat.column(2 * pair) + u32::from(bad & 1 == 0);
         first_bad = if bad != 0 { first_bad.min(token) } else { first_bad };
         x[pair] &= !bad;
@@ -68,7 +80,9 @@ fn careful_product(
         first_bad = first_bad.min(warp::shuffle(first_bad, seat.lane ^ (1 << level)));
     }
     unrolled::<{ 2 * STEPS }>(|i| {
-        sums = warp::mma_m16n8k16(sums, m[i], [x[2 * (i % STEPS)], x[2 * (i % STEPS) + 1]]);
+        if i < Mixed::count::<E>() {
+            sums = E::mma(sums, m[i], [x[2 * (i % STEPS)], x[2 * (i % STEPS) + 1]]);
+        }
     });
     let first_bad = [0, 1].map(|next| warp::shuffle(first_bad, 4 * (seat.column(0) + next)));
     [0, 1, 2, 3].map(|i| if seat.row(i / 2) < first_bad[i % 2] { sums[i] } else { f32::NAN })

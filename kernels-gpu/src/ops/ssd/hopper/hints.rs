@@ -53,7 +53,8 @@ pub unsafe fn prefetch_tiles<const PANELS: usize>(
 #[inline(always)]
 pub fn prefetch_first_item(params: &Params) {
     let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
-    let first = Items::unsorted(partition).next_place(partition, packing, problem.sizes.heads);
+    let heads = problem.sizes.heads;
+    let first = Items::unsorted(partition, heads).next(partition, packing, heads);
     let Some(Item { row, head, strip }) =
         first.filter(|item| item.row < packing.batch && !partition.sorts)
     else {

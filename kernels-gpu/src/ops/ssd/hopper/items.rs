@@ -1,7 +1,6 @@
 //! Which items a block takes, and which of their tokens.
 //!
-//! With many items, clusters take them in rounds, longest sequences first, and every other round in
-//! reverse, which evens out a ragged batch.
+//! With many items, clusters take them in [`rounds`](crate::recurrence::rounds).
 //!
 //! With too few to fill the GPU, each has a cluster, whose blocks take a *part* of its tokens each.
 //! A block runs *silently* through the tokens before its part: it carries S and computes no outputs,
@@ -17,7 +16,7 @@ use core::ops::Range;
 
 use super::CHUNK;
 use crate::isa::thread;
-use crate::recurrence::ranking::Ranking;
+use crate::recurrence::rounds::{Rounds, Sharing};
 use crate::recurrence::schedule::Packing;
 
 /// The most blocks that split an item.
@@ -41,7 +40,7 @@ pub struct Partition {
     pub starts: [u32; MAX_PARTS],
     /// Whether long sequences are relayed. No part may then be under half of the mean.
     pub relays: bool,
-    /// Whether to sort the rows, which must then be [few enough](crate::recurrence::ranking::MAX_SORTED_ROWS).
+    /// Whether to sort the rows, which must then be [few enough](crate::recurrence::rounds::MAX_SORTED_ROWS).
     pub sorts: bool,
 }
 
@@ -54,59 +53,32 @@ pub struct Item {
 }
 
 /// The running block's items. A whole warp goes through them together.
-pub(super) struct Items {
-    /// The first item of the round.
-    first: u32,
-    is_reversed: bool,
-    ranking: Ranking,
-}
+pub(super) struct Items(Rounds);
 
 impl Items {
-    /// For [`Self::next_place`] only.
+    /// This reads no memory, and so ignores `sorts`.
     #[inline(always)]
-    pub fn unsorted(partition: &Partition) -> Self {
+    pub fn unsorted(partition: &Partition, heads: u32) -> Self {
         // A later part's one item is the one that the first block gets in this round.
         let round = if partition.bundle > 1 { thread::cluster_rank().saturating_sub(1) } else { 0 };
-        Self {
-            first: round * (thread::blocks() / partition.team()),
-            is_reversed: round % 2 == 1,
-            ranking: Ranking::UNSORTED,
-        }
+        Self(Rounds::unsorted(round, partition.sharing(heads)))
     }
 
     #[inline(always)]
-    pub fn new(partition: &Partition, packing: &Packing) -> Self {
-        let ranking = if partition.sorts { Ranking::sorted(packing) } else { Ranking::UNSORTED };
-        Self { ranking, ..Self::unsorted(partition) }
+    pub fn new(partition: &Partition, packing: &Packing, heads: u32) -> Self {
+        match partition.sorts {
+            true => Self(Rounds::new(packing, partition.sharing(heads), true)),
+            false => Self::unsorted(partition, heads),
+        }
     }
 
     #[inline(always)]
     pub fn next(&mut self, partition: &Partition, packing: &Packing, heads: u32) -> Option<Item> {
-        let item = self.next_place(partition, packing, heads)?;
-        Some(Item { row: self.ranking.row(packing, item.row), ..item })
-    }
-
-    /// The next item, with its row's place in the order instead of its row.
-    #[inline(always)]
-    pub fn next_place(
-        &mut self,
-        partition: &Partition,
-        packing: &Packing,
-        heads: u32,
-    ) -> Option<Item> {
-        let (Partition { strips, sharers, .. }, team) = (*partition, partition.team());
-        let (in_round, in_row) = (thread::blocks() / team, heads * strips);
-        // Sharers stay together, and in order.
-        let (own, end) = (thread::block() / team, packing.rows() * in_row);
-        let index =
-            self.first + if self.is_reversed { (in_round - 1 - own) ^ (sharers - 1) } else { own };
-        self.first = if partition.part() == 0 { self.first + in_round } else { end };
-        self.is_reversed = !self.is_reversed;
-        if index >= end {
-            return None;
+        let [row, index] = self.0.next(packing, partition.sharing(heads))?;
+        if partition.part() > 0 {
+            self.0.finish();
         }
-        let (row, in_heads) = (index / in_row, index % in_row);
-        Some(Item { row, head: in_heads / strips, strip: in_heads % strips })
+        Some(Item { row, head: index / partition.strips, strip: index % partition.strips })
     }
 }
 
@@ -115,6 +87,12 @@ impl Partition {
     #[inline(always)]
     pub fn team(&self) -> u32 {
         self.parts + self.bundle - 1
+    }
+
+    #[inline(always)]
+    fn sharing(&self, heads: u32) -> Sharing {
+        let [takers, own] = [thread::blocks(), thread::block()].map(|blocks| blocks / self.team());
+        Sharing { in_row: heads * self.strips, takers, own, together: self.sharers }
     }
 
     /// Which part the running block has.

@@ -8,6 +8,7 @@ use super::items::{Item, Items, Leg};
 use super::notes::{CarrierOrder, Decays, WriterOrder, task, then};
 use super::state::Staged;
 use super::{CHUNK, ChunkTile, Layout, Params, STRIP, WARPS, hints};
+use crate::isa::element::Half;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{memory, tma, warp};
 use crate::ops::ssd::Problem;
@@ -46,14 +47,14 @@ impl<const STAGES: usize> Walk<STAGES> {
     }
 }
 
-impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<PANELS, STAGES, WRITERS>>
+impl<E: Half, const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<E, PANELS, STAGES, WRITERS>>
 {
     #[inline(always)]
     pub(super) fn load_chunks(self, params: &Params, seat: Seat) {
         let (Params { problem, partition, .. }, packing) = (params, &params.problem.packing);
         let mut walk = Walk { turn: Turn::FIRST, stage: seat.warp, is_fresh: true };
-        let mut items = Items::new(partition, packing);
+        let mut items = Items::new(partition, packing, problem.sizes.heads);
         while let Some(item @ Item { head, .. }) =
             items.next(partition, packing, problem.sizes.heads)
         {
@@ -223,11 +224,11 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             load_tiles();
         }
         let steps = dt.map(|dt| problem.step_size(dt.get() + subject.bias.get()));
-        let decays = Decays::new(subject.a.get(), steps, live(chunk.len));
+        let decays = Decays::new::<E>(subject.a.get(), steps, live(chunk.len));
         if !is_urgent {
             load_tiles();
         }
-        decays.store(self.notes().at(turn.stage()), subject.skip.get());
+        decays.store::<E>(self.notes().at(turn.stage()), subject.skip.get());
         let outputs = if has_outputs { chunk.len } else { 0 };
         self.give_orders(
             turn,
@@ -252,7 +253,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         }
         let at = |head, panel| ragged::coordinates(chunk.start, chunk.len, head, panel);
         full.arrive_expecting(
-            (1 + PANELS + if has_c { PANELS } else { 0 }) * size_of::<ChunkTile>(),
+            (1 + PANELS + if has_c { PANELS } else { 0 }) * size_of::<ChunkTile<E>>(),
         );
         // SAFETY: a ragged box holds only the chunk's tokens.
         unsafe {
@@ -260,7 +261,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         };
         // Of two sharers, the first loads B and the second C.
         let (is_shared, rank) = (params.partition.sharers > 1, thread::cluster_rank());
-        let load = |to: Smem<[ChunkTile; PANELS]>, map, wanted: bool, loader: u32| {
+        let load = |to: Smem<[ChunkTile<E>; PANELS]>, map, wanted: bool, loader: u32| {
             if wanted && !is_shared {
                 for panel in 0..PANELS as u32 {
                     // SAFETY: the same for B or C.

@@ -6,9 +6,11 @@ use core::array;
 use super::STEPS;
 use super::notes::{NearPair, Notes};
 use super::writer::Sums;
+use crate::isa::element::Half;
 use crate::isa::math;
 use crate::tile::fragment::{self, Fragment, Seat};
-use crate::tile::{Smem, scalar, unrolled};
+use crate::tile::unit::Unit;
+use crate::tile::{Smem, unrolled};
 
 const FAR_STEPS: usize = STEPS - 1;
 
@@ -40,10 +42,18 @@ pub struct Weights {
 
 /// A thread's share of M, with the head's D on its diagonal.
 pub struct Mixed {
-    pub rounded: [Fragment; STEPS],
-    /// What rounding took from the warp's own span. Those weights are the largest, and the error of one
-    /// is the same in all of a token's outputs, so it would not average out.
-    pub residue: [Fragment; STEPS],
+    /// The rounded steps, and then in bf16 what rounding took from the warp's own span. Those weights are the
+    /// largest, and the error of one is the same in all of a token's outputs, so it would not average out.
+    pub steps: [Fragment; 2 * STEPS],
+    /// What its two rows are counted in.
+    pub units: [Unit; 2],
+}
+
+impl Mixed {
+    /// How many of the steps count.
+    pub const fn count<E: Half>() -> usize {
+        if E::IS_F16 { STEPS } else { 2 * STEPS }
+    }
 }
 
 impl MixNotes {
@@ -81,16 +91,18 @@ impl MixNotes {
 
 impl Weights {
     #[inline(always)]
-    pub fn mix(&self, scores: &Sums, seat: Seat) -> Mixed {
-        let (mut rounded, mut residue) = ([[0; 4]; STEPS], [[0; 4]; STEPS]);
+    pub fn mix<E: Half>(&self, scores: &Sums, seat: Seat) -> Mixed {
+        // Rounded at once if they need no unit, since registers are short.
+        let (mut values, mut steps): (Sums, _) = ([0.0; _], [[0; 4]; 2 * STEPS]);
         unrolled::<STEPS>(|step| {
             let score = |i: usize| fragment::pair(scores, 4 * step + i);
             if step < FAR_STEPS && (step as u32) < seat.warp {
                 let (sources, since) = (self.far[step], self.since_span[step]);
-                rounded[step] = array::from_fn(|i| {
-                    math::pack_bf16(
-                        [0, 1].map(|next| score(i)[next] * sources[i / 2][next] * since[i % 2]),
-                    )
+                unrolled::<4>(|i| {
+                    let weighted =
+                        [0, 1].map(|next| score(i)[next] * sources[i / 2][next] * since[i % 2]);
+                    fragment::set_pair(&mut values, 4 * step + i, weighted);
+                    steps[step][i] = E::pack(weighted);
                 });
             } else if step as u32 == seat.warp {
                 unrolled::<3>(|quarter| {
@@ -108,10 +120,17 @@ impl Weights {
                             }
                         });
                     }
-                    [rounded[step][i], residue[step][i]] = scalar::bf16_with_residue(weighted);
+                    fragment::set_pair(&mut values, 4 * step + i, weighted);
+                    [steps[step][i], steps[STEPS + step][i]] = E::with_residue(weighted);
                 });
             }
         });
-        Mixed { rounded, residue }
+        let units = Unit::of_rows::<E, _>(&values);
+        if E::IS_F16 {
+            steps = array::from_fn(|step| {
+                if step < STEPS { fragment::round_in::<E, _>(units, &values, step) } else { [0; 4] }
+            });
+        }
+        Mixed { steps, units }
     }
 }

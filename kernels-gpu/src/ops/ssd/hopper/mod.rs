@@ -1,4 +1,4 @@
-//! The single-pass scan for bf16, with a dstate of 64, 128 or 256.
+//! The single-pass scan on `wgmma`, with a dstate of 64, 128 or 256.
 //!
 //! In a chunk of 64 tokens, with `a` the running sum of `A δ` and `Λ` its last value:
 //!
@@ -14,7 +14,7 @@
 //!
 //! | Warpgroup | Job | Registers (dstate 256) |
 //! |---|---|---|
-//! | `carrier` | owns S, and leaves a bf16 copy for each chunk's writer | 144 (200) |
+//! | `carrier` | owns S, and leaves a 16-bit copy for each chunk's writer | 144 (200) |
 //! | `writer`, two (one) | computes and stores Y, taking chunks in turn | 128 (152) |
 //! | `loader` | one warp a stage: TMA loads of the tiles and of the initial state, and the `notes` of δ and the decays | 112 (152) |
 //!
@@ -32,6 +32,8 @@
 //!                                                 M X         > empty
 //!                                                 store Y
 //! ```
+//!
+//! In f16, each row of S and of M and each chunk's weights are counted in a [`Unit`](crate::tile::unit::Unit).
 //!
 //! Shared memory's bandwidth is the limit: a chunk moves about 200 KiB through it.
 //!
@@ -55,9 +57,10 @@ pub use relay::fits as can_relay;
 pub use state::map_spec as states_map_spec;
 
 use super::Problem;
+use crate::isa::element::Half;
 use crate::isa::tensor_map::TensorMap;
 use crate::isa::thread::{self, WARP, WARPGROUP};
-use crate::isa::wgmma::{Bf16, RegisterAccumulator};
+use crate::isa::wgmma::RegisterAccumulator;
 use crate::isa::{mbarrier, sync, tma, warp};
 use crate::tile::fragment::Seat;
 use crate::tile::pipeline::Barrier;
@@ -75,7 +78,7 @@ const WARPS: u32 = WARPGROUP / WARP;
 /// Products that it takes to sum over a chunk's tokens, or over one panel of the state's columns.
 const STEPS: usize = 4;
 
-type ChunkTile = Tile<Bf16, { CHUNK as usize }>;
+type ChunkTile<E> = Tile<E, { CHUNK as usize }>;
 
 /// Threads in a block that has this many writers.
 pub const fn threads(writers: u32) -> u32 {
@@ -106,28 +109,30 @@ pub struct Params {
 
 shared_layout! {
     /// A chunk's inputs, or else an item's initial state. A *panel* is 64 of the state's columns.
-    struct Tiles<const PANELS: usize> {
-        x: [ChunkTile; 1],
-        b: [ChunkTile; PANELS],
-        c: [ChunkTile; PANELS],
+    struct Tiles<type E, const PANELS: usize> {
+        x: [ChunkTile<E>; 1],
+        b: [ChunkTile<E>; PANELS],
+        c: [ChunkTile<E>; PANELS],
     }
 }
 
 shared_layout! {
     /// A writer's own tiles.
-    struct Desk<const PANELS: usize> {
+    struct Desk<type E, const PANELS: usize> {
         /// S as its chunk finds it.
-        state: [Tile<Bf16, { STRIP as usize }>; PANELS],
+        state: [Tile<E, { STRIP as usize }>; PANELS],
         /// Y on its way out.
-        out: ChunkTile,
+        out: ChunkTile<E>,
     }
 }
 
 shared_layout! {
-    struct Layout<const PANELS: usize, const STAGES: usize, const WRITERS: usize> {
-        tiles: [Tiles<PANELS>; STAGES],
-        desks: [Desk<PANELS>; WRITERS],
+    struct Layout<type E, const PANELS: usize, const STAGES: usize, const WRITERS: usize> {
+        tiles: [Tiles<E, PANELS>; STAGES],
+        desks: [Desk<E, PANELS>; WRITERS],
         notes: [Notes; STAGES],
+        /// In f16, the size of each row's unit in a writer's S: by seat, and then as that seat's columns of Y come.
+        units: [[[[f32; 4]; STEPS]; 4]; WRITERS],
         /// The stage's notes and tiles are there.
         full: [Barrier; STAGES],
         /// Its carrier and writer are done with it, in every block that shares B and C.
@@ -145,17 +150,18 @@ shared_layout! {
 
 /// The block's shared memory.
 #[repr(transparent)]
-pub struct Shared<const PANELS: usize, const STAGES: usize, const WRITERS: usize>(
-    Layout<PANELS, STAGES, WRITERS>,
+pub struct Shared<E, const PANELS: usize, const STAGES: usize, const WRITERS: usize>(
+    Layout<E, PANELS, STAGES, WRITERS>,
 );
 
 /// The kernel, for a dstate of `64 * PANELS`. `STATE` is half of that.
 ///
 /// # Safety
-/// The parameter must be as its fields say, with this kernel's sizes, bf16 activations, and `z`,
+/// The parameter must be as its fields say, with this kernel's sizes, activations of `E`, and `z`,
 /// `out` and the pool aligned to 16 bytes.
 #[inline(always)]
 pub unsafe fn run<
+    E: Half,
     const PANELS: usize,
     const STATE: usize,
     const STAGES: usize,
@@ -163,10 +169,11 @@ pub unsafe fn run<
 >(
     params: &Params,
 ) where
-    [f32; STATE]: RegisterAccumulator<Bf16>,
+    [f32; STATE]: RegisterAccumulator<E>,
+    writer::Sums: RegisterAccumulator<E>,
 {
     const { assert!(STATE == 32 * PANELS && STAGES <= WARPS as usize && STAGES.is_multiple_of(WRITERS)) };
-    let shared = Smem::<Layout<PANELS, STAGES, WRITERS>>::whole();
+    let shared = Smem::<Layout<E, PANELS, STAGES, WRITERS>>::whole();
     let warp = warp::uniform(thread::index() / WARP);
     if thread::index() == 0 {
         // A loader warp arrives twice: with the bytes to expect, and with its notes.

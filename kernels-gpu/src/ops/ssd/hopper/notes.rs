@@ -5,16 +5,15 @@ use core::f32::consts::LOG2_E;
 use bytemuck::{Pod, Zeroable};
 
 use super::{CHUNK, STEPS, WARP_ROWS};
+use crate::isa::element::Half;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, warp};
-use crate::tile::{Smem, scalar, shared_layout};
+use crate::ops::ssd::LOG_DECAY_FLOOR;
+use crate::tile::unit::Unit;
+use crate::tile::{Smem, shared_layout};
 
 const PAIRS: usize = CHUNK as usize / 2;
 const _: () = assert!(PAIRS == WARP as usize);
-
-/// A token that decays the state by more than `2^-64` has wiped it all the same. Stopping there
-/// keeps the running sum small enough for f32 to tell its neighbours apart.
-const LOG_DECAY_FLOOR: f32 = -64.0;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -86,13 +85,15 @@ shared_layout! {
         near: [NearPair; PAIRS],
         /// The same from later spans: δ times the decay up to the end of their own.
         far: BySeat<[f32; 2]>,
-        /// `exp(Λ - a) δ` as a pair of bf16, and then what rounding took from it, likewise.
+        /// `exp(Λ - a) δ` as a pair of 16 bits, and then what rounding took from it, likewise.
         weights: BySeat<[u32; 2]>,
         /// `a` at the end of each span but the last, and then the head's D, or 0 if each of its
         /// columns has its own.
         span_ends_and_skip: [f32; STEPS],
         carrier_order: CarrierOrder,
         writer_order: WriterOrder,
+        /// In f16, what the weights are counted in: its size and its inverse.
+        unit: [f32; 2],
         /// The row to blame if the state overflows.
         batch_row: u32,
     }
@@ -103,6 +104,7 @@ pub struct Decays {
     near: NearPair,
     far: [f32; 2],
     weights: [u32; 2],
+    unit: Unit,
     span_end: f32,
     /// `exp(Λ)`.
     pub chunk_decay: f32,
@@ -145,7 +147,7 @@ impl Sum {
 impl Decays {
     /// A whole warp calls this, with A and the δ of each lane's two tokens, if they are `live`.
     #[inline(always)]
-    pub fn new(a: f32, steps: [f32; 2], live: [bool; 2]) -> Self {
+    pub fn new<E: Half>(a: f32, steps: [f32; 2], live: [bool; 2]) -> Self {
         let (lane, step) = (thread::lane(), [0, 1].map(|i| if live[i] { steps[i] } else { 0.0 }));
         let [first, second] = [0, 1].map(|i| {
             Sum::new(if live[i] {
@@ -167,22 +169,28 @@ impl Decays {
             (through_second.of_lane(lane | (WARP_ROWS / 2 - 1)), through_second.of_lane(WARP - 1));
 
         let up_to = |end: Sum| [0, 1].map(|i| math::exp2(end.minus(sums[i]).value()) * step[i]);
+        let weights = up_to(chunk_end);
+        let unit = Unit::of_weights::<E>(weights);
         Self {
             near: NearPair { log_decay: sums.map(Sum::value), step },
             far: up_to(span_end),
-            weights: scalar::bf16_with_residue(up_to(chunk_end)),
+            weights: E::with_residue(weights.map(|weight| weight * unit.inverse)),
+            unit,
             span_end: span_end.value(),
             chunk_decay: math::exp2(chunk_end.value()),
         }
     }
 
     #[inline(always)]
-    pub(super) fn store(&self, notes: Smem<Notes>, skip: f32) {
+    pub(super) fn store<E: Half>(&self, notes: Smem<Notes>, skip: f32) {
         let lane = thread::lane();
         let (step, seat, half) = (lane / 8, lane % 4, lane / 4 % 2);
         notes.near().at(lane).store(self.near);
         notes.far().at(step).at(seat).at(half).store(self.far);
         notes.weights().at(step).at(seat).at(half).store(self.weights);
+        if E::IS_F16 && lane == 0 {
+            notes.unit().store([self.unit.size, self.unit.inverse]);
+        }
         if lane.is_multiple_of(8) {
             let is_skip = step == STEPS as u32 - 1;
             notes.span_ends_and_skip().at(step).store(if is_skip { skip } else { self.span_end });

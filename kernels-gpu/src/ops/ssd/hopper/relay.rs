@@ -4,7 +4,8 @@
 //! part `p - 1` starts from, its own is `d S + N`. Part 1 ran from the initial state, and needs no `S`.
 
 use super::items::Partition;
-use super::{Desk, Layout};
+use super::{ChunkTile, Desk, Layout};
+use crate::isa::element::Half;
 use crate::isa::thread::{self, WARPGROUP};
 use crate::isa::{math, mbarrier, sync};
 use crate::recurrence::accumulator::each_pair;
@@ -14,12 +15,12 @@ const CARRIER_BARRIER: u32 = 1;
 
 /// Whether a state in f32 fits on the desks, which no writer uses before the relay.
 pub const fn fits(dstate: usize, writers: usize) -> bool {
-    let desk = size_of::<Desk<0>>() + dstate / 64 * (size_of::<Desk<1>>() - size_of::<Desk<0>>());
+    let desk = size_of::<Desk<u16, 0>>() + dstate / 64 * size_of::<ChunkTile<u16>>();
     size_of::<[f32; super::STRIP as usize]>() * dstate <= writers * desk
 }
 
-impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<PANELS, STAGES, WRITERS>>
+impl<E: Half, const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<E, PANELS, STAGES, WRITERS>>
 {
     pub(super) const CAN_RELAY: bool = fits(64 * PANELS, WRITERS);
 

@@ -2,21 +2,24 @@
 
 use bytemuck::Zeroable;
 
-use super::mix::{MixNotes, Mixed};
+use super::mix::MixNotes;
 use super::notes::WriterOrder;
 use super::{CHUNK, ChunkTile, Layout, Params, STEPS, STRIP, WARP_ROWS, causal};
-use crate::isa::wgmma::{self, Accumulator};
+use crate::isa::element::Half;
+use crate::isa::wgmma::{self, Accumulator, RegisterAccumulator};
 use crate::isa::{math, memory, sync, tma, warp};
 use crate::ops::ssd::Problem;
-use crate::tile::fragment::{self, Fragment, Seat};
+use crate::tile::fragment::{self, Seat};
 use crate::tile::pipeline::{Recipient, Turn};
-use crate::tile::{Smem, product, ragged, scalar, unrolled};
+use crate::tile::{Smem, product, ragged, scalar, square, unrolled};
 
 /// A thread's share of `C Bᵀ`, or of Y.
 pub type Sums = [f32; CHUNK as usize / 2];
 
-impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
-    Smem<Layout<PANELS, STAGES, WRITERS>>
+impl<E: Half, const PANELS: usize, const STAGES: usize, const WRITERS: usize>
+    Smem<Layout<E, PANELS, STAGES, WRITERS>>
+where
+    Sums: RegisterAccumulator<E>,
 {
     #[inline(always)]
     pub(super) fn write(self, params: &Params, index: u32, seat: Seat) {
@@ -39,7 +42,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             } else {
                 let mut y = self.outputs(&params.problem, order, (turn, own), seat, send);
                 self.empty().of(turn).arrive_at(recipient);
-                gate(&mut y, &params.problem, order, seat);
+                gate::<E>(&mut y, &params.problem, order, seat);
                 self.stage_outputs(&y, index, seat);
                 staged = order;
             }
@@ -60,7 +63,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     ) -> Sums {
         let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
         let (mut scores, mut y): (Sums, Sums) = (wgmma::unset(), wgmma::unset());
-        let multiply = |sums: &mut Sums, [c, other]: [Smem<[ChunkTile; PANELS]>; 2]| {
+        let multiply = |sums: &mut Sums, [c, other]: [Smem<[ChunkTile<E>; PANELS]>; 2]| {
             unrolled::<16>(|step| {
                 if step < PANELS * STEPS {
                     sums.shared_by_shared(
@@ -83,12 +86,16 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
             (self.tiles().at(afresh(turn.stage())).c(), self.desks().at(afresh(own.stage())));
         let readout = product::start(&mut y, |y| multiply(y, [c, desk.state()]));
 
-        let Mixed { rounded, residue } = weights.mix(scores.wait::<1>(), seat);
-        let m: [Fragment; 2 * STEPS] =
-            core::array::from_fn(|i| [rounded, residue][i / STEPS][i % STEPS]);
+        let mixed = weights.mix::<E>(scores.wait::<1>(), seat);
         let earlier = readout.wait::<0>();
+        if E::IS_F16 {
+            unrolled::<STEPS>(|step| {
+                let sizes = self.units().at(own.stage()).at(seat.lane % 4).at(step as u32).load();
+                unrolled::<8>(|i| earlier[8 * step + i] *= sizes[square::token_of(i)]);
+            });
+        }
         self.consumed().of(own).arrive_as_warp();
-        let mut y = causal::add_product((earlier, weights.decay), m, tiles.x(), seat);
+        let mut y = causal::add_product((earlier, weights.decay), mixed, tiles.x(), seat);
         if problem.d.stride_bytes[1] != 0 {
             add_skip(&mut y, problem, order, tiles.x().at(0), seat);
         }
@@ -102,7 +109,7 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
         warp::sync();
         for step in 0..STEPS {
             let tile = self.desks().at(writer).out();
-            tile.store_fragment(seat, step as u32, fragment::to_bf16(y, step));
+            tile.store_fragment(seat, step as u32, fragment::round::<E, _>(y, step));
         }
     }
 
@@ -128,7 +135,13 @@ impl<const PANELS: usize, const STAGES: usize, const WRITERS: usize>
 
 /// Adds `D x`, for a D that has a value for each column.
 #[inline(always)]
-fn add_skip(y: &mut Sums, problem: &Problem, order: WriterOrder, x: Smem<ChunkTile>, seat: Seat) {
+fn add_skip<E: Half>(
+    y: &mut Sums,
+    problem: &Problem,
+    order: WriterOrder,
+    x: Smem<ChunkTile<E>>,
+    seat: Seat,
+) {
     unrolled::<STEPS>(|step| {
         let x = x.load_fragment(seat, step as u32);
         unrolled::<8>(|i| {
@@ -137,7 +150,7 @@ fn add_skip(y: &mut Sums, problem: &Problem, order: WriterOrder, x: Smem<ChunkTi
             // SAFETY: the order's head is in range, and only columns that exist are read.
             let d =
                 unsafe { problem.d.fetch_if(column < problem.sizes.headdim, [order.head, column]) };
-            let x = math::unpack_bf16(x[i / 2])[next];
+            let x = E::unpack(x[i / 2])[next];
             y[2 * pair + next] = math::fma(d.get(), x, y[2 * pair + next]);
         });
     });
@@ -145,7 +158,7 @@ fn add_skip(y: &mut Sums, problem: &Problem, order: WriterOrder, x: Smem<ChunkTi
 
 /// Multiplies by `silu(z)`, if there is a z.
 #[inline(always)]
-fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
+fn gate<E: Half>(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
     if !problem.z.is_present() {
         return;
     }
@@ -163,7 +176,7 @@ fn gate(y: &mut Sums, problem: &Problem, order: WriterOrder, seat: Seat) {
     });
     unrolled::<{ 4 * STEPS }>(|pair| {
         for next in 0..2 {
-            y[2 * pair + next] *= scalar::silu(math::unpack_bf16(z[pair])[next]);
+            y[2 * pair + next] *= scalar::silu(E::unpack(z[pair])[next]);
         }
     });
 }

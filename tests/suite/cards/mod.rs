@@ -1,24 +1,21 @@
 //! The kernels that other cards get: emulated, or forced on the GPU.
 
+mod prefill;
+
 use ferromamba::cache::{ReplayConfig, StateCache};
 use ferromamba::harness::HostTensor;
 use ferromamba::harness::probe::{self, Probe};
 use ferromamba::harness::ssd::{Case, Model, Placement};
 use ferromamba::harness::states::Stored;
-use ferromamba::{DType, Error, Stream, Tier};
+use ferromamba::{DType, Stream, Tier};
 
-use crate::support::{stream, stream_of};
+use crate::support::stream_of;
 
 #[test]
 fn only_hopper_gets_the_kernels_that_need_it() {
-    let case = Case::random(Model::new(2, 64, 128, 1), &[70], 0, 0);
     for capability in [80, 86, 89, 100, 120] {
         let stream = stream_of(capability);
-        let mut call = case.upload(&stream, Placement::default()).unwrap();
         let reason = format!("needs compute capability 9.0, not {}.", capability / 10);
-        assert!(call.op().unwrap().plan(&stream).unwrap().declined().unwrap().contains(&reason));
-        let forced = call.op().unwrap().tier(Tier::Tuned).plan(&stream);
-        assert!(matches!(forced, Err(Error::Unsupported { .. })));
         // No plan stands in the way of a probe, so it is the device that refuses.
         let input = HostTensor::poisoned(DType::BF16, &[128, 128]);
         let refusal = probe::tiles(&stream, Probe::TmaLoad, &input, 0, 64).unwrap_err();
@@ -34,7 +31,7 @@ fn a_general_prefill_takes_no_more_shared_memory_than_the_card_has() {
 
 #[test]
 fn the_fallbacks_give_what_the_instructions_do() {
-    let (hopper, ampere) = (stream(), stream_of(80));
+    let (hopper, ampere) = (stream_of(90), stream_of(80));
     let floats = (0..1u32 << 14).map(|high| [0, 1, 1 << 17, !0 >> 14].map(|low| high << 18 | low));
     let codes = (0..256u32).filter(|code| code & 0x7f != 0x7f).map(|code| [code * 0x101, 0, 0, 0]);
     for (probe, operands) in
@@ -68,7 +65,7 @@ fn replayed(stream: &Stream, state: DType) -> (HostTensor, HostTensor) {
 
 #[test]
 fn ampere_replays_with_hoppers_bits() {
-    let (hopper, ampere) = (stream(), stream_of(80));
+    let (hopper, ampere) = (stream_of(90), stream_of(80));
     for state in [DType::F32, DType::BF16, DType::F16, DType::I8, DType::F8E4M3] {
         assert_eq!(replayed(&ampere, state), replayed(&hopper, state), "{state}");
     }

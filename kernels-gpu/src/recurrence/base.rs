@@ -1,16 +1,18 @@
-//! Streams a base state through the tensor cores, as it is stored, to multiply it by each token's C.
+//! Streams a base state through the tensor cores, as it is stored, to multiply it by eight vectors of bf16.
 
 use core::ops::Range;
 
-use super::outputs::Outputs;
+use super::lanes::{LaneRows, SLABS, StoredSlab, transpose_halves};
+use super::vectors::Vector;
+use super::{THREADS, codes};
 use crate::abi::DType;
-use crate::isa::warp;
-use crate::recurrence::codes;
-use crate::recurrence::lanes::{LaneRows, SLABS, StoredSlab, transpose_halves};
-use crate::tile::unrolled;
+use crate::isa::{math, thread, warp};
+use crate::tile::{Smem, unrolled};
 
-/// The lane's runs of the B or C of token or entry `quad`.
-pub type Vector<const RUNS: usize> = [[u32; 4]; RUNS];
+/// For each slab, the lane's two rows for vectors `2 * seat` and the next.
+pub type Outputs = [[f32; 4]; SLABS];
+/// Where a block's inputs, and then its outputs, wait while their registers are needed.
+pub type Parking = [[[f32; 4]; THREADS as usize]; SLABS];
 
 /// One slab of a strip or all of them, of which the first few have been asked for.
 pub struct BaseState<const RUNS: usize> {
@@ -122,4 +124,33 @@ fn read_out<const RUNS: usize>(
     });
     let [upper, lower] = slab.scales;
     [sums[0] * upper, sums[1] * upper, sums[2] * lower, sums[3] * lower]
+}
+
+/// The lane's outputs, in shared memory while a fold has the registers.
+pub struct Parked(Smem<Parking>);
+
+impl Parked {
+    #[inline(always)]
+    pub fn new(y: Outputs) -> Self {
+        let parked = Self(Smem::whole());
+        unrolled::<SLABS>(|slab| parked.slab(slab as u32).store(y[slab]));
+        parked
+    }
+
+    #[inline(always)]
+    fn slab(&self, slab: u32) -> Smem<[f32; 4]> {
+        self.0.at(slab).at(thread::index())
+    }
+
+    /// Adds to one slab's outputs, with a factor for each of the two vectors.
+    #[inline(always)]
+    pub fn add(&self, slab: u32, values: [f32; 4], factors: [f32; 2]) {
+        let y = self.slab(slab).load();
+        self.slab(slab).store([0, 1, 2, 3].map(|i| math::fma(values[i], factors[i % 2], y[i])));
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> Outputs {
+        core::array::from_fn(|slab| self.slab(slab as u32).load())
+    }
 }
