@@ -161,8 +161,10 @@ def prefill_cases(m: Model, batch: str, lengths: tuple[int, ...]) -> Iterator[Ca
         if m == MODELS[0]:
             fla = partial(chunked_gdn, "fla.ops.gated_delta_rule", state_v_first=True)
             yield case("fla", Variant("triton", fla))
+            fallback = partial(chunked_gdn, "vllm.third_party.flash_linear_attention.ops.chunk")
+            yield case("vllm_triton", Variant("triton", fallback))
     elif m.lower_bound is None:
-        yield case("vllm", Variant("triton", triton_kda_prefill, slotted=True))
+        yield case("vllm_triton", Variant("triton", triton_kda_prefill, slotted=True))
         yield case("fla", Variant("triton", fla_kda_prefill))
     else:
         yield case("flashkda", Variant("cuda", flashkda_prefill))

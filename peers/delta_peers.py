@@ -25,8 +25,9 @@ gdn_prefill         From and to f32 states. Every peer is handed dense, normalis
                     flashinfer: its one-kernel form, or its four-kernel split of the sequence.
                     vllm: the form that FlashInfer picks, between vLLM's gather and scatter.
                     flashqla: it splits by its own model, and drops history decayed by e^-10.
+                    vllm_triton: what vLLM runs on other cards.
 kda_prefill         From raw q, k, gate and beta. flashkda takes only bounded gates.
-                    vllm: FlashKDA or else its Triton kernels, between its gather and scatter.
+                    vllm, vllm_triton: FlashKDA or its Triton kernels, with its gather and scatter.
 gdn_decode          One token for each row; the state is read and written in place.
 kda_decode          vllm_cuda also does the gated norm, and for KDA the convolution.
 gdn_verify          4 tokens for each row, with the state after each stored in its own slot.

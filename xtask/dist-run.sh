@@ -31,6 +31,48 @@ fp8_peers() {
         torch_compile flashinfer{,_specialized} --cases "${products[@]}" "$@"
 }
 
+# time_ours FILE PATTERN OPTIONS...: times the usual cases whose names start with PATTERN.
+time_ours() {
+    local cases
+    cases=$("$ours/ferromamba" bench --list | grep -E "^($2)" | paste -sd,)
+    "$ours/ferromamba" bench "$cases" --json "${@:3}" >"$results/ours-$1.json"
+}
+
+# time_part PART: its ops as Hopper runs them, then forced, and then its peers.
+time_part() {
+    case $1 in
+    ssm)
+        local shared='ssd_|decode|replay_|conv_|gated_norm'
+        time_ours ssm "$shared|state_|recover_"
+        time_ours ssm-sm80 "$shared|recover_" --sm 80
+        time_ours ssm-f16 "$shared" --f16
+        peers ssm --out "$results/peers-ssm.json"
+        ;;
+    fp8)
+        time_ours fp8 'gemm|linear|.*quant_'
+        time_ours fp8-sm80 'gemm/|gemm_bf16|.*quant_' --sm 80
+        time_ours fp8-sm89 'gemm/' --sm 89
+        time_ours fp8-f16 'gemm_bf16|linear/' --f16
+        fp8_peers --out "$results/peers-fp8.json"
+        ;;
+    delta)
+        time_ours delta 'gdn_|kda_'
+        time_ours delta-sm80 '..._(prefill|decode|replay_decode)' --sm 80
+        time_ours delta-f16 '..._(prefill|decode)' --f16
+        peers delta --out "$results/peers-delta.json"
+        ;;
+    layer)
+        time_ours layer layer
+        "$ours/ferromamba" profile >"$results/profile.json"
+        "$ours/ferromamba" drift >"$results/drift.json"
+        ;;
+    *)
+        echo "there is no part called $1: name ssm, fp8, delta or layer" >&2
+        exit 2
+        ;;
+    esac
+}
+
 ours=$(unpacked ferromamba)
 export FERROMAMBA_GOLDEN=$ours/golden FERROMAMBA_SUITE=$ours/tests/suite
 # Ignored tests run too, so one that lacks what it needs fails here instead of being skipped.
@@ -65,12 +107,9 @@ compile)
 bench)
     mkdir -p "${1:?name a folder for the results}"
     results=$(cd "$1" && pwd)
-    "$ours/ferromamba" bench --json >"$results/ours.json"
-    "$ours/ferromamba" profile >"$results/profile.json"
-    "$ours/ferromamba" drift >"$results/drift.json"
-    peers ssm --out "$results/peers-ssm.json"
-    fp8_peers --out "$results/peers-fp8.json"
-    peers delta --out "$results/peers-delta.json"
+    shift
+    [ $# -gt 0 ] || set -- ssm fp8 delta layer
+    for part; do time_part "$part"; done
     ;;
 python)
     PYTHONPATH=$ours/site python3 -m pytest "$ours/python/tests/ops" "$@"
@@ -90,10 +129,11 @@ usage: run test [FILTER]              the whole suite, golden files included, an
        run sanitize [TOOL [FILTER]]   the suite under compute-sanitizer (memcheck by default)
        run transformers               compares a model of the 130m size with transformers
        run compile                    compiles the peers ahead of bench, which can overlap the above
-       run bench FOLDER               times ours and the peers, for cargo xtask bench --from FOLDER
+       run bench FOLDER [PART...]     times ours and the peers, for cargo xtask bench --from FOLDER
        run python [ARGUMENTS]         the Python functions' tests
        run vllm SCRIPT FOLDER         the real engine: its accuracy, its timing, or its linear layers
        run ferromamba [ARGUMENTS]     the program itself
+The parts are ssm, fp8, delta and layer. With FERROMAMBA_SM=80, say, the suite runs that card's kernels.
 USAGE
     exit 2
     ;;

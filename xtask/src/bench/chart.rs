@@ -11,9 +11,9 @@ const WIN: RGBColor = RGBColor(31, 119, 180);
 const LOSS: RGBColor = RGBColor(214, 39, 40);
 
 pub fn draw(report: &Report, path: &Path) -> Result<()> {
-    let mut ops = report.classes();
+    let mut ops = report.classes(false);
     ops.reverse();
-    let speedups = || report.records.iter().filter_map(Record::speedup);
+    let speedups = || ops.iter().flat_map(|op| &op.1).filter_map(|record| record.speedup());
     let (least, most) =
         (speedups().fold(0.8, f64::min) / 1.1, speedups().fold(2.0, f64::max) * 1.1);
     let ticks = vec![0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0];

@@ -1,15 +1,15 @@
 //! The tables of a whole layer and a whole model in `docs/benchmarks.md`.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// What `ferromamba profile` prints.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Profile {
     layers: Vec<Layer>,
     models: Vec<Model>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Layer {
     weights: String,
     state: String,
@@ -21,7 +21,7 @@ struct Layer {
     host_launch_us: f64,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 struct Model {
     weights: String,
     state: String,

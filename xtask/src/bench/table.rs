@@ -1,21 +1,21 @@
 //! The tables in `docs/benchmarks.md`.
 
-use super::profile::Profile;
 use super::{Record, Report};
 
-pub fn all(report: &Report, profile: &Profile) -> String {
+pub fn all(report: &Report) -> String {
     let details: String = report.ops().map(detail).collect();
     let chart = "![Speed against the fastest peer](benchmarks.svg)";
     format!(
-        "## Results on {}\n\n{}\n{chart}\n{}{details}",
+        "## Results on {}\n\n{}\n{chart}\n\n### Other cards' kernels, and f16\n\n{}{}{details}",
         report.gpu,
-        summary(report),
-        profile.tables()
+        summary(report, false),
+        summary(report, true),
+        report.profile.tables()
     )
 }
 
 /// A line for each class of shapes that has a peer.
-pub fn summary(report: &Report) -> String {
+pub fn summary(report: &Report, are_forced: bool) -> String {
     let line = |(name, records): (String, Vec<&Record>)| {
         let speedups: Vec<f64> = records.into_iter().filter_map(Record::speedup).collect();
         let worst = speedups.iter().copied().reduce(f64::min)?;
@@ -24,7 +24,7 @@ pub fn summary(report: &Report) -> String {
             (speedups.iter().map(|ratio| ratio.ln()).sum::<f64>() / speedups.len() as f64).exp();
         Some(format!("| {name} | {} | {mean:.2} | {worst:.2} | {best:.2} |\n", speedups.len()))
     };
-    let lines: String = report.classes().into_iter().filter_map(line).collect();
+    let lines: String = report.classes(are_forced).into_iter().filter_map(line).collect();
     format!(
         "| Op | Shapes | Speed-up, geometric mean | Worst | Best |\n|---|--:|--:|--:|--:|\n{lines}"
     )
@@ -40,9 +40,10 @@ fn detail(records: &[Record]) -> String {
         format!("| {shape} | {us:.2} | {floor_us} | {peer} | {peer_us} | {speedup} |\n")
     };
     format!(
-        "\n### `{}`\n\n| Shape | Ours, µs | Floor, µs | Fastest peer | Peer, µs | Speed-up |\n\
+        "\n### `{}`{}\n\n| Shape | Ours, µs | Floor, µs | Fastest peer | Peer, µs | Speed-up |\n\
          |---|--:|--:|---|--:|--:|\n{}",
         records[0].op,
+        records[0].card(),
         records.iter().map(line).collect::<String>()
     )
 }
