@@ -174,7 +174,7 @@ table! {
     /// Prefill on any other card.
     family SSD_MMA: MmaPrefill(mma::Params) {
         body: mma::run::<Element<{ ROW.activations as u32 }>, { ROW.dstate / 64 }, { ROW.dstate / 2 }, { ROW.stages }>,
-        targets: TUNED, threads: mma::THREADS, resident_blocks: 1,
+        targets: TUNED, threads: mma::threads(ROW.dstate / 64), resident_blocks: 1,
         shared: mma::Shared<{ ROW.dstate / 64 }, { ROW.stages }>,
     } = [
         ssd_mma_64 { activations: BF16, dstate: 64, stages: 10 },

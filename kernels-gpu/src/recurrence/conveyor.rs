@@ -2,7 +2,7 @@
 //!
 //! | Warps | Job | Waits for | Then signals |
 //! |---|---|---|---|
-//! | one *loader* | walks the schedule, and starts the chunk's loads | `empty`, a lap before | `loaded` |
+//! | *loaders* | each walks the schedule, and they start the chunks' loads in turn | `empty`, a lap before | `loaded` |
 //! | a few *makers* | take chunks in turn, and work out all that needs no state | `loaded` | `full` |
 //! | the *carriers* | each owns 16 rows of the state, and moves them over every chunk | `full` | `empty` |
 //!
@@ -90,6 +90,23 @@ impl Task {
     }
 }
 
+/// A loader's place among the block's chunks.
+pub(crate) struct Loader {
+    /// Chunks so far.
+    count: u32,
+    /// The next that is its own.
+    own: u32,
+    loaders: u32,
+}
+
+impl Loader {
+    /// There may be as many as there are stages.
+    #[inline(always)]
+    pub fn new(loader: u32, loaders: u32) -> Self {
+        Self { count: 0, own: loader, loaders }
+    }
+}
+
 shared_layout! {
     #[repr(align(16))]
     pub(crate) struct Conveyor<const STAGES: usize> {
@@ -113,13 +130,13 @@ impl<const STAGES: usize> Smem<Conveyor<STAGES>> {
         }
     }
 
-    /// Gives each of a task's chunks a stage, for `fill` to complete. `count` is the turns so far.
+    /// Gives each of a task's chunks a stage, for `fill` to complete.
     #[inline(always)]
     pub(crate) fn load_task(
         self,
         (packing, pool): (&Packing, &Pool),
         (mut sequence, mut task): (Sequence, Task),
-        (first_row, count): (u32, &mut u32),
+        (first_row, loader): (u32, &mut Loader),
         mut fill: impl FnMut(Turn<STAGES>, Place),
     ) {
         let (batch_row, silent_until) = (sequence.row, warp::uniform(task.silent_until));
@@ -130,7 +147,8 @@ impl<const STAGES: usize> Smem<Conveyor<STAGES>> {
                 first_row,
                 outputs: if start < silent_until { 0 } else { len },
             };
-            fill(self.claim(count, place, Order { source, destination, batch_row, chunks }), place)
+            let order = Order { source, destination, batch_row, chunks };
+            self.claim(loader, (place, order), |turn| fill(turn, place))
         };
         sequence.skip_to::<CHUNK>(packing, pool, task.start);
         loop {
@@ -150,7 +168,7 @@ impl<const STAGES: usize> Smem<Conveyor<STAGES>> {
                 warp::uniform(len),
                 [replace(&mut task.source, Order::NONE), destination, 1],
             );
-            // Every chunk waits for this one warp, so most take a shorter way.
+            // Every chunk waits for this walk, so most take a shorter way.
             let mut start = warp::uniform(sequence.next_token());
             let limit = if start < silent_until { silent_until.min(task.end) } else { task.end };
             sequence.skip_plain::<CHUNK>(packing, pool, limit.min(sequence.tokens().end));
@@ -162,15 +180,24 @@ impl<const STAGES: usize> Smem<Conveyor<STAGES>> {
         }
     }
 
-    /// Waits for the next stage, and notes its orders.
+    /// If the next chunk is the loader's own, waits for its stage, notes its orders, and has `fill` complete it.
     #[inline(always)]
-    pub(crate) fn claim(self, count: &mut u32, place: Place, order: Order) -> Turn<STAGES> {
-        let turn = Turn::after(warp::uniform(*count));
-        *count += 1;
-        self.empty().wait_previous_lap(turn);
-        self.places().at(turn.stage()).store(place);
-        self.orders().at(turn.stage()).store(order);
-        turn
+    pub(crate) fn claim(
+        self,
+        loader: &mut Loader,
+        (place, order): (Place, Order),
+        fill: impl FnOnce(Turn<STAGES>),
+    ) {
+        let count = warp::uniform(loader.count);
+        loader.count += 1;
+        if loader.loaders == 1 || count == warp::uniform(loader.own) {
+            let turn = Turn::after(count);
+            loader.own += loader.loaders;
+            self.empty().wait_previous_lap(turn);
+            self.places().at(turn.stage()).store(place);
+            self.orders().at(turn.stage()).store(order);
+            fill(turn);
+        }
     }
 
     /// Completes a stage that TMA does not load.
@@ -184,11 +211,11 @@ impl<const STAGES: usize> Smem<Conveyor<STAGES>> {
 
     /// Ends the work of each maker, and of the carriers.
     #[inline(always)]
-    pub(crate) fn stop(self, mut count: u32, makers: u32) {
-        let end = count + makers;
-        while count != warp::opaque(end) {
+    pub(crate) fn stop(self, mut loader: Loader, makers: u32) {
+        let end = loader.count + makers;
+        while loader.count != warp::opaque(end) {
             let order = Order { source: Order::STOP, ..Zeroable::zeroed() };
-            self.finish_copies(self.claim(&mut count, Zeroable::zeroed(), order));
+            self.claim(&mut loader, (Zeroable::zeroed(), order), |turn| self.finish_copies(turn));
         }
     }
 

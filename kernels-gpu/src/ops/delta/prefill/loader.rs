@@ -6,7 +6,7 @@ use crate::abi::Array;
 use crate::isa::target::{self, Target};
 use crate::isa::{memory, thread, tma, warp};
 use crate::ops::delta::{DIM, Problem};
-use crate::recurrence::conveyor::{CHUNK, Order, Place, Task, zero_outputs};
+use crate::recurrence::conveyor::{CHUNK, Loader, Order, Place, Task, zero_outputs};
 use crate::recurrence::prefetch_rows;
 use crate::recurrence::rounds::{Rounds, Sharing};
 use crate::recurrence::schedule::{Row, Sequence};
@@ -27,7 +27,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             ..
         } = params;
         let sharing = Sharing::by_block(sizes.heads * strips * segments.items());
-        let (mut count, mut rounds) = (0, Rounds::new(packing, sharing, *sorts));
+        let (mut loader, mut rounds) = (Loader::new(0, 1), Rounds::new(packing, sharing, *sorts));
         while let Some([row, item]) = rounds.next(packing, sharing) {
             // Heads that share their keys run side by side.
             let (strip, index) = (item % (sizes.heads * strips), item / (sizes.heads * strips));
@@ -36,7 +36,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             match unsafe { Row::read(packing, pool, row) } {
                 Row::Scan(sequence) => {
                     let task = segments.task(index, &sequence);
-                    self.load_task::<IS_KDA>(params, first_row, (sequence, task), &mut count)
+                    self.load_task::<IS_KDA>(params, first_row, (sequence, task), &mut loader)
                 }
                 // SAFETY: the schedule checked the tokens.
                 Row::Zero(tokens) if index == 0 && first_row.is_multiple_of(DIM) => unsafe {
@@ -46,7 +46,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
             }
             warp::sync();
         }
-        self.conveyor().stop(count, makers);
+        self.conveyor().stop(loader, makers);
     }
 
     #[inline(always)]
@@ -55,7 +55,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
         params: &Params,
         first_row: u32,
         (sequence, task): (Sequence, Task),
-        count: &mut u32,
+        loader: &mut Loader,
     ) {
         let (problem @ Problem { packing, pool, sizes, .. }, lane) =
             (&params.problem, thread::lane());
@@ -97,7 +97,7 @@ impl<const STAGES: usize> Smem<Layout<STAGES>> {
                 self.load_tiles::<IS_KDA>(params, turn, place, heads);
             }
         };
-        self.conveyor().load_task((packing, pool), (sequence, task), (first_row, count), fill);
+        self.conveyor().load_task((packing, pool), (sequence, task), (first_row, loader), fill);
     }
 
     /// Rows beyond the tokens get zeros.

@@ -52,6 +52,20 @@ pub struct Shared<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>(
 
 type Sums<const GROUPS: usize> = [[[f32; 4]; GROUPS]; SLABS];
 
+/// An eighth of a warp's products for a block of K. Its copies are spread among them, since each stalls the warp.
+#[derive(Clone, Copy)]
+struct Part {
+    half: u32,
+    slab: usize,
+}
+
+impl Part {
+    #[inline(always)]
+    fn each(body: impl Fn(Self)) {
+        unrolled::<{ 2 * SLABS }>(|i| body(Self { half: (i / SLABS) as u32, slab: i % SLABS }));
+    }
+}
+
 /// The kernel. `AHEAD` is two less than `STAGES`. The grid has a block for each tile.
 ///
 /// # Safety
@@ -69,54 +83,61 @@ pub unsafe fn run<
     problem: &Problem,
 ) {
     const { assert!(WIDTH == Pairing::<A, W>::WIDTH && AHEAD + 2 == STAGES && GROUPS.is_multiple_of(4)) };
-    let (shared, warp) =
-        (Smem::<Layout<TOKENS, WIDTH, STAGES>>::whole(), warp::uniform(thread::index() / WARP));
-    let (down, across) = (problem.m.div_ceil(TOKENS as u32), problem.n.div_ceil(FEATURES));
-    let band_start = thread::block() / (BAND * across) * BAND;
-    let (in_band, height) = (thread::block() - band_start * across, BAND.min(down - band_start));
-    let corner = Corner {
-        token: (band_start + in_band % height) * TOKENS as u32,
-        feature: in_band / height * FEATURES,
-    };
-    let decks = TOKENS as u32 / DECK;
-    let own = Corner { token: warp % decks * DECK, feature: warp / decks * 8 * GROUPS as u32 };
+    let (shared, (corner, own)) =
+        (Smem::<Layout<TOKENS, WIDTH, STAGES>>::whole(), corners::<TOKENS, GROUPS>(problem));
     sync::grid_dependency_wait();
 
-    let (k_blocks, mut filled) = (Pairing::<A, W>::k_blocks(problem), Turn::<STAGES>::FIRST);
-    let mut fill = |k_block: u32| {
-        if k_block < k_blocks {
-            // SAFETY: the corner and the block are in range.
-            unsafe {
-                shared.fill::<A, W>(
-                    filled.stage(),
-                    problem,
-                    (corner, k_block),
-                    threads(TOKENS, GROUPS),
-                )
-            };
+    let fill = |turn: Turn<STAGES>, k_block: u32, part: Part| {
+        // SAFETY: the corner is in range.
+        unsafe {
+            shared.fill::<A, W>(
+                turn.stage(),
+                problem,
+                (corner, k_block),
+                (threads(TOKENS, GROUPS), part),
+            )
         }
+    };
+    let mut filled = Turn::<STAGES>::FIRST;
+    for k_block in 0..warp::opaque(STAGES as u32 - 1) {
+        Part::each(|part| fill(filled, k_block, part));
         memory::commit_copies();
         filled.advance();
-    };
-    for k_block in 0..warp::opaque(STAGES as u32 - 1) {
-        fill(k_block);
     }
     let (mut sums, mut turn, mut k_block) = ([[[0.0; 4]; GROUPS]; SLABS], Turn::<STAGES>::FIRST, 0);
-    while k_block < k_blocks {
+    while k_block < Pairing::<A, W>::k_blocks(problem) {
         memory::wait_for_copies::<AHEAD>();
         // Everyone's copies of this block are there, and everyone is done with the one before.
         sync::block();
-        shared.add_block::<A, W, GROUPS>(&mut sums, problem, (turn.stage(), own), || {
-            fill(k_block + STAGES as u32 - 1)
+        shared.add_block::<A, W, GROUPS>(&mut sums, problem, (turn.stage(), own), |part| {
+            fill(filled, k_block + STAGES as u32 - 1, part)
         });
+        memory::commit_copies();
+        filled.advance();
         turn.advance();
         k_block += 1;
     }
+    memory::wait_for_copies::<0>();
+    let (corner, own) = corners::<TOKENS, GROUPS>(problem);
     store(
         problem,
         &sums,
         Corner { token: corner.token + own.token, feature: corner.feature + own.feature },
     );
+}
+
+/// The block's corner of the output, and the warp's within that. It is worked out at each call, to spare registers.
+#[inline(always)]
+fn corners<const TOKENS: usize, const GROUPS: usize>(problem: &Problem) -> (Corner, Corner) {
+    let (block, warp) = (warp::opaque(thread::block()), warp::uniform(thread::index() / WARP));
+    let (down, across) = (problem.m.div_ceil(TOKENS as u32), problem.n.div_ceil(FEATURES));
+    let band_start = block / (BAND * across) * BAND;
+    let (in_band, height) = (block - band_start * across, BAND.min(down - band_start));
+    let (token, decks) = ((band_start + in_band % height) * TOKENS as u32, TOKENS as u32 / DECK);
+    (
+        Corner { token, feature: in_band / height * FEATURES },
+        Corner { token: warp % decks * DECK, feature: warp / decks * 8 * GROUPS as u32 },
+    )
 }
 
 /// The feature in a row of the weights' stage, such that four groups of 8 rows leave a lane eight neighbours.
@@ -128,21 +149,23 @@ fn feature(row: u32) -> u32 {
 impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
     Smem<Layout<TOKENS, WIDTH, STAGES>>
 {
-    /// Starts copying the thread's share of a block of K.
+    /// Starts copying a part of the thread's share of a block of K, which past the last is zeros.
     ///
     /// # Safety
-    /// As for [`run`], with the corner and the block in range.
+    /// As for [`run`], with the corner in range.
     #[inline(always)]
     unsafe fn fill<A: Element, W: Element>(
         self,
         stage: u32,
         problem: &Problem,
         (corner, k_block): (Corner, u32),
-        threads: u32,
+        (threads, part): (u32, Part),
     ) {
         let (operands, scales, own) =
             (self.operands().at(stage), self.scales().at(stage), thread::index());
-        let along = [k_block * ROW_BYTES, Pairing::<A, W>::row_bytes(problem), threads];
+        let along = ([k_block * ROW_BYTES, Pairing::<A, W>::row_bytes(problem), threads], part);
+        let has_scales =
+            part.slab == 0 && part.half == 0 && k_block < Pairing::<A, W>::k_blocks(problem);
         // SAFETY: each matrix has the rows that it is said to, and each scale's row is in range.
         unsafe {
             copy(
@@ -153,14 +176,18 @@ impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
                 |row| row,
             );
             copy(operands.weights(), &problem.weights, [corner.feature, problem.n], along, feature);
-            if A::BYTES == 1 && problem.activation_scales.is_present() && own < TOKENS as u32 {
+            if A::BYTES == 1
+                && has_scales
+                && problem.activation_scales.is_present()
+                && own < TOKENS as u32
+            {
                 let token = (corner.token + own).min(problem.m - 1);
                 memory::copy_word(
                     scales.tokens().at(own).address(),
                     problem.activation_scales.at([token, k_block]),
                 );
             }
-            if W::BYTES == 1 && problem.block_scales.is_present() && own == 0 {
+            if W::BYTES == 1 && has_scales && problem.block_scales.is_present() && own == 0 {
                 memory::copy_word(
                     scales.weights().address(),
                     problem.block_scales.at([corner.feature / BLOCK, k_block]),
@@ -169,14 +196,15 @@ impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
         }
     }
 
-    /// Adds a stage's products, for the warp's `own` corner of the tile. `meanwhile` runs once the first loads have started.
+    /// Adds a stage's products, for the warp's `own` corner of the tile. `meanwhile` runs after each part, or
+    /// first if there are scales, which leave it no registers.
     #[inline(always)]
     fn add_block<A: Element, W: Element, const GROUPS: usize>(
         self,
         sums: &mut Sums<GROUPS>,
         problem: &Problem,
         (stage, own): (u32, Corner),
-        mut meanwhile: impl FnMut(),
+        meanwhile: impl Fn(Part),
     ) {
         let (operands, scales) = (self.operands().at(stage), self.scales().at(stage));
         // Operands of one width take a word of every run. The others' pieces alternate, so that two rows cover the banks.
@@ -244,15 +272,15 @@ impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
                     });
                     sums[slab][group] = if is_scaled { scaled } else { partial[group] };
                 });
-                if half == 0 && slab == 0 {
-                    meanwhile();
+                if !is_scaled {
+                    meanwhile(Part { half, slab });
                 }
             });
         };
-        if !Pairing::<A, W>::IS_SCALED {
-            return unrolled::<2>(|half| add_half(half as u32));
+        if Pairing::<A, W>::IS_SCALED {
+            Part::each(&meanwhile);
         }
-        // As straight code, `ptxas` would put off the scaling, and spill what waits for it.
+        // As straight code, `ptxas` would run ahead with the loads, and spill.
         let mut half = 0;
         while half < warp::opaque(2) {
             add_half(half);
@@ -261,7 +289,7 @@ impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
     }
 }
 
-/// Starts copying the thread's share of a tile's rows, with zeros past either edge. Bytes along K are the weights'.
+/// Starts copying a part of the thread's share of a tile's rows, with zeros past either edge. Bytes along K are the weights'.
 /// `source_row` may only move a row's bits about.
 ///
 /// # Safety
@@ -271,27 +299,33 @@ unsafe fn copy<const ROWS: usize, const WIDTH: usize>(
     to: Smem<[Tile<u8, ROWS>; WIDTH]>,
     from: &Array<2>,
     [first_row, rows]: [u32; 2],
-    [first_byte, row_bytes, threads]: [u32; 3],
+    ([first_byte, row_bytes, threads], part): ([u32; 3], Part),
     source_row: impl Fn(u32) -> u32,
 ) {
     let (width, at_once) = (WIDTH as u32, threads / (RUNS * WIDTH as u32));
     let (row, run) = (thread::index() / (RUNS * width), thread::index() % (RUNS * width));
+    let row = row + part.half * (ROWS as u32 / 2);
     let byte = 16 * (run / width);
     let to = to.at(run % width).element::<u32>(row, byte);
     let first = from.at([first_row + source_row(row), 0])
         + u64::from(first_byte) * WIDTH as u64
         + u64::from(16 * run);
-    let left = if first_byte + byte < row_bytes { rows - first_row } else { 0 };
-    unrolled::<16>(|turn| {
+    let left = if first_byte + byte < row_bytes {
+        (rows - first_row).saturating_sub(source_row(row))
+    } else {
+        0
+    };
+    unrolled::<8>(|turn| {
         let later = turn as u32 * at_once;
-        if later < ROWS as u32 {
-            let (exists, source) = (
-                source_row(row) + source_row(later) < left,
-                first + u64::from(source_row(later)) * from.stride_bytes[0],
-            );
+        if later < ROWS as u32 / 2 && turn % SLABS == part.slab {
+            let source = first + u64::from(source_row(later)) * from.stride_bytes[0];
             // SAFETY: only a run that exists is read, and it is aligned.
             unsafe {
-                memory::copy_piece_or_zeros(exists, to.address() + later * ROW_BYTES, source)
+                memory::copy_piece_or_zeros(
+                    source_row(later) < left,
+                    to.address() + later * ROW_BYTES,
+                    source,
+                )
             };
         }
     });

@@ -1,42 +1,47 @@
 //! Walks the block's schedule, and starts each chunk's way into its stage.
 
-use super::{Layout, MAKERS, Params};
+use super::{Layout, Params, helpers};
 use crate::isa::{memory, thread, warp};
 use crate::ops::ssd::Problem;
-use crate::recurrence::conveyor::{Order, Place, Task, zero_outputs};
+use crate::recurrence::conveyor::{CHUNK, Loader, Order, Place, Task, zero_outputs};
 use crate::recurrence::lanes::Strip;
 use crate::recurrence::rounds::{Rounds, Sharing};
 use crate::recurrence::schedule::{Row, Sequence};
 use crate::recurrence::{STRIP, prefetch_rows};
-use crate::tile::Smem;
 use crate::tile::matrix::Matrix;
 use crate::tile::pipeline::Turn;
+use crate::tile::{ROW_BYTES, Smem};
+
+/// Tokens by which L2 is asked ahead, since the stages are too few to wait for DRAM.
+const AHEAD: u32 = 64;
 
 impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
     #[inline(always)]
-    pub(super) fn load_chunks(self, Params { problem, parts, sorts }: &Params) {
+    pub(super) fn load_chunks(self, Params { problem, parts, sorts }: &Params, own: u32) {
+        let [makers, loaders] = helpers(PANELS);
         let (Problem { packing, pool, sizes, out, .. }, strips) =
             (problem, Strip::count(&problem.sizes));
         let sharing = Sharing::by_block(strips * parts.count);
-        let (mut count, mut rounds) = (0, Rounds::new(packing, sharing, *sorts));
+        let (mut loader, mut rounds) =
+            (Loader::new(own, loaders), Rounds::new(packing, sharing, *sorts));
         while let Some([row, item]) = rounds.next(packing, sharing) {
             let (strip, part) = (Strip::nth(sizes, item % strips), item / strips);
             // SAFETY: the row is one of the packing's.
             match unsafe { Row::read(packing, pool, row) } {
                 Row::Scan(sequence) => {
                     if let Some(task) = parts.task(part, &sequence, (packing, sizes.dstate)) {
-                        self.load_task(problem, strip, (sequence, task), &mut count);
+                        self.load_task(problem, strip, (sequence, task), &mut loader);
                     }
                 }
                 // SAFETY: the schedule checked the tokens.
-                Row::Zero(tokens) if part == 0 && !parts.stashes => unsafe {
+                Row::Zero(tokens) if part == 0 && own == 0 && !parts.stashes => unsafe {
                     zero_outputs::<STRIP>(out, tokens, [strip.head, strip.start, sizes.headdim])
                 },
                 Row::Zero(_) => {}
             }
             warp::sync();
         }
-        self.conveyor().stop(count, MAKERS);
+        self.conveyor().stop(loader, makers);
     }
 
     #[inline(always)]
@@ -45,7 +50,7 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
         problem: &Problem,
         strip: Strip,
         (sequence, mut task): (Sequence, Task),
-        count: &mut u32,
+        loader: &mut Loader,
     ) {
         let (Problem { packing, pool, sizes, .. }, conveyor, head) =
             (problem, self.conveyor(), strip.head);
@@ -70,7 +75,7 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
                 batch_row: sequence.row,
                 chunks: 1,
             };
-            conveyor.finish_copies(conveyor.claim(count, place, order));
+            conveyor.claim(loader, (place, order), |turn| conveyor.finish_copies(turn));
             if task.result == Order::ASIDE {
                 return;
             }
@@ -89,7 +94,7 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
             }
             conveyor.finish_copies(turn);
         };
-        conveyor.load_task((packing, pool), (sequence, task), (first_row, count), fill);
+        conveyor.load_task((packing, pool), (sequence, task), (first_row, loader), fill);
     }
 
     /// # Safety
@@ -108,9 +113,7 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
             ([strip.head, strip.start, problem.sizes.headdim], [group, 0, u32::MAX]);
         // SAFETY: each array has those tokens, and that head or group.
         unsafe {
-            memory::prefetch(
-                problem.dt.at([place.start + thread::lane().min(place.len - 1), strip.head]),
-            );
+            prefetch(problem, place.start.saturating_add(AHEAD), (strip, group), PANELS as u32);
             Matrix::of(tiles.b(), 0).copy::<PANELS>(&problem.b, tokens(), by_group);
             Matrix::of(tiles.x(), 0).copy::<1>(&problem.x, tokens(), by_head);
             if place.outputs > 0 {
@@ -119,6 +122,27 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
             if place.outputs > 0 && problem.z.is_present() {
                 Matrix::of(tiles.z(), 0).copy::<1>(&problem.z, tokens(), by_head);
             }
+        }
+    }
+}
+
+/// Asks L2 for a chunk's worth of tokens, or for the call's last.
+///
+/// # Safety
+/// The call must have a token, and the strip and its group must be in range.
+#[inline(always)]
+unsafe fn prefetch(problem: &Problem, start: u32, (strip, group): (Strip, u32), panels: u32) {
+    let Problem { x, dt, b, c, packing, .. } = problem;
+    let token = start.saturating_add(thread::lane() % CHUNK).min(packing.tokens - 1);
+    let is_first = thread::lane() < CHUNK;
+    let own =
+        if is_first { x.at([token, strip.head, strip.start]) } else { dt.at([token, strip.head]) };
+    let shared = if is_first { b.at([token, group, 0]) } else { c.at([token, group, 0]) };
+    // SAFETY: the token was clamped, and a row of B or C has those panels.
+    unsafe {
+        memory::prefetch(own);
+        for panel in 0..panels {
+            memory::prefetch(shared + u64::from(panel * ROW_BYTES));
         }
     }
 }

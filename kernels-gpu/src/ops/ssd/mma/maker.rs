@@ -2,7 +2,7 @@
 
 use core::f32::consts::LOG2_E;
 
-use super::{Layout, MAKERS};
+use super::Layout;
 use crate::isa::element::Half;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, warp};
@@ -16,8 +16,8 @@ use crate::tile::{Smem, unrolled};
 
 impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
     #[inline(always)]
-    pub(super) fn make_chunks<E: Half>(self, problem: &Problem, maker: u32) {
-        self.conveyor().make_each([maker, MAKERS], |turn, Place { start, len, outputs, .. }| {
+    pub(super) fn make_chunks<E: Half>(self, problem: &Problem, maker: [u32; 2]) {
+        self.conveyor().make_each(maker, |turn, Place { start, len, outputs, .. }| {
             let (tiles, notes) = (self.tiles().at(turn.stage()), self.notes().at(turn.stage()));
             let ([head, a, bias, _], live) = (notes.subject().load(), [0, 2].map(|i| row(i) < len));
             // SAFETY: only the place's tokens are read, which the schedule checked.

@@ -4,8 +4,8 @@
 //! warp's rows of S never leave its registers. Both products are in tf32, which holds either type and needs no residue.
 //!
 //! One block on each SM takes *items* in turn: 64 rows of one head's state, over one sequence or one of its
-//! `parts`. Its chunks are on a [`conveyor`](crate::recurrence::conveyor), with 3 makers for M and the decays, and
-//! 4 carriers. It has at most 99 KiB of shared memory, whose bandwidth is the limit: each carrier reads all of B and C.
+//! `parts`. Its chunks are on a [`conveyor`](crate::recurrence::conveyor), whose makers work out M and the
+//! decays. It has at most 99 KiB of shared memory, whose bandwidth is the limit: each carrier reads all of B and C.
 
 mod carrier;
 mod loader;
@@ -25,11 +25,18 @@ use crate::tile::{Smem, Tile, shared_layout};
 
 /// Rows of the state that a carrier has, of which the headdim must be a multiple.
 pub const WARP_ROWS: u32 = 16;
-/// Threads in a block.
-pub const THREADS: u32 = (CARRIERS + MAKERS + 1) * WARP;
 
 const CARRIERS: u32 = STRIP / WARP_ROWS;
-const MAKERS: u32 = 3;
+
+/// A block's makers and loaders. The largest state needs all the registers that eight warps may have.
+const fn helpers(panels: usize) -> [u32; 2] {
+    if panels > 2 { [2, 2] } else { [5, 3] }
+}
+
+/// Threads in a block.
+pub const fn threads(panels: usize) -> u32 {
+    (CARRIERS + helpers(panels)[0] + helpers(panels)[1]) * WARP
+}
 
 /// The kernel's parameter.
 #[repr(C)]
@@ -98,7 +105,7 @@ pub struct Shared<const PANELS: usize, const STAGES: usize>(Layout<PANELS, STAGE
 pub unsafe fn run<E: Half, const PANELS: usize, const STATE: usize, const STAGES: usize>(
     params: &Params,
 ) {
-    const { assert!(STATE == 32 * PANELS && MAKERS as usize <= STAGES) };
+    const { assert!(STATE == 32 * PANELS && helpers(PANELS)[0] as usize <= STAGES) };
     let (shared, warp) =
         (Smem::<Layout<PANELS, STAGES>>::whole(), warp::uniform(thread::index() / WARP));
     if thread::index() == 0 {
@@ -108,9 +115,10 @@ pub unsafe fn run<E: Half, const PANELS: usize, const STATE: usize, const STAGES
     }
     sync::block();
     sync::grid_dependency_wait();
+    let [makers, _] = helpers(PANELS);
     match warp.checked_sub(CARRIERS) {
         None => shared.carry::<E, STATE>(&params.problem, warp),
-        Some(MAKERS) => shared.load_chunks(params),
-        Some(maker) => shared.make_chunks::<E>(&params.problem, maker),
+        Some(maker) if maker < makers => shared.make_chunks::<E>(&params.problem, [maker, makers]),
+        Some(helper) => shared.load_chunks(params, helper - makers),
     }
 }
