@@ -173,14 +173,14 @@ def records(m: Model, t: Tensors) -> Tensors:
 
 @triton.jit
 def scan_kernel(
-    q: Any,
-    k: Any,
-    v: Any,
-    decay: Any,
-    beta: Any,
-    state: Any,
-    out: Any,
-    bounds: Any,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    decay: tl.tensor,
+    beta: tl.tensor,
+    state: tl.tensor,
+    out: tl.tensor,
+    bounds: tl.tensor,
     H: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,

@@ -36,7 +36,7 @@ fn every_other_card_runs_the_demonstration_and_every_benchmark() {
         }
         let (code, stdout, stderr) = run(&["--sm", sm, "bench"]);
         assert!(
-            code == 0 && stdout.contains("gemm/") && !stdout.contains("floor"),
+            code == 0 && stdout.contains(&format!("gemm@sm{sm}/")) && !stdout.contains("floor"),
             "{stdout}{stderr}"
         );
     }

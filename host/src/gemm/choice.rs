@@ -5,13 +5,13 @@ use std::fmt;
 use ferromamba_kernels::entry::{
     GEMM_NARROW, GEMM_STREAMING, GEMM_TILED, GEMM_WIDE, Kernel, Narrow, Streaming, Tiled, Wide,
 };
+use ferromamba_kernels::ops::gemm::mma::{streaming, tiled};
 use ferromamba_kernels::ops::gemm::narrow::{Fusion, Source};
 use ferromamba_kernels::ops::gemm::{self as kernels, Problem};
 
 use super::{bytes, mma, narrow, wgmma_runs_on, wide};
 use crate::runtime::driver::Launch;
 use crate::{DType, Device, DeviceInfo, Result};
-use ferromamba_kernels::ops::gemm::mma::{streaming, tiled};
 
 // Times are in nanoseconds, fitted to an H200's, which `ferromamba bench --each` sets against the estimates.
 /// A launch, and its first stage's trip from DRAM.
@@ -191,7 +191,7 @@ impl Choice {
             Self::Streaming { row, split, .. } => {
                 return mma::streaming_ns(row, split, problem, info);
             }
-            Self::Tiled { row, kernel } => return mma::tiled_ns(row, kernel, problem, info),
+            Self::Tiled { row, .. } => return mma::tiled_ns(row, problem, info),
             // A tile's outputs leave during the next, at the cost of about two blocks.
             Self::Wide { .. } => {
                 (tiles_each(1) * (k_blocks + 2) as f32 * block, STORE[0] * outputs)

@@ -1,90 +1,90 @@
 //! The products on `mma`: what each is estimated to take, and its launch.
 
 use ferromamba_kernels::entry::{Kernel, Streaming, Tiled};
-use ferromamba_kernels::ops::gemm::Problem;
+use ferromamba_kernels::isa::thread::WARP;
 use ferromamba_kernels::ops::gemm::mma::{streaming, tiled};
+use ferromamba_kernels::ops::gemm::{DECK, Problem};
 
 use crate::runtime::driver::Launch;
 use crate::runtime::plan::grid;
 use crate::{DType, DeviceInfo, Result};
 
-// Times are in nanoseconds, fitted to these kernels' on an H100. Only their ratios decide anything.
+// Times are in nanoseconds, fitted to these kernels' on an H200. Only their ratios decide anything.
 /// A launch, and its first trip to DRAM.
-const START: f32 = 2500.0;
-/// One row of a block of K, on its way from L2 into an SM.
-const ROW: f32 = 2.4;
-/// Widening one such row of codes, in one of an SM's four warps.
-const WIDENING: f32 = 0.45;
-/// One output's block of K on the tensor cores.
-const PRODUCT: f32 = 0.03;
-/// A streaming warp's turn, when nothing hides it.
-const TURN: f32 = 700.0;
-/// The same for a tiled block's.
-const BARRIER: f32 = 200.0;
+const START: f32 = 3800.0;
+/// What a warp spends on loading one row of a block of K.
+const ROW: f32 = 2.2;
+/// The same for widening one.
+const WIDENING: f32 = 3.0;
+/// The same for one output's products.
+const PRODUCT: f32 = 0.24;
+/// A streaming warp's wait for its loads.
+const TURN: f32 = 510.0;
+/// Warps that an SM runs at once.
+const SCHEDULERS: f32 = 4.0;
 
 /// A streaming tile's tokens and features.
 pub fn streaming_tile(row: &Streaming, split: u32) -> [u32; 2] {
     [row.tokens as u32, row.features as u32 * streaming::WARPS / split]
 }
 
-/// A block's warps have these `[tokens, features]` each, and take `turns` of at least `latency`.
+/// What a block does. Tiles are `[tokens, features]`.
 struct Work {
     tile: [u32; 2],
-    warp: [u32; 2],
+    warp_tile: [u32; 2],
+    warps: u32,
     turns: u32,
-    latency: f32,
-    resident_blocks: u32,
+    /// Rows that a warp loads in a turn.
+    rows: u32,
+}
+
+/// How many times as long as the weights' a row of the activations is.
+fn width(problem: &Problem) -> u32 {
+    (problem.activations.dtype.size_bytes() / problem.weights.dtype.size_bytes()) as u32
 }
 
 impl Work {
-    /// The busiest SM's time and DRAM's, which partly hide one another.
-    fn estimate_ns(&self, problem: &Problem, info: &DeviceInfo) -> f32 {
-        let (Problem { m, n, activations, weights, .. }, [tokens, features]) =
-            (*problem, self.tile);
-        let tiles = m.div_ceil(tokens) as f32 * n.div_ceil(features) as f32;
-        let each = (tiles / info.multiprocessors as f32).ceil();
-        let width = (activations.dtype.size_bytes() / weights.dtype.size_bytes()) as u32;
-        let widens =
-            weights.dtype == DType::F8E4M3 && (width == 2 || info.compute_capability < (8, 9));
-        let outputs = (tokens * features) as f32;
-        let widened = if widens {
-            outputs / self.warp[0] as f32 + (2 - width) as f32 * outputs / self.warp[1] as f32
-        } else {
-            0.0
-        };
-        let products = PRODUCT * outputs * if widens { 2.0 } else { 1.0 } + WIDENING * widened;
-        let loads = ROW * (width * tokens.min(m) + features) as f32;
-        let waits = (each / self.resident_blocks as f32).ceil() * self.turns as f32 * self.latency;
-        let busy = waits.hypot(each * problem.k_blocks() as f32 * loads.max(products));
+    /// The busiest SM's time and DRAM's, which partly hide one another. `waits` is a turn's, for so many blocks.
+    fn estimate_ns(&self, problem: &Problem, info: &DeviceInfo, waits: impl Fn(f32) -> f32) -> f32 {
+        let tiles =
+            problem.m.div_ceil(self.tile[0]) as f32 * problem.n.div_ceil(self.tile[1]) as f32;
+        let (each, [tokens, features]) =
+            ((tiles / info.multiprocessors as f32).ceil(), self.warp_tile);
+        let widens = problem.weights.dtype == DType::F8E4M3
+            && (width(problem) == 2 || info.compute_capability < (8, 9));
+        let products = PRODUCT * (tokens * features) as f32;
+        let mut turn = ROW * self.rows as f32 + products;
+        if widens {
+            turn += products + WIDENING * (features + (2 - width(problem)) * tokens) as f32;
+        }
+        let busy = self.turns as f32 * (each * self.warps as f32 / SCHEDULERS * turn + waits(each));
         START + busy.hypot(super::bytes(problem) / info.dram_bytes_per_ns)
     }
 }
 
 pub fn streaming_ns(row: &Streaming, split: u32, problem: &Problem, info: &DeviceInfo) -> f32 {
-    // Adding up the sums takes about one more.
-    let turns = problem.k_blocks().div_ceil(split) + 1;
-    let (tile, warp) = (streaming_tile(row, split), [row.tokens as u32, row.features as u32]);
-    Work { tile, warp, turns, latency: TURN, resident_blocks: row.resident_blocks }
-        .estimate_ns(problem, info)
+    let warp_tile @ [tokens, features] = [row.tokens as u32, row.features as u32];
+    let work = Work {
+        tile: streaming_tile(row, split),
+        warp_tile,
+        warps: streaming::WARPS,
+        // Adding up the sums takes about one more.
+        turns: problem.k_blocks().div_ceil(split) + 1,
+        rows: width(problem) * tokens.min(problem.m) + features,
+    };
+    work.estimate_ns(problem, info, |blocks| TURN * (blocks / row.resident_blocks as f32).ceil())
 }
 
-pub fn tiled_ns(
-    row: &Tiled,
-    kernel: &Kernel<Problem>,
-    problem: &Problem,
-    info: &DeviceInfo,
-) -> f32 {
-    let resident_blocks =
-        row.resident_blocks.min((info.shared_bytes_per_block / kernel.entry.shared_bytes) as u32);
-    let (tile, warp) = ([row.tokens as u32, tiled::FEATURES], [64, row.features as u32]);
-    Work {
-        tile,
-        warp,
-        turns: problem.k_blocks() + row.stages as u32,
-        latency: BARRIER,
-        resident_blocks,
-    }
-    .estimate_ns(problem, info)
+pub fn tiled_ns(row: &Tiled, problem: &Problem, info: &DeviceInfo) -> f32 {
+    let (tokens, warps) = (row.tokens as u32, tiled::threads(row.tokens, row.features / 8) / WARP);
+    let work = Work {
+        tile: [tokens, tiled::FEATURES],
+        warp_tile: [DECK, row.features as u32],
+        warps,
+        turns: problem.k_blocks() + row.stages as u32 - 1,
+        rows: (width(problem) * tokens + tiled::FEATURES) / warps,
+    };
+    work.estimate_ns(problem, info, |_| 0.0)
 }
 
 /// The launch of a kernel with a block for each tile.

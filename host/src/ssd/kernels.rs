@@ -126,10 +126,14 @@ fn mma_launches(
     let pays = |split: &Split| {
         let last_share = 65_536 - split.starts(0)[split.parts as usize - 1];
         let last_tokens = (u64::from(mean_tokens) * u64::from(last_share)) >> 16;
-        let has_room = items <= multiprocessors / split.parts && packing.batch <= MAX_SPLIT_ROWS;
+        // Only one row's items come in the order that gives spare blocks the first parts.
+        let has_room = match split.bundle {
+            1 => items <= multiprocessors / split.parts && packing.batch <= MAX_SPLIT_ROWS,
+            bundle => bundle == 2 && items <= multiprocessors * 2 / 3 && packing.batch == 1,
+        };
         has_room && last_tokens >= least_part_tokens(sizes.dstate).into()
     };
-    let mut silent = SPLITS.into_iter().filter(|split| !split.relays && split.bundle == 1);
+    let mut silent = SPLITS.into_iter().filter(|split| !split.relays);
     let split = silent.find(pays).unwrap_or(Split::NONE);
     let sorts = items > multiprocessors && (2..=MAX_SORTED_ROWS).contains(&packing.batch);
     let launch = |stashes| {

@@ -502,15 +502,12 @@ table! {
         gemm_streaming_8 { activations: F8E4M3, weights: F8E4M3, tokens: 8, features: 16, resident_blocks: 3 },
         gemm_streaming_16 { activations: F8E4M3, weights: F8E4M3, tokens: 16, features: 16, resident_blocks: 2 },
         gemm_streaming_32 { activations: F8E4M3, weights: F8E4M3, tokens: 32, features: 32, resident_blocks: 1 },
-        gemm_streaming_64 { activations: F8E4M3, weights: F8E4M3, tokens: 64, features: 32, resident_blocks: 1 },
         gemm_streaming_8_bf16 { activations: BF16, weights: BF16, tokens: 8, features: 16, resident_blocks: 3 },
         gemm_streaming_16_bf16 { activations: BF16, weights: BF16, tokens: 16, features: 16, resident_blocks: 2 },
         gemm_streaming_32_bf16 { activations: BF16, weights: BF16, tokens: 32, features: 32, resident_blocks: 1 },
-        gemm_streaming_64_bf16 { activations: BF16, weights: BF16, tokens: 64, features: 32, resident_blocks: 1 },
         gemm_streaming_8_f16 { activations: F16, weights: F16, tokens: 8, features: 16, resident_blocks: 3 },
         gemm_streaming_16_f16 { activations: F16, weights: F16, tokens: 16, features: 16, resident_blocks: 2 },
         gemm_streaming_32_f16 { activations: F16, weights: F16, tokens: 32, features: 32, resident_blocks: 1 },
-        gemm_streaming_64_f16 { activations: F16, weights: F16, tokens: 64, features: 32, resident_blocks: 1 },
         gemm_streaming_8_bf16_e4m3 { activations: BF16, weights: F8E4M3, tokens: 8, features: 16, resident_blocks: 3 },
         gemm_streaming_16_bf16_e4m3 { activations: BF16, weights: F8E4M3, tokens: 16, features: 16, resident_blocks: 2 },
         gemm_streaming_32_bf16_e4m3 { activations: BF16, weights: F8E4M3, tokens: 32, features: 32, resident_blocks: 1 },
@@ -538,13 +535,13 @@ table! {
             activations: BF16, weights: BF16, tokens: 128, features: 64, stages: 3, resident_blocks: 2,
         },
         gemm_tiled_64_bf16 {
-            activations: BF16, weights: BF16, tokens: 64, features: 32, stages: 4, resident_blocks: 2,
+            activations: BF16, weights: BF16, tokens: 64, features: 32, stages: 3, resident_blocks: 3,
         },
         gemm_tiled_128_f16 {
             activations: F16, weights: F16, tokens: 128, features: 64, stages: 3, resident_blocks: 2,
         },
         gemm_tiled_64_f16 {
-            activations: F16, weights: F16, tokens: 64, features: 32, stages: 4, resident_blocks: 2,
+            activations: F16, weights: F16, tokens: 64, features: 32, stages: 3, resident_blocks: 3,
         },
         gemm_tiled_64_bf16_e4m3 {
             activations: BF16, weights: F8E4M3, tokens: 64, features: 32, stages: 3, resident_blocks: 2,

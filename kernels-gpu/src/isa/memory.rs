@@ -136,6 +136,23 @@ pub unsafe fn load_if<T: Pod>(wanted: bool, address: u64) -> T {
     if wanted { unsafe { load(address) } } else { T::zeroed() }
 }
 
+/// Stores a word if it is `wanted`, with no branch.
+///
+/// # Safety
+/// If it is wanted, as for [`store`].
+#[inline(always)]
+pub unsafe fn store_word_if(wanted: bool, address: u64, value: u32) {
+    instruction!(
+        ptx: effect!(
+            "{{ .reg .pred wanted; setp.ne.u32 wanted, {2}, 0; @wanted st.global.b32 [{0}], {1}; }}",
+            in(reg64) address, in(reg32) value, in(reg32) u32::from(wanted)
+        ),
+        model: if wanted {
+            global::store(address, value)
+        },
+    )
+}
+
 /// Reads a word that a prior kernel may still be writing, so it serves only as a hint.
 ///
 /// # Safety

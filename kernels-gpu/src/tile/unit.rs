@@ -36,18 +36,18 @@ impl Unit {
         }
     }
 
-    /// For each of a thread's two rows of an accumulator. It follows from that row's values alone, but for any NaN.
+    /// For each of a thread's two rows of an accumulator. It follows from that row's values alone.
     #[inline(always)]
     pub fn of_rows<E: Half, const REGISTERS: usize>(values: &[f32; REGISTERS]) -> [Self; 2] {
         if !E::IS_F16 {
             return [Self::ONE; 2];
         }
-        // Two for each row, to halve the chain.
-        let mut amax = [0.0f32; 4];
-        for i in 0..REGISTERS {
-            amax[i % 4] = amax[i % 4].max(values[i].abs());
+        // A sum takes half as long as a maximum, and f16 can spare the binades. There are two, to halve the chain.
+        let mut sums = [values[0].abs(), values[1].abs(), values[2].abs(), values[3].abs()];
+        for i in 4..REGISTERS {
+            sums[i % 4] += values[i].abs();
         }
-        [0, 2].map(|i| Self::under(reduce::group_amax(amax[i].max(amax[i + 1]), 4), 15, 16))
+        [0, 2].map(|i| Self::under(reduce::group_sum(sums[i] + sums[i + 1], 4).abs(), 15, 16))
     }
 }
 

@@ -30,6 +30,8 @@ fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
     let stream = stream_on(Card::sm(86).unwrap().multiprocessors(8));
     for (parts, headdim, lengths, dtype) in [
         (2, 80, &[430][..], DType::BF16),
+        // Five items, whose first parts share three blocks.
+        (2, 272, &[430], DType::BF16),
         (3, 16, &[1700, 90], DType::F16),
         (4, 16, &[1800], DType::BF16),
     ] {

@@ -34,7 +34,7 @@ use crate::tile::pipeline::Barrier;
 use crate::tile::{ROW_BYTES, Smem, Tile, shared_layout};
 
 /// Tokens that one `wgmma` takes: a *deck*.
-const DECK: u32 = 64;
+pub const DECK: u32 = 64;
 /// The most *spans* in a tile. One lies in one block of the weights' scales, wherever the tile starts.
 const MAX_SPANS: usize = 5;
 

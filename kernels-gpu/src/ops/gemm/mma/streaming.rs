@@ -157,16 +157,8 @@ impl<A: Element, W: Element> Pairing<A, W> {
             block_scales.at([corner.feature / BLOCK, k_block]),
         );
         // As many groups are on their way as there are registers for.
-        let (ahead, mut groups) = (
-            if Self::WIDTH == 2 {
-                1
-            } else if Self::IS_SCALED {
-                3
-            } else {
-                4
-            },
-            [([[0; 8]; 2], [0.0; 2]); GROUPS],
-        );
+        let ahead = if Self::WIDTH == 2 { 1 } else { 4 };
+        let mut groups = [([[0; 8]; 2], [0.0; 2]); GROUPS];
         unrolled::<GROUPS>(|group| {
             if group < ahead {
                 groups[group] = load_group(group);

@@ -100,13 +100,14 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
         turns: (&mut Turn<STAGES>, u32),
         (place, [head, own_row]): (Place, [u32; 2]),
     ) {
-        let (mut address, in_strip) =
-            (out.at([place.start + column(0), head, own_row]), own_row % STRIP);
+        let (in_strip, stride) = (own_row % STRIP, out.stride_bytes[0]);
+        let mut address = out.at([place.start + column(0), head, own_row]);
         // S is counted in the last weights' unit, since the tensor cores add to it in place.
         let mut unit = Unit::ONE;
+        // The warp has its scheduler to itself, so a branch costs it about 20 cycles and all overlap. There is one.
         self.each_chunk(turns, |stage| {
             let (tiles, notes) = (self.tiles().at(stage), self.notes().at(stage));
-            let pairs = Matrix::of(tiles.x(), 0).pairs(in_strip);
+            let mut pairs = Matrix::of(tiles.x(), 0).pairs(in_strip);
             let ([decay, size, inverse, _], weights) =
                 (notes.totals().load(), notes.weights().at(seat()).load());
             let earlier =
@@ -119,34 +120,34 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
             scale(state, decay * (unit.size * next.inverse));
             unit = next;
             let weighted = square::round::<E>(from_fn(|i| x[i] * weights[token_of(i)]));
+
+            let mut factors = [1.0; 8];
+            let any_bad = E::not_finite(E::fma(pairs[0], pairs[1], E::fma(pairs[2], pairs[3], 0)));
+            if HAS_OUTPUTS && warp::any((any_bad != 0) | z.is_present()) {
+                if z.is_present() {
+                    let z = square::from_pairs::<E>(Matrix::of(tiles.z(), 0).pairs(in_strip));
+                    factors = from_fn(|i| scalar::silu(z[i]));
+                }
+                if warp::any(any_bad != 0) {
+                    take_out_bad::<E>(&mut pairs, &mut factors);
+                }
+            }
+
+            let y = earlier.map(|earlier| outputs::<E>(earlier, pairs, notes, in_strip));
             each_step::<STATE>(|step| {
                 let right = Matrix::of(tiles.b(), 0).transposed(step as u32);
                 let sums = square::add::<E>(from_fn(|i| state[8 * step + i]), weighted, right);
                 unrolled::<8>(|i| state[8 * step + i] = sums[i]);
             });
-
-            let Some(earlier) = earlier else { return };
-            let [decays, diagonal] =
-                [notes.decays(), notes.diagonal()].map(|all| all.at(seat()).load());
-            let skips = notes.skips().at(in_strip / 2).load();
-            let y = from_fn(|i| {
-                let own = diagonal[token_of(i)] + skips[i / 2 % 2];
-                math::fma(earlier[i], decays[token_of(i)], own * x[i])
-            });
-            let mut y = add_mixed::<E>(y, pairs, notes);
-            if z.is_present() {
-                let z = square::from_pairs::<E>(Matrix::of(tiles.z(), 0).pairs(in_strip));
-                y = from_fn(|i| y[i] * scalar::silu(z[i]));
-            }
+            let Some(y) = y else { return };
             unrolled::<4>(|token| {
                 let i = BY_TOKEN[token];
-                if column(i) < place.outputs {
-                    let to = address + u64::from(column(i) - column(0)) * out.stride_bytes[0];
-                    // SAFETY: the token is the chunk's, and the lane's rows are aligned.
-                    unsafe { memory::store(to, E::pack([y[i], y[i + 2]])) };
-                }
+                let pair = E::pack([y[i] * factors[i], y[i + 2] * factors[i + 2]]);
+                let to = address + [0, 1, 8, 9][token] * stride;
+                // SAFETY: only the chunk's tokens are stored, and the lane's rows are aligned.
+                unsafe { memory::store_word_if(column(i) < place.outputs, to, pair) };
             });
-            address += u64::from(CHUNK) * out.stride_bytes[0];
+            address += u64::from(CHUNK) * stride;
         });
         scale(state, unit.size);
     }
@@ -162,7 +163,7 @@ fn each_step<const STATE: usize>(mut body: impl FnMut(usize)) {
     });
 }
 
-/// `S Cᵀ`, for an S that is counted in `unit`. It is in tf32: where the last token's B is nearly at right angles to a
+/// `C Sᵀ`, for an S that is counted in `unit`. It is in tf32: where the last token's B is nearly at right angles to a
 /// C, bf16 would leave little but its error, and a chunk this short has many such first tokens.
 #[inline(always)]
 fn read<E: Half, const STATE: usize>(state: &[f32; STATE], unit: Unit, c: Matrix) -> Square {
@@ -180,35 +181,37 @@ fn read<E: Half, const STATE: usize>(state: &[f32; STATE], unit: Unit, c: Matrix
             sums[half][rows] = warp::mma_m16n8k8_tf32(sums[half][rows], left, right);
         });
     });
-    square::transposed_whole(from_fn(|i| {
-        (sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4]) * unit.size
-    }))
+    from_fn(|i| (sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4]) * unit.size)
 }
 
-/// Adds `Xᵀ Mᵀ`, such that no token's outputs depend on a later token.
+/// M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out of x, and spoil
+/// their rows' factors from their own tokens on.
 #[inline(always)]
-fn add_mixed<E: Half>(mut y: Square, mut pairs: [u32; 4], notes: Smem<Notes>) -> Square {
+fn take_out_bad<E: Half>(pairs: &mut [u32; 4], factors: &mut Square) {
+    let (bad, mut first_bad) = (pairs.map(E::not_finite), [CHUNK; 2]);
+    unrolled::<8>(|i| {
+        let (row, is_bad) = (i / 2 % 2, bad[token_of(i)] >> (16 * (i / 2 % 2)) & 1 == 1);
+        first_bad[row] = if is_bad { first_bad[row].min(column(i)) } else { first_bad[row] };
+    });
+    unrolled::<2>(|level| {
+        first_bad = first_bad.map(|own| own.min(warp::shuffle(own, thread::lane() ^ (1 << level))))
+    });
+    *factors = from_fn(|i| if column(i) < first_bad[i / 2 % 2] { factors[i] } else { f32::NAN });
+    *pairs = [0, 1, 2, 3].map(|i| pairs[i] & !bad[i]);
+}
+
+/// Yᵀ, given `C Sᵀ`.
+#[inline(always)]
+fn outputs<E: Half>(earlier: Square, pairs: [u32; 4], notes: Smem<Notes>, in_strip: u32) -> Square {
+    let [decays, diagonal] = [notes.decays(), notes.diagonal()].map(|all| all.at(seat()).load());
     let ([a, b, c, d], corner) =
         (notes.mix().at(thread::lane()).load(), notes.corner().at(thread::lane()).load());
-    // M is zero above its diagonal, but zero times a NaN or an infinity is NaN. So those are taken out, and
-    // spoil their rows from their own tokens on.
-    if warp::any(E::not_finite(E::fma(pairs[0], pairs[1], E::fma(pairs[2], pairs[3], 0))) != 0) {
-        let (bad, mut first_bad) = (pairs.map(E::not_finite), [CHUNK; 2]);
-        unrolled::<8>(|i| {
-            let (row, is_bad) = (i / 2 % 2, bad[token_of(i)] >> (16 * (i / 2 % 2)) & 1 == 1);
-            first_bad[row] = if is_bad { first_bad[row].min(column(i)) } else { first_bad[row] };
-        });
-        unrolled::<2>(|level| {
-            first_bad =
-                first_bad.map(|own| own.min(warp::shuffle(own, thread::lane() ^ (1 << level))))
-        });
-        y = from_fn(|i| if column(i) < first_bad[i / 2 % 2] { y[i] } else { f32::NAN });
-        pairs = [0, 1, 2, 3].map(|i| pairs[i] & !bad[i]);
-    }
-    let x = square::from_pairs::<E>(pairs).map(f32::to_bits);
-    let [first, second] = [0, 4].map(|half| [0, 2, 1, 3].map(|i| x[half + i]));
-    let [early, late] = [0, 4].map(|half| [0, 1, 2, 3].map(|i| y[half + i]));
+    let (skips, x) = (notes.skips().at(in_strip / 2).load(), square::from_pairs::<E>(pairs));
+    let earlier = square::transposed_whole(earlier);
+    let own = |i: usize| (diagonal[token_of(i)] + skips[i / 2 % 2]) * x[i];
+    let [first, second] = [0, 4].map(|half| [0, 2, 1, 3].map(|i| x[half + i].to_bits()));
+    let [early, late] = [0, 4].map(|half| [0, 1, 2, 3].map(|i| own(half + i)));
     let early = warp::mma_m16n8k8_tf32(early, first, [a, b]);
     let late = warp::mma_m16n8k8_tf32(warp::mma_m16n8k8_tf32(late, first, [c, d]), second, corner);
-    from_fn(|i| [early, late][i / 4][i % 4])
+    from_fn(|i| math::fma(earlier[i], decays[token_of(i)], [early, late][i / 4][i % 4]))
 }

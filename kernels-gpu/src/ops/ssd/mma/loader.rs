@@ -25,7 +25,8 @@ impl<const PANELS: usize, const STAGES: usize> Smem<Layout<PANELS, STAGES>> {
         let (mut loader, mut rounds) =
             (Loader::new(own, loaders), Rounds::new(packing, sharing, *sorts));
         while let Some([row, item]) = rounds.next(packing, sharing) {
-            let (strip, part) = (Strip::nth(sizes, item % strips), item / strips);
+            // The first parts come last, so that spare blocks take two each.
+            let (strip, part) = (Strip::nth(sizes, item % strips), parts.count - 1 - item / strips);
             // SAFETY: the row is one of the packing's.
             match unsafe { Row::read(packing, pool, row) } {
                 Row::Scan(sequence) => {
