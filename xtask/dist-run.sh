@@ -31,10 +31,10 @@ fp8_peers() {
         torch_compile flashinfer{,_specialized} --cases "${products[@]}" "$@"
 }
 
-# time_ours FILE PATTERN OPTIONS...: times the usual cases whose names start with PATTERN.
+# time_ours FILE PATTERN OPTIONS...: times the usual cases whose names start with PATTERN, and lack $EXCEPT.
 time_ours() {
     local cases
-    cases=$("$ours/ferromamba" bench --list | grep -E "^($2)" | paste -sd,)
+    cases=$("$ours/ferromamba" bench --list | grep -E "^($2)" | grep -Ev "${EXCEPT:-^$}" | paste -sd,)
     "$ours/ferromamba" bench "$cases" --json "${@:3}" >"$results/ours-$1.json"
 }
 
@@ -42,23 +42,25 @@ time_ours() {
 time_part() {
     case $1 in
     ssm)
-        local shared='ssd_|decode|replay_|conv_|gated_norm'
-        time_ours ssm "$shared|state_|recover_"
-        time_ours ssm-sm80 "$shared|recover_" --sm 80
-        time_ours ssm-f16 "$shared" --f16
+        local some='ssd_prefill/(h128p64|h64|h80)|.*decode/h128p64|replay_v|conv_|gated_norm'
+        time_ours ssm 'ssd_|decode|replay_|state_|recover_|conv_|gated_norm'
+        time_ours ssm-sm80 "$some" --sm 80
+        # No replay takes f16 tokens with a bf16 state.
+        EXCEPT=replay.*bf16 time_ours ssm-f16 "$some" --f16
         peers ssm --out "$results/peers-ssm.json"
         ;;
     fp8)
         time_ours fp8 'gemm|linear|.*quant_'
-        time_ours fp8-sm80 'gemm/|gemm_bf16|.*quant_' --sm 80
-        time_ours fp8-sm89 'gemm/' --sm 89
-        time_ours fp8-f16 'gemm_bf16|linear/' --f16
+        time_ours fp8-sm80 'gemm/(1|16|64)x|gemm_bf16|.*quant_.*/(64|4096)x' --sm 80
+        time_ours fp8-sm89 'gemm/(1|16|64)x' --sm 89
+        time_ours fp8-f16 'gemm_bf16' --f16
         fp8_peers --out "$results/peers-fp8.json"
         ;;
     delta)
         time_ours delta 'gdn_|kda_'
-        time_ours delta-sm80 '..._(prefill|decode|replay_decode)' --sm 80
-        time_ours delta-f16 '..._(prefill|decode)' --f16
+        local some='(gdn_prefill/k16v32|kda_prefill/h32|..._(replay_)?decode/.*/b(1|64)/)'
+        time_ours delta-sm80 "$some" --sm 80
+        EXCEPT=replay.*bf16 time_ours delta-f16 "$some" --f16
         peers delta --out "$results/peers-delta.json"
         ;;
     layer)

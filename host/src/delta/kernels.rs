@@ -15,7 +15,7 @@ use crate::runtime::driver::Launch;
 use crate::runtime::plan::{
     Verdict, decline_unless, first_on, grid, has_aligned_rows, needs_aligned_rows,
 };
-use crate::{DType, Device, Result};
+use crate::{Device, Result};
 
 /// What every tuned kernel needs.
 fn accepts(problem: &Problem) -> Verdict {
@@ -57,24 +57,27 @@ pub fn for_step(device: &Device, step: &Step) -> Verdict<&'static Kernel<Step>> 
     decline_unless!(out.dtype == v.dtype, "it takes `out` in the type of `v`, not {}", out.dtype);
     needs_aligned(&[("q", q), ("k", k), ("v", v), ("out", out)], 4)?;
     needs_aligned_parts(&pool.pages, TUNED_PARTS)?;
-    let family = if is_usual_gdn(step) { GDN_REPLAY } else { DELTA_REPLAY };
-    delta_kernel(device, family, &problem.sizes, pool.states.dtype)
+    let any = delta_kernel(device, DELTA_REPLAY, &problem.sizes, pool.states.dtype)?;
+    usual_gdn(step).map_or(Ok(any), |kernel| first_on(device, [kernel]))
 }
 
-/// Whether a replay or a verify has a kernel that does not form the state.
-fn is_usual_gdn(step: &Step) -> bool {
-    let Problem { q, k, v, out, packing, recurrence, .. } = &step.problem;
-    (*recurrence, k.dtype) == (Recurrence::Gdn, DType::BF16)
+/// The kernel that does not form the state, if a replay or a verify has one.
+fn usual_gdn(step: &Step) -> Option<&'static Kernel<Step>> {
+    let Problem { q, k, v, out, packing, pool, recurrence, .. } = &step.problem;
+    let is_usual = *recurrence == Recurrence::Gdn
         && packing.max_tokens <= replay::PASS_TOKENS
         && !step.is_linear()
-        && [q, k, v, out].iter().all(|array| has_aligned_rows(array, 16))
+        && [q, k, v, out].iter().all(|array| has_aligned_rows(array, 16));
+    let own =
+        GDN_REPLAY.iter().find(|(row, _)| (row.0, row.1.state) == (k.dtype, pool.states.dtype));
+    own.filter(|_| is_usual).map(|&(_, kernel)| kernel)
 }
 
 /// Its launch.
 pub fn step(device: &Device, kernel: &'static Kernel<Step>, mut step: Step) -> Result<Launch> {
     if step.form == Form::Plain {
         return in_sweeps(device, kernel, step);
-    } else if is_usual_gdn(&step) {
+    } else if usual_gdn(&step).is_some() {
         return Ok(Launch::new(kernel, in_shares(device, &mut step)?, step).early());
     }
     let (packing, heads) = (&step.problem.packing, step.problem.sizes.heads);

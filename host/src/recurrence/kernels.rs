@@ -102,9 +102,8 @@ pub fn in_shares(device: &Device, step: &mut Step<impl OverSlots>) -> Result<u32
     warp_grid(&[rows, heads, warps])
 }
 
-/// More rows for a warp spread the cost of its start, as long as the grid still fills the device.
+/// Two parts for a warp spread the cost of its start, as long as the grid still fills the device. More lengthen its end.
 fn warp_rows(problem: &impl OverSlots, multiprocessors: usize) -> u32 {
-    const MOST_BYTES: usize = 8192;
     let Sizes { heads, headdim, dstate, .. } = *problem.sizes();
     let (part, all) = (
         sweeps::ELEMENTS / dstate,
@@ -112,12 +111,7 @@ fn warp_rows(problem: &impl OverSlots, multiprocessors: usize) -> u32 {
     );
     let most = all / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
     let fits = |rows: &u32| headdim.is_multiple_of(*rows) && *rows as usize <= most;
-    let part_bytes = sweeps::ELEMENTS as usize * problem.pool().states.dtype.size_bytes();
-    (1..=(MOST_BYTES / part_bytes) as u32)
-        .rev()
-        .map(|parts| parts * part)
-        .find(fits)
-        .unwrap_or(part)
+    Some(2 * part).filter(fits).unwrap_or(part)
 }
 
 /// How many blocks prefetch their states, given the warps that a head has.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fmt, thread};
 
 use ferromamba_kernels::entry;
+use ferromamba_kernels::isa::target::Target;
 
 use crate::runtime::driver::{Driver, Queue};
 use crate::{DeviceInfo, Error, Result};
@@ -92,14 +93,15 @@ impl Device {
         self.0.driver.info()
     }
 
-    /// Has the driver compile every kernel that this card can run, on all the host's cores. Otherwise
+    /// Has the driver compile every kernel that this card gets, on all the host's cores. Otherwise
     /// each is compiled at its first launch.
     pub fn warm_up(&self) -> Result<()> {
         let next = AtomicUsize::new(0);
+        let is_hopper = Target::Sm90a.runs_on(self.info().compute_capability);
         let load_some = || {
-            let mut entries =
+            let entries =
                 std::iter::from_fn(|| entry::ALL.get(next.fetch_add(1, Ordering::Relaxed)));
-            entries.try_for_each(|entry| {
+            entries.filter(|entry| !(is_hopper && entry.has_hopper_twin)).try_for_each(|entry| {
                 let target = self.info().target(entry, entry.shared_bytes);
                 target.map_or(Ok(()), |target| self.driver().load(entry, target))
             })

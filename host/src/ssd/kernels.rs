@@ -124,14 +124,15 @@ fn mma_launches(
         packing.tokens.checked_div(packing.batch).unwrap_or(0),
     );
     let pays = |split: &Split| {
-        let last_share = 65_536 - split.starts(0)[split.parts as usize - 1];
-        let last_tokens = (u64::from(mean_tokens) * u64::from(last_share)) >> 16;
+        let starts = split.starts(0);
+        let shares = starts[..=split.parts as usize].windows(2).map(|part| part[1] - part[0]);
+        let least_tokens = (u64::from(mean_tokens) * u64::from(shares.min().unwrap_or(0))) >> 16;
         // Only one row's items come in the order that gives spare blocks the first parts.
         let has_room = match split.bundle {
             1 => items <= multiprocessors / split.parts && packing.batch <= MAX_SPLIT_ROWS,
             bundle => bundle == 2 && items <= multiprocessors * 2 / 3 && packing.batch == 1,
         };
-        has_room && last_tokens >= least_part_tokens(sizes.dstate).into()
+        has_room && least_tokens >= least_part_tokens(sizes.dstate).into()
     };
     let mut silent = SPLITS.into_iter().filter(|split| !split.relays);
     let split = silent.find(pays).unwrap_or(Split::NONE);

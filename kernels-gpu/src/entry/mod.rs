@@ -17,6 +17,8 @@ pub struct Entry {
     pub name: &'static str,
     /// What it is built for, the newest first.
     pub targets: &'static [Target],
+    /// Whether a kernel on `wgmma` takes all its calls on Hopper.
+    pub has_hopper_twin: bool,
     /// Threads in a block, unless the launch asks for fewer.
     pub threads: u32,
     /// Blocks that must fit on one SM, which caps the registers.
@@ -60,6 +62,7 @@ macro_rules! kernel {
     ($constant:ident = $name:ident($params:ty) {
         body: $body:expr,
         targets: $targets:expr,
+        $(has_hopper_twin: $twin:expr,)?
         threads: $threads:expr,
         resident_blocks: $resident_blocks:expr
         $(, other_resident_blocks: $other:expr)?
@@ -70,6 +73,7 @@ macro_rules! kernel {
             entry: Entry {
                 name: stringify!($name),
                 targets: $targets,
+                has_hopper_twin: [$($twin,)? false][0],
                 threads: $threads,
                 resident_blocks: $resident_blocks,
                 other_resident_blocks: [$($other,)? $resident_blocks][0],

@@ -57,7 +57,7 @@ impl ByState {
     }
 }
 
-/// Mamba2's replay, for one type of activations.
+/// A replay, for one type of activations.
 #[derive(Clone, Copy, Debug)]
 pub struct Replay(pub DType, pub ByState);
 

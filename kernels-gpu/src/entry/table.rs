@@ -9,6 +9,7 @@ use super::rows::{
 use super::{Entry, Family, Kernel};
 use crate::abi::DType::{BF16, F8E4M3, F16, F32, I8};
 use crate::abi::Recurrence::{Gdn, Kda};
+use crate::isa::target::Target;
 use crate::isa::thread::WARP;
 use crate::ops::delta::prefill::segments;
 use crate::ops::fp8::weights;
@@ -174,7 +175,7 @@ table! {
     /// Prefill on any other card.
     family SSD_MMA: MmaPrefill(mma::Params) {
         body: mma::run::<Element<{ ROW.activations as u32 }>, { ROW.dstate / 64 }, { ROW.dstate / 2 }, { ROW.stages }>,
-        targets: TUNED, threads: mma::threads(ROW.dstate / 64), resident_blocks: 1,
+        targets: TUNED, has_hopper_twin: true, threads: mma::threads(ROW.dstate / 64), resident_blocks: 1,
         shared: mma::Shared<{ ROW.dstate / 64 }, { ROW.stages }>,
     } = [
         ssd_mma_64 { activations: BF16, dstate: 64, stages: 10 },
@@ -255,7 +256,8 @@ table! {
     /// The delta rule's prefill.
     family DELTA_PREFILL: DeltaPrefill(delta::prefill::Params) {
         body: delta::prefill::run::<Element<{ ROW.activations as u32 }>, { matches!(ROW.rule, Kda) }, { ROW.stages }, { ROW.makers }>,
-        targets: ROW.targets, threads: delta::prefill::threads(ROW.makers), resident_blocks: 1,
+        targets: ROW.targets, has_hopper_twin: !matches!(ROW.targets, [Target::Sm90a]),
+        threads: delta::prefill::threads(ROW.makers), resident_blocks: 1,
         shared: delta::prefill::Shared<{ ROW.stages }>,
     } = [
         gdn_prefill_hopper { activations: BF16, rule: Gdn, stages: 12, makers: 7, targets: HOPPER },
@@ -292,16 +294,20 @@ table! {
     ]
 
     /// The same for GDN's usual steps.
-    family GDN_REPLAY: ByState(delta::Step) {
-        body: delta::gdn_replay::run::<{ ROW.state as u32 }>,
-        targets: if ROW.state.size_bytes() == 1 { EACH } else { TUNED }, threads: THREADS, resident_blocks: ROW.resident_blocks,
-        other_resident_blocks: ROW.other_resident_blocks(), shared: delta::gdn_replay::Shared,
+    family GDN_REPLAY: Replay(delta::Step) {
+        body: delta::gdn_replay::run::<Element<{ ROW.0 as u32 }>, { ROW.1.state as u32 }>,
+        targets: if ROW.1.state.size_bytes() == 1 { EACH } else { TUNED }, threads: THREADS,
+        resident_blocks: ROW.1.resident_blocks, other_resident_blocks: ROW.other_resident_blocks(),
+        shared: delta::gdn_replay::Shared,
     } = [
-        gdn_replay_f32 { dstate: 128, state: F32, resident_blocks: 3 },
-        gdn_replay_bf16 { dstate: 128, state: BF16, resident_blocks: 4 },
-        gdn_replay_f16 { dstate: 128, state: F16, resident_blocks: 3 },
-        gdn_replay_i8 { dstate: 128, state: I8, resident_blocks: 4 },
-        gdn_replay_e4m3 { dstate: 128, state: F8E4M3, resident_blocks: 4 },
+        gdn_replay_f32 (BF16, ByState { dstate: 128, state: F32, resident_blocks: 3 }),
+        gdn_replay_bf16 (BF16, ByState { dstate: 128, state: BF16, resident_blocks: 4 }),
+        gdn_replay_f16 (BF16, ByState { dstate: 128, state: F16, resident_blocks: 3 }),
+        gdn_replay_i8 (BF16, ByState { dstate: 128, state: I8, resident_blocks: 4 }),
+        gdn_replay_e4m3 (BF16, ByState { dstate: 128, state: F8E4M3, resident_blocks: 4 }),
+        gdn_replay_f32_f16 (F16, ByState { dstate: 128, state: F32, resident_blocks: 3 }),
+        gdn_replay_f16_f16 (F16, ByState { dstate: 128, state: F16, resident_blocks: 3 }),
+        gdn_replay_i8_f16 (F16, ByState { dstate: 128, state: I8, resident_blocks: 4 }),
     ]
 
     /// The delta rule's commit and materialize.
@@ -496,7 +502,8 @@ table! {
         body: streaming::run::<
             Element<{ ROW.activations as u32 }>, Element<{ ROW.weights as u32 }>, { ROW.features / 16 }, { ROW.tokens / 8 },
         >,
-        targets: tuned_for(ROW.activations), threads: streaming::WARPS * WARP, resident_blocks: ROW.resident_blocks,
+        targets: tuned_for(ROW.activations), has_hopper_twin: ROW.activations as u32 == ROW.weights as u32,
+        threads: streaming::WARPS * WARP, resident_blocks: ROW.resident_blocks,
         shared: streaming::Shared<{ ROW.features / 16 }, { ROW.tokens / 8 }>,
     } = [
         gemm_streaming_8 { activations: F8E4M3, weights: F8E4M3, tokens: 8, features: 16, resident_blocks: 3 },
@@ -522,7 +529,8 @@ table! {
             Element<{ ROW.activations as u32 }>, Element<{ ROW.weights as u32 }>, { ROW.tokens }, { ROW.features / 8 },
             { ROW.width() }, { ROW.stages }, { ROW.stages - 2 },
         >,
-        targets: tuned_for(ROW.activations), threads: tiled::threads(ROW.tokens, ROW.features / 8),
+        targets: tuned_for(ROW.activations), has_hopper_twin: ROW.width() == 1,
+        threads: tiled::threads(ROW.tokens, ROW.features / 8),
         resident_blocks: ROW.resident_blocks, shared: tiled::Shared<{ ROW.tokens }, { ROW.width() }, { ROW.stages }>,
     } = [
         gemm_tiled_128 {

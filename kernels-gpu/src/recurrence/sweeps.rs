@@ -10,8 +10,8 @@ use super::step::{OverSlots, Step, Work};
 use super::{prefetch_rows, warp_index};
 use crate::abi::{Array, DType};
 use crate::isa::thread::{self, WARP};
-use crate::isa::{sync, warp};
-use crate::tile::global::{load_four, store_four, widen_four};
+use crate::isa::{memory, sync, warp};
+use crate::tile::global::{load_four, pack, widen_four};
 use crate::tile::{reduce, unrolled};
 
 /// Elements of the state in a part. They must be whole rows of one head.
@@ -193,28 +193,33 @@ impl<const DSTATE: u32> Part<DSTATE> {
         move || stored.map(|bits| widen_four(self.states.dtype, bits))
     }
 
-    /// Stores the state after token `t`, if any slot gets that.
+    /// Stores the state, if a slot gets it.
     ///
     /// # Safety
-    /// `work` must be the step's, and `t` below its length.
+    /// `work` must be the step's, and the slot from [`Step::slot_after`].
     #[inline(always)]
     pub unsafe fn store(
         self,
         step: &Step<impl OverSlots>,
         work: Work,
-        t: u32,
+        slot: Option<u32>,
         state: &[[f32; 4]; SWEEPS],
     ) {
-        // SAFETY: the token is the row's.
-        let Some(slot) = (unsafe { step.slot_after(work, t) }) else { return };
+        let Some(slot) = slot else { return };
         let (dtype, first_element, mut peak) =
             (self.states.dtype, self.first_element(), Peak::NONE);
         let dither = if dtype == DType::F16 { step.dither_for(slot) } else { Dither::NONE };
         unrolled::<SWEEPS>(|sweep| {
             let values = dithered(dither, first_element + sweep as u32 * SWEEP, state[sweep]);
             peak.note(dtype, values);
+            let ([a, b, c, d], to) = (values, self.sweep(sweep).at([slot, first_element]));
             // SAFETY: `slot_after` checked the slot, which has the same part.
-            unsafe { store_four(&self.sweep(sweep), [slot, first_element], values) };
+            unsafe {
+                match dtype {
+                    DType::F32 => memory::store_streaming(to, values),
+                    _ => memory::store_streaming(to, [pack(dtype, [a, b]), pack(dtype, [c, d])]),
+                }
+            }
         });
         peak.report(step.problem.packing().status, work.row);
     }

@@ -31,12 +31,6 @@ class _Delta(Replacement):
             "--use-replayssm has its own" if self.cache_config.use_replayssm else super().why_not()
         )
 
-    def why_no_ring(self, config: VllmConfig) -> str | None:
-        is_narrow = (
-            self.get_state_dtype()[1].itemsize == 2 and options.state_format(config) == "ring"
-        )
-        return "a plain step is faster on 16 bits" if is_narrow else super().why_no_ring(config)
-
     def run_samples(self, page: Page, decode: DecodeRows, prefill: PrefillRows) -> None:
         weights, tokens = self.weights(), decode.tokens + prefill.tokens
         heads, value_dim = page.state.shape[1:3]
@@ -143,6 +137,12 @@ class _Kda(_Delta):
     @property
     def groups(self) -> int:
         return int(self.local_num_heads)
+
+    def why_no_ring(self, config: VllmConfig) -> str | None:
+        is_narrow = (
+            self.get_state_dtype()[1].itemsize == 2 and options.state_format(config) == "ring"
+        )
+        return "a plain step is as fast on 16 bits" if is_narrow else super().why_no_ring(config)
 
     def weights(self) -> DeltaWeights:
         return DeltaWeights(

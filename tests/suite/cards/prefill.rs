@@ -52,6 +52,22 @@ fn a_split_sequence_has_the_bits_of_an_unsplit_one() {
 }
 
 #[test]
+fn no_part_is_too_short_to_hold_the_initial_state() {
+    // Two items on three SMs have a first part that is shorter than the last. On four it is the longer.
+    for (multiprocessors, lengths) in [(3, 230..400), (4, 360..440)] {
+        let stream = stream_on(Card::sm(86).unwrap().multiprocessors(multiprocessors));
+        let parts_of = |len| {
+            let case = lasting(80, &[len], 0);
+            let (parts, _, outcome) = run(&stream, &case);
+            case.verify(&outcome).unwrap();
+            parts
+        };
+        let parts = Vec::from_iter(lengths.step_by(13).map(parts_of));
+        assert!(parts.starts_with(&[1]) && parts.ends_with(&[2]), "{parts:?}");
+    }
+}
+
+#[test]
 fn rows_whose_tokens_overlap_still_leave_the_right_states() {
     let stream = stream_on(Card::sm(120).unwrap().multiprocessors(8));
     let case = Case { cu_seqlens: vec![0, 900, 100, 1400], ..lasting(16, &[500, 500, 400], 0) };

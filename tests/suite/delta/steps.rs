@@ -108,11 +108,19 @@ fn replay_agrees_with_prefill_whatever_it_rejects() {
 #[test]
 fn a_flush_rounds_once_in_every_type_and_its_outputs_are_not_rounded() {
     let types = STATE_TYPES.map(|dtype| (dtype, false)).into_iter().chain([(DType::I8, true)]);
-    for ((dtype, is_random), (model, len)) in
-        types.flat_map(|own| [(own, (MODEL, 4)), (own, (TUNED, 4)), (own, (TUNED, 6))])
+    let calls = [
+        (Recurrence::Kda, MODEL, 4, DType::BF16),
+        (Recurrence::Kda, TUNED, 4, DType::BF16),
+        (Recurrence::Kda, TUNED, 6, DType::BF16),
+        (Recurrence::Gdn, TUNED, 4, DType::BF16),
+        (Recurrence::Gdn, TUNED, 4, DType::F16),
+    ];
+    for ((dtype, is_random), (rule, model, len, activations)) in
+        types.flat_map(|own| calls.map(|call| (own, call)))
     {
-        let case = random(Recurrence::Kda, model, 2 * len);
-        let mut config = with_ring(&case, len, len).dtype(dtype);
+        let case = random(rule, model, 2 * len).cast(activations);
+        let ring = ReplayConfig::new(model.groups).window(len).max_tokens(len).dtype(activations);
+        let mut config = case.cache_config(SLOTS).replay(ring).dtype(dtype);
         config.stochastic_rounding = is_random.then_some(7);
         let mut rig = Rig::new(&config);
         let out =

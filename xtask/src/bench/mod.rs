@@ -45,12 +45,16 @@ pub fn run(sh: &Shell, from: Option<PathBuf>) -> Result<()> {
 
 /// One run's records, each with its peer. There is at least one file of ours.
 fn beside_peers(sh: &Shell, ours: &[PathBuf], peers: &[PathBuf]) -> Result<Report> {
-    let mut run: Report = read(sh, &ours[0])?;
-    for file in &ours[1..] {
-        let part: Report = read(sh, file)?;
-        ensure!(part.gpu == run.gpu, "{} is not from the {}", file.display(), run.gpu);
+    let mut parts = ours.iter().map(|file| read(sh, file)).collect::<Result<Vec<Report>>>()?;
+    // A forced card's name goes on to say as what.
+    parts.sort_by_key(|part| part.gpu.len());
+    let mut run = parts.remove(0);
+    for part in parts {
+        ensure!(part.gpu.starts_with(&run.gpu), "ours ran on {} and on {}", run.gpu, part.gpu);
         run.records.extend(part.records);
     }
+    let ops = Vec::from_iter(run.records.iter().map(|record| record.op.clone()));
+    run.records.sort_by_cached_key(|record| ops.iter().position(|op| *op == record.op));
     run.add_peers(&run.as_peers())?;
     for file in peers {
         run.add_peers(&read(sh, file)?)?;

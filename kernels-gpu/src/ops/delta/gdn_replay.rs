@@ -1,4 +1,4 @@
-//! GDN's replay and verify steps for up to four tokens of bf16. A token has one decay, so like
+//! GDN's replay and verify steps for up to four tokens. A token has one decay, so like
 //! [Mamba2's](crate::ops::ssd::decode::replay) they never form the state. With `e[t]` the decay over the new tokens
 //! up to `t`, and the history's `weight` and `decay`, what `tokens` calls `S (y ⊙ d(-1, t))` is:
 //!
@@ -13,7 +13,7 @@ use core::array;
 use super::tokens::{PASS_TOKENS, Weights};
 use super::{Problem, RUNS, Step};
 use crate::abi::{Array, DType, Recurrence};
-use crate::isa::element::{Bf16, Half};
+use crate::isa::element::Half;
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::recurrence::base::{BaseState, Outputs, Parked, Parking, slab_times};
 use crate::recurrence::fold::tuned::fold;
@@ -21,12 +21,10 @@ use crate::recurrence::lanes::{LaneRows, SLABS};
 use crate::recurrence::ring::{History, Ring};
 use crate::recurrence::share::Share;
 use crate::recurrence::step::Work;
-use crate::recurrence::vectors::{self, Vector, scores, weigh};
+use crate::recurrence::vectors::{self, Vector, scores, to_bf16, weigh};
 use crate::recurrence::warp_index;
 use crate::tile::fragment::{quad, seat};
 use crate::tile::{scalar, unrolled};
-
-const ENTRIES: (Recurrence, DType) = (Recurrence::Gdn, DType::BF16);
 
 /// The block's shared memory.
 pub type Shared = Parking;
@@ -38,7 +36,8 @@ pub type Shared = Parking;
 /// The step must be as its fields say, with this kernel's rule, sizes and types, and no linear ring. The states, the
 /// ring and the rows of q, k, v and `out` must be dense and aligned to 16 bytes.
 #[inline(always)]
-pub unsafe fn run<const STATE: u32>(step: &Step) {
+pub unsafe fn run<E: Half, const STATE: u32>(step: &Step) {
+    let entries = (Recurrence::Gdn, DType::of::<E>());
     let (problem @ Problem { pool, sizes, .. }, dtype) =
         (&step.problem, const { DType::of_state(STATE) });
     let (item, Share { row, strip, slabs }) = (warp_index(), Share::of(step, warp_index()));
@@ -46,7 +45,7 @@ pub unsafe fn run<const STATE: u32>(step: &Step) {
         // SAFETY: a row with a likely source is in the batch, and that slot and the strip are in range.
         unsafe {
             step.prefetch_inputs(row, strip.head);
-            Share::prefetch_slot::<RUNS>(step, (slot, dtype), strip, ENTRIES);
+            Share::prefetch_slot::<RUNS>(step, (slot, dtype), strip, entries);
         }
     }
     sync::grid_dependency_wait();
@@ -77,7 +76,7 @@ pub unsafe fn run<const STATE: u32>(step: &Step) {
             page.cursor.start,
             sizes,
             strip.head,
-            ENTRIES,
+            entries,
         );
         let logs = ring.fetch_steps(page.cursor.live);
         ring.prefetch::<RUNS>(page.cursor.live, strip.start);
@@ -95,17 +94,19 @@ pub unsafe fn run<const STATE: u32>(step: &Step) {
         // SAFETY: the work is this warp's, and flushes.
         unsafe {
             (
-                flush(step, dtype, (item, work), &history),
+                flush::<E>(step, dtype, (item, work), &history),
                 load_vector(problem, dtype, work, warp::opaque(strip.head)),
             )
         }
     } else {
-        let product = base.times(vector);
+        let (y, given_back) = base.times(to_bf16::<E, RUNS>(vector));
         move_cursor();
-        product
+        // SAFETY: the work is the step's. There are no registers to keep both types.
+        let again = || unsafe { load_vector(problem, dtype, work, warp::opaque(strip.head)) };
+        (y, if E::IS_F16 { again() } else { given_back })
     };
     // SAFETY: the work is this warp's, and its ring has room for a step beyond the window.
-    unsafe { finish(step, dtype, (item, work), (ring, page.cursor.live, logs), (y, vector)) }
+    unsafe { finish::<E>(step, dtype, (item, work), (ring, page.cursor.live, logs), (y, vector)) }
 }
 
 /// The lane's runs of token `quad / 2`'s key, or in an odd quad of its query.
@@ -127,7 +128,7 @@ unsafe fn load_vector(problem: &Problem, dtype: DType, work: Work, head: u32) ->
 /// # Safety
 /// As for [`run`], with `item` the warp's index, and `work` its row's, which flushes.
 #[inline(always)]
-unsafe fn flush(
+unsafe fn flush<E: Half>(
     step: &Step,
     dtype: DType,
     (item, work): (u32, Work),
@@ -139,7 +140,7 @@ unsafe fn flush(
     let add = |index, slab: &_| {
         // SAFETY: the work is the step's, and the head in range.
         let vector = unsafe { load_vector(problem, dtype, work, warp::opaque(strip.head)) };
-        y.add(index, slab_times(dtype, slab, vector), [1.0; 2]);
+        y.add(index, slab_times(dtype, slab, to_bf16::<E, RUNS>(vector)), [1.0; 2]);
     };
     // SAFETY: the work's slot and the strip exist, and a flush has an entry.
     unsafe {
@@ -162,7 +163,7 @@ unsafe fn flush(
 /// # Safety
 /// As for [`flush`], but that it need not, with `count` live entries and room for the tokens after them.
 #[inline(always)]
-unsafe fn finish(
+unsafe fn finish<E: Half>(
     step: &Step,
     dtype: DType,
     (item, work): (u32, Work),
@@ -210,14 +211,14 @@ unsafe fn finish(
         unsafe { vectors::store(dtype, ring.b(count + quad() / 2, 0), &vector) };
     }
     let (among_new, history) =
-        (scores::<Bf16, RUNS>(&vector, &vector), History::of_log_decays(ring, count, logs));
+        (scores::<E, RUNS>(&vector, &vector), History::of_log_decays(ring, count, logs));
     unrolled::<SLABS>(|slab| y[slab] = array::from_fn(|i| y[slab][i] * history.decay));
     let mut first = 0;
     while first < count {
         let (keys, x) = entries;
         let weights =
             [0, 1].map(|next| warp::shuffle_f32(history.weight, first + 2 * seat() + next));
-        let weights = weigh(scores::<Bf16, RUNS>(&vector, &keys), weights).map(math::round_tf32);
+        let weights = weigh(scores::<E, RUNS>(&vector, &keys), weights).map(math::round_tf32);
         unrolled::<SLABS>(|slab| {
             let x =
                 array::from_fn(|i| math::round_tf32(x[i / 2][slab / 2][2 * (slab % 2) + i % 2]));
@@ -248,8 +249,8 @@ unsafe fn finish(
     let (mut x, mut out) = ([[0.0; 2]; SLABS], [0; SLABS]);
     unrolled::<SLABS>(|slab| {
         let reads = [0, 2].map(|row| [y[slab][row] * decay, y[slab][row + 1] * decay]);
-        let [own_x, own_out] = weights.solve(reads, Bf16::unpack(v[slab]), work.len);
-        (x[slab], out[slab]) = (own_x, Bf16::pack(own_out));
+        let [own_x, own_out] = weights.solve(reads, E::unpack(v[slab]), work.len);
+        (x[slab], out[slab]) = (own_x, E::pack(own_out));
     });
     let (to_ring, to_out) =
         (ring.x(count + seat(), own_row), problem.out.at([token, head, own_row]));

@@ -63,6 +63,8 @@ impl<const GATES: usize> sweeps::Rule<DIM> for Rule<GATES> {
                 // SAFETY: the token is the row's.
                 token = unsafe { Token::fetch(problem, work.start + t + 1, part) };
             }
+            // SAFETY: the token is the row's.
+            let slot = unsafe { step.slot_after(work, t) };
             let of_key = inverse_length(reduce::warp_sum(dot(k, k)));
             let of_query = inverse_length(reduce::warp_sum(dot(q, q)));
             let mut shares = [0.0; SWEEPS];
@@ -78,8 +80,8 @@ impl<const GATES: usize> sweeps::Rule<DIM> for Rule<GATES> {
                 state[sweep] = core::array::from_fn(|i| math::fma(x, k[i], state[sweep][i]));
                 shares[sweep] = dot(state[sweep], q);
             });
-            // SAFETY: the token is the row's.
-            unsafe { part.store(step, work, t, &state) };
+            // SAFETY: the slot is the token's.
+            unsafe { part.store(step, work, slot, &state) };
             let out = part.sum_by_row(shares) * of_query * problem.scale;
             if part.writes_output() {
                 // SAFETY: the token is the row's.

@@ -53,7 +53,7 @@ impl<const DSTATE: u32> sweeps::Rule<DSTATE> for Rule {
                 }
             });
             // SAFETY: the token is the row's.
-            unsafe { part.store(step, work, t, &state) };
+            unsafe { part.store(step, work, step.slot_after(work, t), &state) };
             let y = math::fma(d.get(), x, part.sum_by_row(shares));
             if part.writes_output() {
                 let gate = if problem.z.is_present() { scalar::silu(z) } else { 1.0 };

@@ -27,7 +27,7 @@ pub const fn least_part_tokens(dstate: u32) -> u32 {
 pub struct Parts {
     /// At most [`MAX_PARTS`].
     pub count: u32,
-    /// Where each starts, in 65,536ths of the sequence. The last is by far the shortest.
+    /// Where each starts, in 65,536ths of the sequence.
     pub starts: [u32; MAX_PARTS],
     /// Whether this is the launch that only stashes. It must come first if any row may have an initial state.
     pub stashes: bool,
@@ -48,9 +48,11 @@ impl Parts {
                 * u64::from(self.starts[part as usize % MAX_PARTS]);
             tokens.start + (share >> 16) as u32 / CHUNK * CHUNK
         };
-        let is_cut = self.count > 1
-            && tokens.end - start(self.count - 1) >= least_part_tokens(dstate)
-            && are_in_order(packing);
+        let checked = thread::lane().min(self.count - 1);
+        let len =
+            if checked + 1 < self.count { start(checked + 1) } else { tokens.end } - start(checked);
+        let is_cut =
+            self.count > 1 && !warp::any(len < least_part_tokens(dstate)) && are_in_order(packing);
         let end = if part + 1 < self.count { start(part + 1) } else { whole.end };
         let own = Task { end, silent_until: start(part), ..whole };
         match (is_cut, self.stashes, sequence.source) {
