@@ -161,8 +161,10 @@ class CuteCompiler:
         site = Path(import_module("cutlass").__path__[0]).parents[1]
         cudart = Path(torch.__path__[0]).parent / "nvidia/cu13/lib/libcudart.so.13"
         with _disable_current_modes():
-            exportable = import_module("cutlass.cute").EnableTVMFFI
-            kernel = self.compiler[(*self.options, exportable)](*args, **kwargs)
+            # With no GPU to ask, a kernel that names no card would be built for Blackwell.
+            cute = import_module("cutlass.cute")
+            options = cute.GPUArch("sm_90a"), *self.options, cute.EnableTVMFFI
+            kernel = self.compiler[options](*args, **kwargs)
         name = "cute_" + hashlib.sha256(str(kernel.ir_module).encode()).hexdigest()[:12]
         code = SOURCES / f"{name}.o"
         kernel.export_to_c(str(code), function_name=name)

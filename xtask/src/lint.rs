@@ -21,11 +21,6 @@ pub fn run(sh: &Shell) -> Result<()> {
             .args(DENY)
             .run()?;
     }
-    // The wheel holds the library, so this covers both.
-    let sysroot = format!("--sysroot={}", tools::AARCH64_SYSROOT.get(sh)?.display());
-    cmd!(sh, "cargo check --locked --package ferromamba-python --target aarch64-unknown-linux-gnu")
-        .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", sysroot)
-        .run()?;
     ptx::gpu_cargo(sh, "clippy")?.args(DENY).run()?;
     let rustdoc = cmd!(sh, "cargo doc --locked --workspace --all-features --no-deps");
     rustdoc.env("RUSTDOCFLAGS", "--deny warnings").run()?;

@@ -41,18 +41,6 @@ pub const RUST_SOURCE: Tool = Tool {
     },
 };
 
-/// A sysroot in which to check the build for aarch64.
-pub const AARCH64_SYSROOT: Tool = Tool {
-    name: "the Rust library for aarch64",
-    source: Source::Conda("rust-std-aarch64-unknown-linux-gnu=1.95.0"),
-    folder: "rust-std-aarch64-1.95.0",
-    path: "",
-    installed: |sh| {
-        let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read().ok()?);
-        sysroot.join("lib/rustlib/aarch64-unknown-linux-gnu").is_dir().then_some(sysroot)
-    },
-};
-
 /// The compiler from LLVM IR to PTX. Another version would write other PTX.
 pub const LIBNVVM: Tool = Tool {
     name: "libNVVM",

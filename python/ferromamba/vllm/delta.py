@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.platforms import current_platform
 
 from .. import _native
-from . import options, probes
+from . import probes
 from .layer import Replacement
 from .tables import DecodeRows, DeltaWeights, Page, PrefillRows
 
@@ -137,12 +137,6 @@ class _Kda(_Delta):
     @property
     def groups(self) -> int:
         return int(self.local_num_heads)
-
-    def why_no_ring(self, config: VllmConfig) -> str | None:
-        is_narrow = (
-            self.get_state_dtype()[1].itemsize == 2 and options.state_format(config) == "ring"
-        )
-        return "a plain step is as fast on 16 bits" if is_narrow else super().why_no_ring(config)
 
     def weights(self) -> DeltaWeights:
         return DeltaWeights(

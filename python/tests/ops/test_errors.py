@@ -88,8 +88,8 @@ def test_declined_gives_the_reason_and_launches_nothing(device):
     call, before = build("prefill_into_slots", device), fm.kernel_counts()
     assert fm.declined(call.run) is None
     x, dt, A, B, C, *rest = call.args
-    call.args = x.float(), dt, A, B.float(), C.float(), *rest
-    assert "bf16" in fm.declined(call.run).lower()
+    call.args = x.mT.contiguous().mT, dt, A, B, C, *rest
+    assert "`x`" in fm.declined(call.run)
     assert fm.kernel_counts() == before
 
 

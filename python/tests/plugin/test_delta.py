@@ -61,7 +61,6 @@ def whole_texts(model):
         (QWEN, {"drafts": 2}, "gdn_decode"),
         (NEXT, {}, "gdn_replay_bf16"),
         (KIMI, {}, "delta_replay_f32"),
-        (KIMI, {"mamba_ssm_cache_dtype": "bfloat16"}, "kda_decode"),
         (KIMI, {"drafts": 2}, "kda_decode"),
         (K3, {}, "kda_decode"),
         (K3, {"drafts": 2}, "kda_decode"),
@@ -100,11 +99,10 @@ def test_a_copied_page_takes_its_ring_along(model):
     assert runner.error(whole_texts(model)) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("settings", "takes_decode"), [({"dtype": "float16"}, True), ({"use_replayssm": True}, False)]
-)
-def test_a_batch_with_a_declined_row_goes_to_vllm(settings, takes_decode):
-    runner = start(QWEN, **settings)
+@pytest.mark.parametrize("takes_decode", [True, False])
+def test_a_batch_with_a_declined_row_goes_to_vllm(takes_decode):
+    with mock.patch("ferromamba.vllm.probes.why_no_prefill", return_value="a test"):
+        runner = start(QWEN, use_replayssm=not takes_decode)
     runner.pages.zero_()
     first, second = runner.admit(0), runner.admit(1)
     # Triton cannot interpret its prefill.

@@ -21,6 +21,7 @@ MODES = {
     "bf16 states": ({"mamba_ssm_cache_dtype": "bfloat16"}, "replay_128_bf16"),
     "stochastic": ({"mamba_ssm_cache_dtype": "float16", "is_stochastic": True}, "replay_128_f16"),
     "int8 states": ({"state": "int8"}, "replay_128_i8"),
+    "f16": ({"dtype": "float16", "state": "int8"}, "replay_128_i8_f16"),
     "stock pages": ({"state": "stock"}, "decode_128"),
     "speculation": ({"drafts": 2}, "decode_128"),
     "linear ring": (REPLAY, "replay_128_f32"),
@@ -39,7 +40,8 @@ def test_each_mode_runs_on_tuned_kernels(mode):
     runner = start(settings)
     kernels = kernels_of(lambda: serve(runner))
     assert runner.error(whole_texts()) < TOLERANCE
-    assert {decode, "conv_prefill", "ssd_hopper_128", "gated_norm"} <= kernels
+    assert {decode, "conv_prefill", "gated_norm"} <= kernels
+    assert any(name.startswith("ssd_hopper_128") for name in kernels)
     assert not any("general" in name for name in kernels)
 
 
@@ -92,10 +94,11 @@ def test_other_forms_of_the_layer(shape):
 
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_what_is_declined_shares_the_pages_with_what_is_not(drafts):
-    runner = start({"dtype": "float16", "drafts": drafts}, state=(2, 16, 64))
+    # The prefill needs a headdim of whole sixteens.
+    runner = start({"dtype": "float16", "drafts": drafts}, state=(4, 8, 128))
     kernels = kernels_of(lambda: serve(runner, steps=3))
-    assert runner.error(whole_texts(state=(2, 16, 64))) < TOLERANCE / 8
-    assert "decode_64" in kernels
+    assert runner.error(whole_texts(state=(4, 8, 128))) < TOLERANCE / 8
+    assert "decode_128" in kernels
     assert not any("ssd" in name or "general" in name for name in kernels)
 
 
@@ -158,7 +161,6 @@ def test_teardown_frees_the_pages():
     [
         ({"state": "int4"}, "`ferromamba.state` must be one of"),
         ({"state": "int8", "drafts": 2}, "cannot keep INT8 states.*speculation"),
-        ({"state": "int8", "dtype": "float16"}, "cannot keep INT8 states"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_stops_the_engine(settings, message):

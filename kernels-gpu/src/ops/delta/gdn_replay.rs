@@ -12,7 +12,7 @@ use core::array;
 
 use super::tokens::{PASS_TOKENS, Weights};
 use super::{Problem, RUNS, Step};
-use crate::abi::{Array, DType, Recurrence};
+use crate::abi::{Array, Cursor, DType, Recurrence};
 use crate::isa::element::Half;
 use crate::isa::{math, memory, sync, thread, warp};
 use crate::recurrence::base::{BaseState, Outputs, Parked, Parking, slab_times};
@@ -64,25 +64,19 @@ pub unsafe fn run<E: Half, const STATE: u32>(step: &Step) {
     if unsafe { step.refuses(work, page, strip.head, rows()) } {
         return;
     }
-    // SAFETY: the work's slot and the strip exist, and the ring is the work's, with its cursor inside it.
-    let (vector, base, ring, logs) = unsafe {
-        let (vector, base) = (
-            load_vector(problem, dtype, work, strip.head),
-            BaseState::fetch(lane_rows, dtype, slabs),
-        );
-        let ring = Ring::new(
-            &step.appended,
-            step.page_index(work),
-            page.cursor.start,
-            sizes,
-            strip.head,
-            entries,
-        );
-        let logs = ring.fetch_steps(page.cursor.live);
-        ring.prefetch::<RUNS>(page.cursor.live, strip.start);
-        let token = work.start + seat().min(work.len - 1);
-        problem.prefetch_token(token, strip.head, strip.start);
-        (vector, base, ring, logs)
+    // SAFETY: the work's slot and the strip exist.
+    let (vector, base) = unsafe {
+        (load_vector(problem, dtype, work, strip.head), BaseState::fetch(lane_rows, dtype, slabs))
+    };
+    let Cursor { start, live, .. } = page.cursor;
+    // SAFETY: the ring is the work's, with its cursor inside it, and the token is clamped to the row.
+    let (ring, logs) = unsafe {
+        let ring =
+            Ring::new(&step.appended, step.page_index(work), start, sizes, strip.head, entries);
+        let logs = ring.fetch_steps(live);
+        ring.prefetch::<RUNS>(live, strip.start);
+        problem.prefetch_token(work.start + seat().min(work.len - 1), strip.head, strip.start);
+        (ring, logs)
     };
     // So that `ptxas` knows the warp to be together.
     warp::sync();
@@ -90,7 +84,7 @@ pub unsafe fn run<E: Half, const STATE: u32>(step: &Step) {
     let move_cursor = || step.move_cursor(work, page, work.len, (ticket, Share::count(step)));
     let (y, vector) = if flushes {
         move_cursor();
-        let history = History::of_log_decays(ring, page.cursor.live, logs);
+        let history = History::of_log_decays(ring, live, logs);
         // SAFETY: the work is this warp's, and flushes.
         unsafe {
             (
@@ -106,7 +100,7 @@ pub unsafe fn run<E: Half, const STATE: u32>(step: &Step) {
         (y, if E::IS_F16 { again() } else { given_back })
     };
     // SAFETY: the work is this warp's, and its ring has room for a step beyond the window.
-    unsafe { finish::<E>(step, dtype, (item, work), (ring, page.cursor.live, logs), (y, vector)) }
+    unsafe { finish::<E>(step, dtype, (item, work), (ring, live, logs), (y, vector)) }
 }
 
 /// The lane's runs of token `quad / 2`'s key, or in an odd quad of its query.

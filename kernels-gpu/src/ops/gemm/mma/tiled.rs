@@ -164,35 +164,23 @@ impl<const TOKENS: usize, const WIDTH: usize, const STAGES: usize>
         let (operands, scales, own) =
             (self.operands().at(stage), self.scales().at(stage), thread::index());
         let along = ([k_block * ROW_BYTES, Pairing::<A, W>::row_bytes(problem), threads], part);
+        let Problem { activations, activation_scales, weights, block_scales, m, n, .. } = problem;
+        // SAFETY: each matrix has the rows that it is said to.
+        unsafe {
+            copy(operands.activations(), activations, [corner.token, *m], along, |row| row);
+            copy(operands.weights(), weights, [corner.feature, *n], along, feature);
+        }
         let has_scales =
             part.slab == 0 && part.half == 0 && k_block < Pairing::<A, W>::k_blocks(problem);
-        // SAFETY: each matrix has the rows that it is said to, and each scale's row is in range.
-        unsafe {
-            copy(
-                operands.activations(),
-                &problem.activations,
-                [corner.token, problem.m],
-                along,
-                |row| row,
-            );
-            copy(operands.weights(), &problem.weights, [corner.feature, problem.n], along, feature);
-            if A::BYTES == 1
-                && has_scales
-                && problem.activation_scales.is_present()
-                && own < TOKENS as u32
-            {
-                let token = (corner.token + own).min(problem.m - 1);
-                memory::copy_word(
-                    scales.tokens().at(own).address(),
-                    problem.activation_scales.at([token, k_block]),
-                );
-            }
-            if W::BYTES == 1 && has_scales && problem.block_scales.is_present() && own == 0 {
-                memory::copy_word(
-                    scales.weights().address(),
-                    problem.block_scales.at([corner.feature / BLOCK, k_block]),
-                );
-            }
+        if A::BYTES == 1 && has_scales && activation_scales.is_present() && own < TOKENS as u32 {
+            let from = activation_scales.at([(corner.token + own).min(m - 1), k_block]);
+            // SAFETY: the token was clamped, and the block is in range.
+            unsafe { memory::copy_word(scales.tokens().at(own).address(), from) };
+        }
+        if W::BYTES == 1 && has_scales && block_scales.is_present() && own == 0 {
+            let from = block_scales.at([corner.feature / BLOCK, k_block]);
+            // SAFETY: the corner and the block are in range.
+            unsafe { memory::copy_word(scales.weights().address(), from) };
         }
     }
 

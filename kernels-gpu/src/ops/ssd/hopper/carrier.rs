@@ -195,7 +195,7 @@ impl<E: Half, const PANELS: usize, const STAGES: usize, const WRITERS: usize>
     ) {
         let copy = self.desks().at(writer.stage()).state();
         let units = Unit::of_rows::<E, STATE>(state);
-        if E::IS_F16 && seat.lane % 4 == 0 {
+        if E::IS_F16 && seat.lane.is_multiple_of(4) {
             let sizes = self.units().at(writer.stage()).at(seat.lane / 8).at(seat.warp);
             unrolled::<2>(|i| {
                 sizes.at(2 * i as u32 + seat.lane / 4 % 2).store(units[i].size * own_unit.size)
