@@ -1,5 +1,6 @@
 //! The project's automation. Each command first fetches the tools that it needs and cannot find.
 
+mod aarch64;
 mod bench;
 mod layers;
 mod lint;
@@ -64,6 +65,8 @@ enum Task {
         #[arg(value_enum)]
         route: outside::Route,
     },
+    /// Builds the program and the wheel's module for aarch64, and runs the demonstration under QEMU.
+    Aarch64,
     /// Times ours and the peers on one card, and writes the results into docs/.
     Bench {
         /// Time nothing, and take what `dist/run bench` or `dist/run vllm timing` wrote into this folder.
@@ -100,6 +103,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             pack::run(&sh, &Vec::from_iter(peers.iter().map(String::as_str)))?
         }
         Task::Outside { route } => outside::run(&sh, route)?,
+        Task::Aarch64 => aarch64::run(&sh)?,
         Task::Bench { from } => bench::run(&sh, from.map(|folder| user_folder.join(folder)))?,
     }
     Ok(ExitCode::SUCCESS)
