@@ -2,11 +2,14 @@
 //!
 //! It computes `outᵀ = W Aᵀ`, with both operands going straight into registers. A block's eight warps form *teams*,
 //! each with a tile's features. A team's warps take its blocks of K in turn, and then add up their sums in order,
-//! through shared memory. L2 is asked for the weights some turns ahead, which costs no registers.
+//! through shared memory. Each operand's registers are loaded again as soon as they have been used, and L2 is asked
+//! for the weights some turns ahead, which costs none.
 
 use core::array;
+use core::marker::PhantomData;
 
 use super::{Pairing, Piece, piece};
+use crate::abi::Array;
 use crate::isa::element::Element;
 use crate::isa::thread::{self, WARP};
 use crate::isa::{math, memory, sync, warp};
@@ -33,8 +36,6 @@ pub struct Params {
 pub type Shared<const SLABS: usize, const GROUPS: usize> =
     [[[[[f32; 4]; WARP as usize]; SLABS]; GROUPS]; WARPS as usize];
 
-type Sums<const SLABS: usize, const GROUPS: usize> = [[[f32; 4]; SLABS]; GROUPS];
-
 /// The kernel. The grid has a block for each `8 * GROUPS` tokens of each of its teams' features together.
 ///
 /// # Safety
@@ -44,6 +45,7 @@ type Sums<const SLABS: usize, const GROUPS: usize> = [[[f32; 4]; SLABS]; GROUPS]
 pub unsafe fn run<A: Element, W: Element, const SLABS: usize, const GROUPS: usize>(
     &Params { ref problem, split }: &Params,
 ) {
+    const { assert!(8 * GROUPS <= WARP as usize) };
     let (warp, down) =
         (warp::uniform(thread::index() / WARP), problem.m.div_ceil(8 * GROUPS as u32));
     let (rank, team) =
@@ -66,11 +68,29 @@ pub unsafe fn run<A: Element, W: Element, const SLABS: usize, const GROUPS: usiz
     sync::grid_dependency_wait();
 
     let (mut sums, mut k_block) = ([[[0.0; 4]; SLABS]; GROUPS], rank);
+    let source = Source::<A, W> { problem, corner, k_blocks, types: PhantomData };
+    let (mut weights, mut groups) = (source.weights::<SLABS>(rank), [[[0; 8]; 2]; GROUPS]);
+    // As many groups are on their way as there are registers for.
+    let ahead = GROUPS.min(2 * W::BYTES as usize / Pairing::<A, W>::WIDTH);
+    unrolled::<GROUPS>(|group| {
+        if group < ahead {
+            groups[group] = source.group(group, rank);
+        }
+    });
     while k_block < k_blocks {
         prefetch(k_block + TURNS_AHEAD * split);
-        // SAFETY: the corner and the block are in range.
-        unsafe { Pairing::<A, W>::add_block(&mut sums, problem, corner, k_block) };
-        k_block = warp::opaque(k_block + split);
+        let (left, next) = (weights.ready::<A, W>(), k_block + split);
+        // The branch keeps `ptxas` from putting these loads off until after the products.
+        if next < k_blocks {
+            weights = source.weights(next);
+        }
+        unrolled::<GROUPS>(|group| {
+            left.add_products::<A, W>(&mut sums[group], group, &groups[group % ahead]);
+            let later = group + ahead;
+            groups[group % ahead] =
+                source.group(later % GROUPS, if later < GROUPS { k_block } else { next });
+        });
+        k_block = warp::opaque(next);
     }
 
     let shared = Smem::<Shared<SLABS, GROUPS>>::whole();
@@ -105,95 +125,115 @@ pub unsafe fn run<A: Element, W: Element, const SLABS: usize, const GROUPS: usiz
     }
 }
 
-impl<A: Element, W: Element> Pairing<A, W> {
-    /// # Safety
-    /// As for [`run`], with the corner and the block in range.
+/// A lane's share of a block of K, but for the activations.
+#[derive(Clone, Copy)]
+struct Weights<const SLABS: usize> {
+    /// For each slab and half of the block, two rows'.
+    pieces: [[[Piece; 2]; 2]; SLABS],
+    /// The weights', and that of the tile's token whose number the lane has.
+    scales: [f32; 2],
+}
+
+/// A warp's operands: zeros past K, and past their last rows those again. The problem must be as [`run`] says.
+struct Source<'a, A, W> {
+    problem: &'a Problem,
+    corner: Corner,
+    /// 0 if the corner is past the last feature.
+    k_blocks: u32,
+    types: PhantomData<(A, W)>,
+}
+
+impl<A: Element, W: Element> Source<'_, A, W> {
+    /// A lane's piece of half a block. A quad's first pieces are adjacent, and so are its second.
     #[inline(always)]
-    unsafe fn add_block<const SLABS: usize, const GROUPS: usize>(
-        sums: &mut Sums<SLABS, GROUPS>,
-        problem: &Problem,
-        corner: Corner,
-        k_block: u32,
-    ) {
-        let Problem { activations, activation_scales, weights, block_scales, m, n, .. } = problem;
-        // A quad's first pieces are adjacent, and so are its second.
-        let bytes = [0, ROW_BYTES / 2].map(|half| k_block * ROW_BYTES + half + 16 * seat());
-        let load = |row: u64, runs: usize, wanted: bool| -> [Piece; 2] {
-            bytes.map(|byte| {
-                let (first, exists) = (
-                    row + u64::from(byte) * runs as u64,
-                    wanted && byte < Self::row_bytes(problem),
-                );
-                // SAFETY: only a piece that exists is read, and it is aligned.
-                piece(runs, |run| unsafe { memory::load_if(exists, first + u64::from(16 * run)) })
-            })
-        };
-        let scale = |is_there: bool, address: u64| match is_there {
-            // SAFETY: each use clamps its row, and the block is in range.
-            true => unsafe { memory::load::<f32>(address) },
+    fn piece(&self, row: u64, runs: usize, [k_block, half]: [u32; 2]) -> Piece {
+        let byte = k_block * ROW_BYTES + half * (ROW_BYTES / 2) + 16 * seat();
+        let exists = byte < Pairing::<A, W>::row_bytes(self.problem);
+        let first = row + u64::from(byte) * runs as u64;
+        // SAFETY: only a piece that exists is read, and it is aligned.
+        piece(runs, |run| unsafe { memory::load_if(exists, first + u64::from(16 * run)) })
+    }
+
+    /// One of `scales`, from a `row` that it has, or 1 if there are none.
+    #[inline(always)]
+    fn scale(&self, scales: &Array<2>, is_scaled: bool, [row, k_block]: [u32; 2]) -> f32 {
+        match is_scaled && scales.is_present() && k_block < self.k_blocks {
+            // SAFETY: the row and the block are in range.
+            true => unsafe { memory::load::<f32>(scales.at([row, k_block])) },
             false => 1.0,
-        };
-        let load_group = |group: usize| {
-            let first = corner.token + 8 * group as u32;
-            let scales = [0, 1].map(|i| {
-                let at = activation_scales.at([(first + 2 * seat() + i).min(m - 1), k_block]);
-                scale(A::BYTES == 1 && activation_scales.is_present(), at)
-            });
-            (load(activations.at([first + quad(), 0]), Self::WIDTH, first + quad() < *m), scales)
-        };
+        }
+    }
 
-        let mut rows = [[[[0; 8]; 2]; 2]; SLABS];
+    #[inline(always)]
+    fn weights<const SLABS: usize>(&self, k_block: u32) -> Weights<SLABS> {
+        let Problem { activation_scales, weights, block_scales, m, n, .. } = self.problem;
+        let (first, mut pieces) = (self.corner.feature, [[[[0; 8]; 2]; 2]; SLABS]);
         unrolled::<SLABS>(|slab| {
-            rows[slab] = [0, 8].map(|half| {
-                load(
-                    weights.at([(corner.feature + 16 * slab as u32 + half + quad()).min(n - 1), 0]),
-                    1,
-                    true,
-                )
-            });
+            let rows = [0, 8].map(|row| (first + 16 * slab as u32 + row + quad()).min(n - 1));
+            pieces[slab] = [0, 1]
+                .map(|half| rows.map(|row| self.piece(weights.at([row, 0]), 1, [k_block, half])));
         });
-        let weight_scale = scale(
-            Self::IS_SCALED && block_scales.is_present(),
-            block_scales.at([corner.feature / BLOCK, k_block]),
-        );
-        // As many groups are on their way as there are registers for.
-        let ahead = if Self::WIDTH == 2 { 1 } else { 4 };
-        let mut groups = [([[0; 8]; 2], [0.0; 2]); GROUPS];
-        unrolled::<GROUPS>(|group| {
-            if group < ahead {
-                groups[group] = load_group(group);
-            }
-        });
-        let mut left = [[[[0; 8]; 2]; 2]; SLABS];
-        unrolled::<SLABS>(|slab| {
-            left[slab] =
-                [0, 1].map(|half| [0, 1].map(|row| Self::ready::<W>(rows[slab][row][half])))
-        });
+        let token = (self.corner.token + thread::lane()).min(m - 1);
+        let scales = [
+            self.scale(block_scales, W::BYTES == 1, [first / BLOCK, k_block]),
+            self.scale(activation_scales, A::BYTES == 1, [token, k_block]),
+        ];
+        Weights { pieces, scales }
+    }
 
-        unrolled::<GROUPS>(|group| {
-            let (stored, token_scales) = groups[group];
-            if group + ahead < GROUPS {
-                groups[group + ahead] = load_group(group + ahead);
-            }
-            let mut partial = if Self::IS_SCALED { [[0.0; 4]; SLABS] } else { sums[group] };
-            unrolled::<2>(|half| {
-                let right = Self::ready::<A>(stored[half]);
-                Self::steps(|step| {
-                    unrolled::<SLABS>(|slab| {
-                        partial[slab] =
-                            Self::multiply(partial[slab], &left[slab][half], &right, step)
-                    })
-                });
+    /// The activations of a group, in both halves of a block.
+    #[inline(always)]
+    fn group(&self, group: usize, k_block: u32) -> [Piece; 2] {
+        let token = (self.corner.token + 8 * group as u32 + quad()).min(self.problem.m - 1);
+        let row = self.problem.activations.at([token, 0]);
+        [0, 1].map(|half| self.piece(row, Pairing::<A, W>::WIDTH, [k_block, half]))
+    }
+}
+
+impl<const SLABS: usize> Weights<SLABS> {
+    /// As `mma` takes them.
+    #[inline(always)]
+    fn ready<A: Element, W: Element>(&self) -> Self {
+        let mut pieces = self.pieces;
+        unrolled::<SLABS>(|slab| {
+            pieces[slab] = [0, 1].map(|half| {
+                [0, 1].map(|row| Pairing::<A, W>::ready::<W>(self.pieces[slab][half][row]))
+            })
+        });
+        Self { pieces, ..*self }
+    }
+
+    /// Adds the products of weights that are [`Self::ready`] with a group.
+    #[inline(always)]
+    fn add_products<A: Element, W: Element>(
+        &self,
+        sums: &mut [[f32; 4]; SLABS],
+        group: usize,
+        stored: &[Piece; 2],
+    ) {
+        let is_scaled = Pairing::<A, W>::IS_SCALED;
+        let mut partial = if is_scaled { [[0.0; 4]; SLABS] } else { *sums };
+        unrolled::<2>(|half| {
+            let right = Pairing::<A, W>::ready::<A>(stored[half]);
+            Pairing::<A, W>::steps(|step| {
+                unrolled::<SLABS>(|slab| {
+                    let left = &self.pieces[slab][half];
+                    partial[slab] = Pairing::<A, W>::multiply(partial[slab], left, &right, step)
+                })
             });
-            let scales = token_scales.map(|own| own * (weight_scale * Self::excess()));
-            unrolled::<SLABS>(|slab| {
-                sums[group][slab] = match Self::IS_SCALED {
-                    true => array::from_fn(|i| {
-                        math::fma(scales[i % 2], partial[slab][i], sums[group][slab][i])
-                    }),
-                    false => partial[slab],
-                };
-            });
+        });
+        let own = self.scales[1] * (self.scales[0] * Pairing::<A, W>::excess());
+        let scales = [0, 1].map(|i| match A::BYTES {
+            1 => warp::shuffle_f32(own, 8 * group as u32 + 2 * seat() + i),
+            _ => own,
+        });
+        unrolled::<SLABS>(|slab| {
+            sums[slab] = match is_scaled {
+                true => {
+                    array::from_fn(|i| math::fma(scales[i % 2], partial[slab][i], sums[slab][i]))
+                }
+                false => partial[slab],
+            };
         });
     }
 }
