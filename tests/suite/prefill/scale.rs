@@ -7,7 +7,7 @@ use ferromamba::ssd::{Batch, Inputs, Prefill};
 use ferromamba::{DType, Stream, Tensor};
 
 use super::{SMALL, run};
-use crate::support::{TIERS, device, stream, vector};
+use crate::support::{TIERS, device, sm, stream, vector};
 
 /// Checks that tokens `row_stride` elements apart give the bits that compact ones do. An empty
 /// sequence follows them.
@@ -124,7 +124,7 @@ fn real_models_on_a_ragged_batch() {
 
 #[test]
 #[cfg_attr(not(feature = "gpu"), ignore = "too slow for the emulator")]
-fn a_long_prompt_takes_one_launch_and_no_workspace() {
+fn a_long_prompt_takes_no_workspace_and_on_hopper_one_launch() {
     let device = device(0);
     let stream = Stream::new(&device).unwrap();
     let case = Case::random(Model::new(16, 64, 128, 1), &[32_768], 0, 0);
@@ -132,6 +132,8 @@ fn a_long_prompt_takes_one_launch_and_no_workspace() {
     let before = device.allocated_bytes();
     let plan = call.op().unwrap().plan(&stream).unwrap();
     plan.launch().unwrap();
-    assert_eq!((plan.kernels().count(), device.allocated_bytes()), (1, before));
+    // With no clusters, the initial state is first put where no part overwrites it.
+    let launches = if sm() == 90 { 1 } else { 2 };
+    assert_eq!((plan.kernels().count(), device.allocated_bytes()), (launches, before));
     case.verify(&call.outcome(&stream).unwrap()).unwrap();
 }
