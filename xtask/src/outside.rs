@@ -8,6 +8,8 @@ use xshell::{Shell, cmd};
 
 use crate::machine::{has_gpu, root, scratch};
 
+const REGISTRY_LIMIT_BYTES: u64 = 10_000_000;
+
 const DEPENDENT: &str = r#"
 use ferromamba::{Device, Result, Stream, Tensor};
 
@@ -87,6 +89,8 @@ fn unpack_packages(sh: &Shell, folder: &Path) -> Result<String> {
         .map(|name| format!("{name}-{}", env!("CARGO_PKG_VERSION")));
     for name in [&kernels, &library] {
         let archive = scratch().join(format!("package/{name}.crate"));
+        let bytes = archive.metadata()?.len();
+        ensure!(bytes < REGISTRY_LIMIT_BYTES, "{name} is {bytes} bytes, too large to publish");
         cmd!(sh, "tar --extract --file {archive} --directory {folder}").run()?;
     }
     let patch =

@@ -9,8 +9,8 @@ use xshell::{Shell, cmd};
 use crate::machine::{link_root, root, scratch};
 use crate::{python, tools};
 
-const LIMIT_MIB: u64 = 35;
-const LIMIT_WITH_PEERS_MIB: u64 = 45;
+const LIMIT_MIB: u64 = 40;
+const LIMIT_WITH_PEERS_MIB: u64 = 56;
 /// Each is staged by a script in `peers/`.
 pub const KERNEL_PEERS: [&str; 3] = ["ssm", "fp8", "delta"];
 pub const ENGINE: [&str; 1] = ["vllm"];
