@@ -8,6 +8,7 @@ are by the host's clock: a prefill's is for all its prompts, and a decode's for 
 
 import argparse
 import json
+import os
 import random
 import statistics
 import time
@@ -154,13 +155,15 @@ def warm_up(llm: Any) -> None:
     prefill(llm, 1)
     prefill(llm, 8)
     slow_gap(llm, 64, 2 * ARRIVAL_STEPS)
+    # Most steps wait for the host, so both engines take their turns on one core.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 # Each record's op and shape, how it is measured, its batch, and the turns whose median it is.
 WORK: list[tuple[str, str, Callable[[Any, int], float], int, int]] = [
     ("vllm_prefill", f"1x{PROMPT_TOKENS}", prefill, 1, 9),
     ("vllm_prefill", f"16x{PROMPT_TOKENS}", prefill, 16, 3),
-    ("vllm_decode", "b1", decode, 1, 3),
+    ("vllm_decode", "b1", decode, 1, 9),
     ("vllm_decode", "b64", decode, 64, 1),
     ("vllm_decode", "b256", decode, 256, 1),
     ("vllm_token_gap_p99", "b64", slow_gap, 64, 1),
