@@ -1,6 +1,7 @@
 """Lets vLLM's GPU layers run on a CPU, with Triton interpreted. Import it before vLLM."""
 
 import os
+from unittest import mock
 
 # vLLM keeps Triton without a driver only if the list of devices is empty.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1")
@@ -66,7 +67,20 @@ class Launch(interpreter.GridExecutor):
         for name, function in ALIASED.items():
             if self.fn.__globals__.get(name) is function:
                 self.fn.__globals__[name] = lambda x, name=name: getattr(tl, name)(x)
-        return super().__call__(*args, **kwargs)
+        with mock.patch.object(interpreter, "_patch_lang", once_a_module(interpreter._patch_lang)):
+            return super().__call__(*args, **kwargs)
+
+
+def once_a_module(swap):
+    """The interpreter would swap them again at every call within a kernel, which is slow."""
+    scopes = {}
+
+    def swap_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = swap(function)
+        return scopes[function.__module__]
+
+    return swap_once
 
 
 class FirstConfig(autotuner.Autotuner):
@@ -85,6 +99,7 @@ class Builder(interpreter.InterpreterBuilder):
 
 
 interpreter.interpreter_builder.__class__ = Builder
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 interpreter.GridExecutor, autotuner.Autotuner = Launch, FirstConfig
 vllm.platforms.current_platform = Host()

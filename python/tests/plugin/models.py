@@ -23,6 +23,7 @@ from vllm.distributed import (
 )
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.ops import ssu_dispatch
+from vllm.model_executor.models import registry
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -97,6 +98,8 @@ DELTA_MODELS = {
 }
 
 _folders = tempfile.TemporaryDirectory()
+# It would import vLLM again for each architecture, only to keep CUDA from starting here.
+registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def make_config(

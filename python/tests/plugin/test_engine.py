@@ -1,5 +1,6 @@
 """The whole engine, with vLLM's scheduler, runner and loader, against transformers in f32."""
 
+import gc
 import random
 from collections import Counter
 from dataclasses import dataclass, field
@@ -96,7 +97,9 @@ def worst_error(model, prompt, out):
 
 
 @pytest.mark.parametrize("name", MODES)
-def test_each_mode_gives_the_models_log_probabilities(name, tmp_path, request):
+def test_each_mode_gives_the_models_log_probabilities(name, tmp_path, request, monkeypatch):
+    # The engine collects often to free a GPU's memory, and each time takes most of a second.
+    monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
     mode, before = MODES[name], Counter(fm.kernel_counts())
     model = save_model(mode.architecture, tmp_path)
     llm = LLM(

@@ -26,5 +26,5 @@ def run_rank(rank, folder, expected):
 
 
 def test_shards_of_one_group_and_of_two(tmp_path):
-    expected = {groups: whole_texts(groups=groups) for groups in (1, 2)}
+    expected = {1: whole_texts(groups=1), 2: whole_texts()}
     torch.multiprocessing.spawn(run_rank, (tmp_path, expected), 2)
