@@ -25,6 +25,8 @@ pub fn wheel(sh: &Shell, from_git: bool) -> Result<PathBuf> {
     sh.remove_path(&folder)?;
     cmd!(sh, "python3 -m pip wheel --no-deps --no-cache-dir --wheel-dir {folder} {source}")
         .env("CARGO_TARGET_DIR", scratch().join("python"))
+        // A third less work than sixteen units, though on one core.
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1")
         .run()?;
     sh.read_dir(&folder)?.pop().context("pip built no wheel")
 }

@@ -19,6 +19,8 @@ thread_local! {
 }
 
 /// Runs one step of the model. `step` must not suspend the thread.
+// Inlined at every instruction of every kernel, it would take far longer to compile.
+#[inline(never)]
 pub fn with<R>(step: impl FnOnce(&mut Machine) -> R) -> R {
     MACHINE.with_borrow_mut(|machine| step(machine.as_mut().expect("no kernel is running")))
 }
