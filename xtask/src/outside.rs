@@ -61,21 +61,10 @@ pub fn run(sh: &Shell, route: Route) -> Result<()> {
     let _place = sh.push_dir(folder.join("dependent"));
     let _target = sh.push_env("CARGO_TARGET_DIR", target);
     // With one profile for both, the program reuses all that the dependent has built.
-    let profile = ["debug=0", "opt-level=0"]
-        .map(String::from)
-        .into_iter()
-        .chain(
-            ["ferromamba", "ferromamba-kernels", "half"]
-                .map(|name| format!("package.{name}.opt-level=0")),
-        )
-        .map(|setting| format!("--config=profile.dev.{setting}"));
-    let (profile, device) = (&Vec::from_iter(profile), (!has_gpu()).then_some("--emulator"));
-    cmd!(sh, "cargo run {profile...} -- {device...}").run()?;
-    cmd!(
-        sh,
-        "cargo install {profile...} --debug --force --features cli --root {folder} {source...}"
-    )
-    .run()?;
+    let _unoptimised = sh.push_env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
+    let device = (!has_gpu()).then_some("--emulator");
+    cmd!(sh, "cargo run --release -- {device...}").run()?;
+    cmd!(sh, "cargo install --force --features cli --root {folder} {source...}").run()?;
     let kernels = cmd!(sh, "{folder}/bin/ferromamba {device...} info").read()?;
     ensure!(kernels.contains("ssd_prefill"), "the installed program printed: {kernels}");
     Ok(())
