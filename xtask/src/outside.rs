@@ -60,7 +60,7 @@ pub fn run(sh: &Shell, route: Route) -> Result<()> {
 
     let _place = sh.push_dir(folder.join("dependent"));
     let _target = sh.push_env("CARGO_TARGET_DIR", target);
-    // With one profile for both, the program reuses all that the dependent has built.
+    // With one profile for both, the program reuses the dependencies that are built.
     let _unoptimised = sh.push_env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
     let device = (!has_gpu()).then_some("--emulator");
     cmd!(sh, "cargo run --release -- {device...}").run()?;
