@@ -61,7 +61,9 @@ pub fn run(sh: &Shell, route: Route) -> Result<()> {
     let _place = sh.push_dir(folder.join("dependent"));
     let _target = sh.push_env("CARGO_TARGET_DIR", target);
     // With one profile for both, the program reuses the dependencies that are built.
-    let _unoptimised = sh.push_env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
+    // The release profile is the one that has no overrides for single packages.
+    let _profile = [("OPT_LEVEL", "0"), ("DEBUG_ASSERTIONS", "true"), ("OVERFLOW_CHECKS", "true")]
+        .map(|(setting, value)| sh.push_env(format!("CARGO_PROFILE_RELEASE_{setting}"), value));
     let device = (!has_gpu()).then_some("--emulator");
     cmd!(sh, "cargo run --release -- {device...}").run()?;
     cmd!(sh, "cargo install --force --features cli --root {folder} {source...}").run()?;
