@@ -99,6 +99,7 @@ class Builder(interpreter.InterpreterBuilder):
 
 
 interpreter.interpreter_builder.__class__ = Builder
+# Outside its debug mode, Triton computes each overflow check and then drops it.
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 interpreter.GridExecutor, autotuner.Autotuner = Launch, FirstConfig

@@ -26,5 +26,6 @@ def run_rank(rank, folder, expected):
 
 
 def test_shards_of_one_group_and_of_two(tmp_path):
+    # Two groups are the default, whose texts the other tests have cached.
     expected = {1: whole_texts(groups=1), 2: whole_texts()}
     torch.multiprocessing.spawn(run_rank, (tmp_path, expected), 2)
