@@ -29,13 +29,15 @@ from vllm_models import (
     Json,
 )
 
-PROMPT_TOKENS, STEP_TOKENS, TIMED_STEPS = 2048, 8192, 64
+PROMPT_TOKENS, STEP_TOKENS = 2048, 8192
+# A turn of decode times two of a ring's windows, once the engine has a step in flight again.
+TIMED_STEPS, RESUMING_STEPS = 32, 2
 # Without attention, a decode step takes the same time after any prompt.
 SHORT_PROMPT_TOKENS = 64
 # Steps to spare, beyond those in which a batch gets through its prefill.
 LEAD_STEPS = 20
 # While a batch decodes, a prompt arrives at every so many steps.
-ARRIVAL_STEPS = 8
+ARRIVAL_STEPS, ARRIVALS = 8, 24
 
 USUAL = {
     "max_model_len": 2 * PROMPT_TOKENS,
@@ -122,52 +124,77 @@ def decoding(llm: Any, batch: int, steps: int) -> Iterator[None]:
     finish(llm)
 
 
-def prefill(llm: Any, batch: int) -> float:
-    submit(llm, batch, PROMPT_TOKENS, 1)
+def time_step(llm: Any) -> float:
     start = time.perf_counter()
-    finish(llm)
+    llm.llm_engine.step()
     return time.perf_counter() - start
 
 
-def decode(llm: Any, batch: int) -> float:
-    with decoding(llm, batch, TIMED_STEPS):
+def prefill(llm: Any, batch: int, turns: int) -> Iterator[float]:
+    for _ in range(turns):
+        submit(llm, batch, PROMPT_TOKENS, 1)
         start = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            llm.llm_engine.step()
-        return (time.perf_counter() - start) / TIMED_STEPS
+        finish(llm)
+        yield time.perf_counter() - start
 
 
-def slow_gap(llm: Any, batch: int, steps: int = 3 * TIMED_STEPS) -> float:
+def decode(llm: Any, batch: int, turns: int) -> Iterator[float]:
+    """One batch serves every turn, since its prefill takes far longer than they do."""
+    steps = RESUMING_STEPS + TIMED_STEPS
+    with decoding(llm, batch, turns * steps):
+        for _ in range(turns):
+            yield statistics.mean([time_step(llm) for _ in range(steps)][RESUMING_STEPS:])
+
+
+def slow_gap(llm: Any, batch: int, turns: int, arrivals: int = ARRIVALS) -> Iterator[float]:
     """The 99th percentile of the time between a request's tokens, while prompts arrive."""
-    gaps = []
-    with decoding(llm, batch, steps):
-        for step in range(steps):
-            if step % ARRIVAL_STEPS == 0:
+    for _ in range(turns):
+        gaps = []
+        with decoding(llm, batch, arrivals * ARRIVAL_STEPS):
+            for _ in range(arrivals):
                 submit(llm, 1, PROMPT_TOKENS, 1)
-            start = time.perf_counter()
-            llm.llm_engine.step()
-            gaps.append(time.perf_counter() - start)
-    return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
+                gaps += [time_step(llm) for _ in range(ARRIVAL_STEPS)]
+        yield statistics.quantiles(gaps, n=100, method="inclusive")[-1]
 
 
 def warm_up(llm: Any) -> None:
     """Triton and DeepGEMM compile some kernels only at their first call."""
-    prefill(llm, 1)
-    prefill(llm, 8)
-    slow_gap(llm, 64, 2 * ARRIVAL_STEPS)
+    for work in (prefill(llm, 1, 1), prefill(llm, 8, 1), slow_gap(llm, 64, 1, arrivals=2)):
+        list(work)
     # Most steps wait for the host, so both engines take their turns on one core.
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
+Measure = Callable[[Any, int, int], Iterator[float]]
 # Each record's op and shape, how it is measured, its batch, and the turns whose median it is.
-WORK: list[tuple[str, str, Callable[[Any, int], float], int, int]] = [
+WORK: list[tuple[str, str, Measure, int, int]] = [
     ("vllm_prefill", f"1x{PROMPT_TOKENS}", prefill, 1, 9),
     ("vllm_prefill", f"16x{PROMPT_TOKENS}", prefill, 16, 3),
-    ("vllm_decode", "b1", decode, 1, 9),
-    ("vllm_decode", "b64", decode, 64, 1),
-    ("vllm_decode", "b256", decode, 256, 1),
+    ("vllm_decode", "b1", decode, 1, 21),
+    ("vllm_decode", "b64", decode, 64, 11),
+    ("vllm_decode", "b256", decode, 256, 7),
     ("vllm_token_gap_p99", "b64", slow_gap, 64, 1),
 ]
+# The turns that this process's engine has left.
+_turns: Iterator[float] = iter(())
+
+
+def begin(llm: Any, measure: Measure, batch: int, turns: int) -> None:
+    global _turns
+    _turns = measure(llm, batch, turns)
+
+
+def take_turn(_: Any) -> float | None:
+    """Gives nothing once the work has checked itself and ended."""
+    return next(_turns, None)
+
+
+def alternate(engines: tuple[Engine, ...], *work: object) -> Iterator[list[float]]:
+    """The host's speed drifts by more than the engines differ, so turns are short."""
+    for engine in engines:
+        engine.submit(begin, *work).result()
+    while all(times := [engine.submit(take_turn).result() for engine in engines]):
+        yield times
 
 
 def compare(name: str, case: Case, work: Path) -> Iterator[Json]:
@@ -175,9 +202,11 @@ def compare(name: str, case: Case, work: Path) -> Iterator[Json]:
     for step in [stock.started, ours.started, *(e.submit(warm_up) for e in (stock, ours))]:
         step.result()
     for op, shape, measure, batch, count in WORK:
-        turns = [[e.submit(measure, batch).result() for e in (stock, ours)] for _ in range(count)]
+        turns = list(alternate((stock, ours), measure, batch, count))
         peer_us, us = (round(statistics.median(side) * 1e6, 1) for side in zip(*turns))
         shape = f"{case.name}/{shape}{case.ending}"
+        each = " ".join(f"{peer / own:.2f}" for peer, own in turns)
+        print(f"{op} {shape} {peer_us / us:.3f}, in turns of {each}", flush=True)
         yield {"op": op, "shape": shape, "us": us, "peer": "vllm", "peer_us": peer_us}
     if stock.submit(kernel_counts).result() or not ours.submit(kernel_counts).result():
         raise RuntimeError("our kernels must run with the plug-in, and only with it")
@@ -197,10 +226,7 @@ def main() -> None:
     failures = []
     try:
         for name in arguments.cases or CASES:
-            records = []
-            for record in compare(name, CASES[name], arguments.folder / "timing"):
-                print(record["op"], record["shape"], f"{record['peer_us'] / record['us']:.2f}")
-                records.append(record)
+            records = list(compare(name, CASES[name], arguments.folder / "timing"))
             report = {"gpu": torch.cuda.get_device_name(), "records": records}
             (arguments.folder / f"engine-{name}.json").write_text(json.dumps(report, indent=1))
     except Exception:
