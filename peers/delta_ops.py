@@ -173,8 +173,16 @@ def vllm_fused(m: Model, t: Tensors) -> Result:
     return t["out"], t["state"]
 
 
+def flashinfer_arguments(t: Tensors, gate: str = "a") -> dict[str, Any]:
+    """What its steps over rows of tokens all take."""
+    tokens = rows(t, "q", "k", "v", "gate", "beta", "out")
+    heads = {"A_log": t["A_log"], "dt_bias": t["dt_bias"]}
+    named = zip(("q", "k", "v", gate, "b", "output"), tokens)
+    return dict(named, **heads, initial_state_indices=t["first_slots"])
+
+
 def flashinfer_step(m: Model, t: Tensors) -> Result:
-    tokens, slots = t["slots"].shape[1], t["first_slots"]
+    tokens = t["slots"].shape[1]
     if m.rule == "kda":
         draft = {"num_spec_tokens": tokens - 1, "num_accepted_tokens": t["accepted"]}
         out, _ = flashinfer("kda_kernels.recurrent_kda").run_recurrent_kda(
@@ -184,14 +192,12 @@ def flashinfer_step(m: Model, t: Tensors) -> Result:
             beta_is_logit=True,
             lower_bound=m.lower_bound,
             cu_seqlens=t["cu_seqlens"],
-            ssm_state_indices=slots if tokens == 1 else t["slots"],
+            ssm_state_indices=t["first_slots" if tokens == 1 else "slots"],
             output=t["out"][None],
             **(draft if tokens > 1 else {}),
         )
         return out, t["state"]
-    names = ("q", "k", "v", "a", "b", "output")
-    args: dict[str, Any] = dict(zip(names, rows(t, "q", "k", "v", "gate", "beta", "out")))
-    args |= {"A_log": t["A_log"], "dt_bias": t["dt_bias"], "initial_state_indices": slots}
+    args = flashinfer_arguments(t)
     if tokens == 1:
         step = flashinfer("gdn_decode").gated_delta_rule_decode_pretranspose
         return step(**args, state=None, initial_state=t["state"], backend="flashinfer")
@@ -203,10 +209,7 @@ def flashinfer_step(m: Model, t: Tensors) -> Result:
 
 
 def flashinfer_frozen(m: Model, t: Tensors) -> Result:
-    names = ("q", "k", "v", "a", "b", "output")
-    args: dict[str, Any] = dict(zip(names, rows(t, "q", "k", "v", "gate", "beta", "out")))
-    args |= {"A_log": t["A_log"], "dt_bias": t["dt_bias"], "disable_state_update": True}
-    args["initial_state_indices"] = t["first_slots"]
+    args = flashinfer_arguments(t) | {"disable_state_update": True}
     if t["state"].dtype == torch.float32:
         return flashinfer("gdn_decode").gated_delta_rule_mtp(**args, initial_state=t["state"])
     step = flashinfer("gdn_kernels.gdn_decode_bf16_wy_output_only").gated_delta_rule_mtp
@@ -222,8 +225,7 @@ def vllm_replay(m: Model, t: Tensors) -> Result:
 
 
 def flashinfer_replay(m: Model, t: Tensors) -> Result:
-    names = ("q", "k", "v", "a" if m.rule == "gdn" else "g", "b", "output")
-    args: dict[str, Any] = dict(zip(names, rows(t, "q", "k", "v", "gate", "beta", "out")))
+    args = flashinfer_arguments(t, "a" if m.rule == "gdn" else "g")
     args |= {f"{name}_cache": t[f"{name}_ring"] for name in "kug"}
     if m.rule == "gdn":
         module = flashinfer("gdn_kernels.gdn_decode_bf16_wy_ucache_flush")
@@ -233,10 +235,7 @@ def flashinfer_replay(m: Model, t: Tensors) -> Result:
         args["lower_bound"] = m.lower_bound
     out = step(
         **args,
-        A_log=t["A_log"],
-        dt_bias=t["dt_bias"],
         initial_state_source=t["state"],
-        initial_state_indices=t["first_slots"],
         hist_len=t["history"],
         cache_base=t["ring_start"],
         restart_hist_on_flush=False,
