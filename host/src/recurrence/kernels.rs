@@ -102,7 +102,8 @@ pub fn in_shares(device: &Device, step: &mut Step<impl OverSlots>) -> Result<u32
     warp_grid(&[rows, heads, warps])
 }
 
-/// Two parts for a warp spread the cost of its start, as long as the grid still fills the device. More lengthen its end.
+/// More parts for a warp spread the cost of its start, but lengthen the grid's end, so they need more waves of it.
+/// A 16-bit state has the most starts for its bytes, which matters where DRAM is as fast as an H200's.
 fn warp_rows(problem: &impl OverSlots, multiprocessors: usize) -> u32 {
     let Sizes { heads, headdim, dstate, .. } = *problem.sizes();
     let (part, all) = (
@@ -110,8 +111,14 @@ fn warp_rows(problem: &impl OverSlots, multiprocessors: usize) -> u32 {
         problem.packing().batch as usize * heads as usize * headdim as usize,
     );
     let most = all / (multiprocessors * WARPS_PER_MULTIPROCESSOR);
-    let fits = |rows: &u32| headdim.is_multiple_of(*rows) && *rows as usize <= most;
-    Some(2 * part).filter(fits).unwrap_or(part)
+    let fits = |parts: u32, waves: usize| {
+        headdim.is_multiple_of(parts * part) && (parts * part) as usize * waves <= most
+    };
+    match problem.pool().states.dtype.size_bytes() {
+        2 if fits(4, 3) => 4 * part,
+        _ if fits(2, 1) => 2 * part,
+        _ => part,
+    }
 }
 
 /// How many blocks prefetch their states, given the warps that a head has.

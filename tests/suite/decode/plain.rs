@@ -45,6 +45,16 @@ fn other_shapes_and_f16_inputs_match_the_reference() {
 }
 
 #[test]
+fn batches_that_give_a_warp_two_parts_or_four_match_the_reference() {
+    let multiprocessors = stream().device().info().multiprocessors;
+    for rows in [multiprocessors, 6 * multiprocessors] {
+        let step = Vec::from_iter((0..rows).map(|row| (row as i32, 1 + row % 2)));
+        Rig::new(stream(), TUNED, &config(TUNED, 1, rows, DType::BF16), Some(Tier::Tuned))
+            .step(&step, false);
+    }
+}
+
+#[test]
 fn the_null_slot_is_padding() {
     for tier in TIERS {
         Rig::new(stream(), TUNED, &config(TUNED, 1, 2, DType::F32).null_slot(0), Some(tier))

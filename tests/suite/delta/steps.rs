@@ -63,6 +63,23 @@ fn plain_steps_agree_with_prefill_and_leave_padding_alone() {
 }
 
 #[test]
+fn a_batch_that_gives_a_warp_four_parts_matches_the_reference() {
+    let rows = 6 * stream().device().info().multiprocessors;
+    for rule in [Recurrence::Gdn, Recurrence::Kda] {
+        let case = random(rule, TUNED, rows);
+        let mut rig = Rig::new(&case.cache_config(rows).dtype(DType::BF16));
+        let (stream, mut operands) = (rig.stream.clone(), case.upload(&rig.stream).unwrap());
+        let slots = vector(&stream, &Vec::from_iter(0..rows as i32));
+        let op = operands.decode(slots.view(), rig.cache.layer_mut(0).unwrap()).unwrap();
+        op.plan(&stream).unwrap().launch().unwrap();
+        let out = operands.out(&stream).unwrap();
+        for row in [0, rows / 2, rows - 1] {
+            rig.assert_right(&case, &out, row..row + 1, [row; 2]);
+        }
+    }
+}
+
+#[test]
 fn each_token_can_have_a_slot_of_its_own() {
     for case in cases(3) {
         let mut rig = Rig::new(&case.cache_config(SLOTS));
