@@ -1,13 +1,16 @@
 """Times the real engine with and without the plug-in, compiled and with CUDA graphs.
 
-    python3 vllm_timing.py FOLDER [CASE ...]
+    python3 vllm_timing.py FOLDER [CASE ...] [--rounds N]
 
 A case's two engines start together, since that is mostly compiling, and are then timed in turns. Times
-are by the host's clock: a prefill's is for all its prompts, and a decode's for one step.
+are by the host's clock: a prefill's is for all its prompts, and a decode's for one step. A busy host
+varies by more than the engines differ, so each ratio is printed with its standard error, which more
+rounds of decode shrink.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import statistics
@@ -30,8 +33,8 @@ from vllm_models import (
 )
 
 PROMPT_TOKENS, STEP_TOKENS = 2048, 8192
-# A turn of decode times two of a ring's windows, once the engine has a step in flight again.
-TIMED_STEPS, RESUMING_STEPS = 32, 2
+# A turn of decode times a ring's whole window, once the engine has a step in flight again.
+TIMED_STEPS, RESUMING_STEPS = 16, 2
 # Without attention, a decode step takes the same time after any prompt.
 SHORT_PROMPT_TOKENS = 64
 # Steps to spare, beyond those in which a batch gets through its prefill.
@@ -170,9 +173,9 @@ Measure = Callable[[Any, int, int], Iterator[float]]
 WORK: list[tuple[str, str, Measure, int, int]] = [
     ("vllm_prefill", f"1x{PROMPT_TOKENS}", prefill, 1, 9),
     ("vllm_prefill", f"16x{PROMPT_TOKENS}", prefill, 16, 3),
-    ("vllm_decode", "b1", decode, 1, 21),
-    ("vllm_decode", "b64", decode, 64, 11),
-    ("vllm_decode", "b256", decode, 256, 7),
+    ("vllm_decode", "b1", decode, 1, 39),
+    ("vllm_decode", "b64", decode, 64, 20),
+    ("vllm_decode", "b256", decode, 256, 13),
     ("vllm_token_gap_p99", "b64", slow_gap, 64, 1),
 ]
 # The turns that this process's engine has left.
@@ -197,16 +200,22 @@ def alternate(engines: tuple[Engine, ...], *work: object) -> Iterator[list[float
         yield times
 
 
-def compare(name: str, case: Case, work: Path) -> Iterator[Json]:
+def standard_error(turns: list[list[float]]) -> float:
+    """Of the ratio of the two sides' medians, as a share of it. One turn has none."""
+    logs = [math.log(peer / own) for peer, own in turns]
+    return statistics.stdev(logs) * math.sqrt(math.pi / 2 / len(logs)) if logs[1:] else math.nan
+
+
+def compare(name: str, case: Case, work: Path, rounds: int) -> Iterator[Json]:
     stock, ours = (Engine(f"{name}-{n}", s, n == "ours", work) for n, s in case.setups().items())
     for step in [stock.started, ours.started, *(e.submit(warm_up) for e in (stock, ours))]:
         step.result()
     for op, shape, measure, batch, count in WORK:
-        turns = list(alternate((stock, ours), measure, batch, count))
+        repeats = range(rounds if measure is decode else 1)
+        turns = [turn for _ in repeats for turn in alternate((stock, ours), measure, batch, count)]
         peer_us, us = (round(statistics.median(side) * 1e6, 1) for side in zip(*turns))
         shape = f"{case.name}/{shape}{case.ending}"
-        each = " ".join(f"{peer / own:.2f}" for peer, own in turns)
-        print(f"{op} {shape} {peer_us / us:.3f}, in turns of {each}", flush=True)
+        print(f"{op} {shape} {peer_us / us:.3f} ± {standard_error(turns):.1%}", flush=True)
         yield {"op": op, "shape": shape, "us": us, "peer": "vllm", "peer_us": peer_us}
     if stock.submit(kernel_counts).result() or not ours.submit(kernel_counts).result():
         raise RuntimeError("our kernels must run with the plug-in, and only with it")
@@ -220,13 +229,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--rounds", type=int, choices=range(1, 33), default=1, metavar="N")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"there is no case called {unknown.pop()}")
     failures = []
     try:
         for name in arguments.cases or CASES:
-            records = list(compare(name, CASES[name], arguments.folder / "timing"))
+            work = arguments.folder / "timing"
+            records = list(compare(name, CASES[name], work, arguments.rounds))
             report = {"gpu": torch.cuda.get_device_name(), "records": records}
             (arguments.folder / f"engine-{name}.json").write_text(json.dumps(report, indent=1))
     except Exception:
