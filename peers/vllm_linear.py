@@ -2,7 +2,7 @@
 
     python3 vllm_linear.py FOLDER
 
-The plug-in's MOST_TOKENS is the most at which ours is within 5% on all of them, on every card.
+The plug-in's MOST_TOKENS is the most at which ours is within 5% on all of them, on an H100.
 """
 
 import argparse
